@@ -1,0 +1,46 @@
+// What the kernels that run before a GEMM hand to it. Shared by host and device.
+#pragma once
+
+#include "narrowmm/matrix.h"
+
+namespace narrowmm {
+
+// A batch's rows are cut into groups of at most kGroupTiles token tiles, which share weights
+// through L2. A group of `rows` rows has ceil(rows / token tile) consecutive entries that differ
+// only in `index`; the GEMM spreads the rows evenly over them.
+inline constexpr int kGroupTiles = 16;
+
+struct alignas(16) TileEntry {
+  int32_t batch;
+  int32_t first_row;  // of the group; within the batch for masked batches
+  int32_t rows;       // of the group, at least 1
+  int32_t index;      // of this entry in the group
+};
+
+// Written by our own kernels, so the GEMM trusts it. Entries from *count on may be read, not used.
+struct TileTable {
+  TileEntry* entries = nullptr;
+  int32_t* count = nullptr;
+  int32_t capacity = 0;  // for this token tile; at least 1
+};
+
+enum class TokenScales : int32_t { kNone, kPerRow, kPerGroup };
+
+// Tokens as the tensor cores take them. The pointer and strides are multiples of 16 bytes.
+// Value = element * scale * global_scale.
+struct TokenOperand {
+  Format element = Format::kBf16;  // kBf16, kFp16, or kFp8 for plain E4M3
+  const void* data = nullptr;
+  int64_t row_stride_bytes = 0;
+  int64_t batch_stride_bytes = 0;  // 0 for a single matrix
+
+  // kPerGroup: column c takes scale (c + the weights' column_phase) / 128.
+  TokenScales scale_kind = TokenScales::kNone;
+  const float* scales = nullptr;
+  int64_t scale_column_stride = 1;
+  int64_t scale_row_stride = 0;
+  int64_t scale_batch_stride = 0;
+  PerBatch global_scale{1};
+};
+
+}  // namespace narrowmm
