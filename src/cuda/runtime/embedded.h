@@ -1,0 +1,17 @@
+// The device-side headers, which the build copies into the library.
+#pragma once
+
+#include <span>
+
+namespace narrowmm::cuda {
+
+struct EmbeddedSource {
+  const char* include_path;
+  const char* text;
+};
+
+std::span<const EmbeddedSource> embedded_sources();
+// SHA-256 of all paths and texts, in hexadecimal.
+const char* embedded_sources_digest();
+
+}  // namespace narrowmm::cuda
