@@ -1,0 +1,59 @@
+"""Fixtures and markers shared by all Python tests."""
+
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("checks")
+
+NO_GPU = "needs a CUDA GPU, and PyTorch found none"
+UNDER_XDIST = "PYTEST_XDIST_WORKER" in os.environ
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a CUDA GPU; skipped if there is none")
+    config.addinivalue_line("markers", "slow: takes more than a few seconds")
+    config.addinivalue_line("markers", "timing: needs the machine to itself; skipped under xdist")
+    if UNDER_XDIST:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
+        elif item.get_closest_marker("timing") and UNDER_XDIST:
+            item.add_marker(pytest.mark.skip(reason="run `pytest -m timing` without xdist"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The name of each backend's device in turn."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Charges an asynchronous GPU fault to the test that caused it."""
+    result = yield
+    if item.get_closest_marker("gpu"):
+        torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() > 2**30:
+            torch.cuda.empty_cache()  # other workers share the card
+    return result
+
+
+def pytest_runtest_setup(item):
+    """A fault poisons the CUDA context for good, so later failures would only be noise."""
+    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            pytest.skip("an earlier test, which failed, left this process's CUDA context broken")
