@@ -1,0 +1,34 @@
+// E2M1 with one E4M3 scale per 1 x 16, and one FP32 scale per matrix.
+#pragma once
+
+#include "formats/packed_words.h"
+
+namespace narrowmm::formats {
+
+struct Nvfp4 : Trait<E2M1, E4M3>, E2M1Words, UnchangedScales {
+  static constexpr Format kFormat = Format::kNvfp4;
+  static constexpr const char* kName = "nvfp4";
+  static constexpr bool kHasGlobalScale = true;
+  static constexpr int kGroupSize = 16;
+  static constexpr int kPackedScaleBytes = 4;
+
+  static GlobalScale measure_global_scale(uint32_t extent) {
+    if (extent == 0) return {};
+    const float encode = divide(E4M3::kLargest * E2M1::kLargest, from_bits(extent));
+    return GlobalScale::from_encode(at_most(encode, 0x1p126F));
+  }
+  static BlockScale choose_scale(uint32_t extent, GlobalScale global) {
+    if (extent == 0) return {0, 0};
+    if (extent >= kInfinityBits) return {E4M3::kNan, from_bits(kNanBits)};
+    const uint32_t code =
+        E4M3::encode(multiply(from_bits(extent), multiply(global.encode, 1.0F / 6)));
+    const float step = multiply(E4M3::decode(code), divide(1.0F, global.encode));
+    return {code, at_most(divide(1.0F, step), kLargestFloat)};
+  }
+
+  static constexpr uint32_t exponent_key(uint32_t scale, bool /*has_values*/) {
+    return (scale & 0x7F) == E4M3::kNan ? E8M0::kNan : E8M0::kOne;
+  }
+};
+
+}  // namespace narrowmm::formats
