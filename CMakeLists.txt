@@ -46,8 +46,9 @@ function(narrowmm_shared_library target)
 endfunction()
 
 file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/cuda/kernels/* src/formats/*.h)
-list(APPEND device_sources "${PROJECT_SOURCE_DIR}/include/narrowmm/matrix.h"
-                           "${PROJECT_SOURCE_DIR}/include/narrowmm/activation.h")
+foreach(header activation context matrix routing)
+  list(APPEND device_sources "${PROJECT_SOURCE_DIR}/include/narrowmm/${header}.h")
+endforeach()
 set(embedded "${PROJECT_BINARY_DIR}/embedded_sources.cpp")
 add_custom_command(
   OUTPUT "${embedded}"

@@ -55,6 +55,8 @@ struct TensorMapShape {
   int swizzle_bytes = 128;  // 0, 32, 64 or 128
 };
 
+class Kernel;
+
 class Plan {
  public:
   // A dry plan: scratch addresses are aligned and not null but not real, and it cannot be run.
@@ -78,8 +80,8 @@ class Plan {
   // The kernel takes `params`, by value, as its only argument. It is launched with dependent launch
   // where the context and card allow, so it must call wait_for_predecessor(). No blocks, no launch.
   template <class Params>
-  void add(KernelName kernel, const LaunchShape& shape, const Params& params) {
-    add_bytes(std::move(kernel), shape, &params, sizeof(Params));
+  void add(const KernelName& kernel, const LaunchShape& shape, const Params& params) {
+    add_bytes(kernel, shape, &params, sizeof(Params));
   }
   bool empty() const { return launches_.empty(); }
 
@@ -90,13 +92,15 @@ class Plan {
 
  private:
   struct Launch {
-    KernelName kernel;
+    Kernel* kernel;
     LaunchShape shape;
     std::vector<std::byte> params;
   };
 
+  bool has_real_scratch() const;
   void* reserve(int64_t bytes);
-  void add_bytes(KernelName kernel, const LaunchShape& shape, const void* params, size_t bytes);
+  void add_bytes(const KernelName& kernel, const LaunchShape& shape, const void* params,
+                 size_t bytes);
 
   Context context_;
   const Card* card_;

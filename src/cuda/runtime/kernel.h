@@ -1,0 +1,52 @@
+// Kernels in memory. Each is compiled and loaded once per device, and is never unloaded, because it
+// may be running or be part of a graph. A loaded kernel serves every context on its device.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "cuda/runtime/compiler.h"
+#include "cuda/runtime/device.h"
+
+namespace narrowmm::cuda {
+
+class Kernel {
+ public:
+  // The one object for this name on this device. A known name costs a hash and a shared lock.
+  static Kernel& find(const Device& device, const KernelName& name, size_t params_bytes);
+
+  // Compiles those that need it, in parallel.
+  static void compile_all(std::vector<Kernel*> kernels);
+
+  Kernel(const Device& device, KernelName name, size_t params_bytes)
+      : device_(device), name_(std::move(name)), params_bytes_(params_bytes) {}
+
+  const KernelName& name() const { return name_; }
+  bool is_compiled() const { return compiled_; }
+
+  // The rest is for a compiled kernel; the last two, under a ContextGuard.
+  void check_fit(const LaunchShape& shape) const;
+  // Loads it, and allows it that much dynamic shared memory, if that is still to do.
+  CUfunction function(int shared_bytes);
+  // The driver would otherwise wait for the first launch in each context.
+  void load_into_current_context(int shared_bytes);
+
+ private:
+  void compile_once();
+  void load();
+
+  const Device& device_;
+  const KernelName name_;
+  const size_t params_bytes_;
+
+  // Each atomic publishes the members above it. Writers hold the mutex.
+  std::mutex mutex_;
+  Binary binary_;
+  int static_shared_bytes_ = 0;
+  std::atomic<bool> compiled_ = false;
+  CUkernel handle_ = nullptr;
+  std::atomic<int> allowed_shared_bytes_ = -1;
+};
+
+}  // namespace narrowmm::cuda
