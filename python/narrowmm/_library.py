@@ -1,0 +1,83 @@
+"""Loads the compiled ops, and teaches PyTorch's tracing and autograd about them.
+
+Every op takes its tensors as lists and everything else as one string, the spec, which C++ parses
+once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PATH = Path(__file__).parent / "lib" / "libnarrowmm_torch.so"
+if not _PATH.exists():
+    raise ImportError(f"{_PATH} is missing: install narrowmm with pip, or run scripts/build")
+torch.ops.load_library(str(_PATH))
+
+gemm_op = torch.ops.narrowmm._gemm.default
+moe_op = torch.ops.narrowmm._moe.default
+run_op = torch.ops.narrowmm._run.default
+query_op = torch.ops.narrowmm._query.default
+
+FLOAT_FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
+
+
+def _fake_result(inputs: list[Tensor], spec: str, weights: str) -> Tensor:
+    """The shape of x, with one column for each row of the operand called `weights`."""
+    tensors = iter(inputs)
+    values: dict[str, Any] = {}
+    for entry in spec.split():
+        role, _, fields = entry.partition(":")
+        for field in fields.split(","):
+            name, equals, value = field.partition("=")
+            values[f"{role}.{name}"] = value if equals else next(tensors)
+    stated = values.get("out_features.value", values.get(f"{weights}.rows"))
+    columns = values[f"{weights}.data"].shape[-2] if stated is None else int(stated)
+    x: Tensor = values["x.data"]
+    default = x.dtype if x.dtype in FLOAT_FORMATS else torch.bfloat16
+    dtype = FLOAT_DTYPES.get(values.get("out_format.value", ""), default)
+    return x.new_empty((*x.shape[:-1], columns), dtype=dtype)
+
+
+_registrations = torch.library.Library("narrowmm", "FRAGMENT")
+torch.library.register_fake(gemm_op, lambda inputs, spec: _fake_result(inputs, spec, "up"))
+torch.library.register_fake(moe_op, lambda inputs, spec: _fake_result(inputs, spec, "down"))
+torch.library.register_fake(run_op, lambda inputs, outputs, spec, function: None)
+# An autograd kernel would cost every call microseconds; refuse_backward() stands in for it.
+for _name in ("_gemm", "_moe", "_run", "_query"):
+    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+
+# An op of its own, so that torch.compile can trace the backward without running it.
+@torch.library.custom_op("narrowmm::_refuse_backward", mutates_args=())
+def _refuse(gradient: Tensor) -> Tensor:
+    raise RuntimeError(
+        "narrowmm has no backward: it is for inference. Detach its inputs, or call it under "
+        "torch.no_grad() or torch.inference_mode()."
+    )
+
+
+_refuse.register_fake(lambda gradient: gradient.new_empty(()))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, source: Tensor) -> Tensor:
+        ctx.shape = source.shape
+        ctx.dtype = source.dtype
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, _refuse(gradient).to(ctx.dtype).expand(ctx.shape)
+
+
+def refuse_backward(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    """Returns `result`, such that a backward through it raises rather than losing gradients."""
+    if torch.is_grad_enabled():
+        for tensor in inputs:
+            if tensor.requires_grad:
+                return _NoBackward.apply(result, tensor)
+    return result

@@ -1,0 +1,377 @@
+"""The Mixture-of-Experts layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from narrowmm import _fused
+from narrowmm._activation import as_activation
+from narrowmm._call import Call
+from narrowmm._checks import check_device, check_int, check_shape, check_type, refuse_unused
+from narrowmm._formats import FORMATS, float_format, quantized_format
+from narrowmm._fused import LayerOptions
+from narrowmm._gemm import describe, gemm
+from narrowmm._library import moe_op, refuse_backward
+from narrowmm._module import PackedModule
+from narrowmm._qtensor import Operand, as_qtensor, per_matrix
+from narrowmm._quantize import quantize_tokens
+from narrowmm._routing import Routing
+
+_BIASES = ("gate_bias", "up_bias", "down_bias")
+
+
+class MoE(PackedModule):
+    """Routes each token, runs its experts, down(activation(gate x, up x)), and sums them.
+
+    The layer runs where its weights are. It packs 4-bit weights, and shares the others with the
+    caller. Per-expert tensors count the experts held here, shared ones last.
+
+    Args:
+        gate, up: [E, I, H]. gate is None for an ungated activation.
+        down: [E, H, I].
+        router, router_bias: [num_experts, H] and [num_experts], so that layer(x) needs no logits.
+        routing: a Routing. Without one, calls must give ids and weights, or rows.
+        activation: an Activation or its name; swiglu by default.
+        act_format: quantise both GEMMs' inputs to this format; None keeps them in 16 bits.
+        input_scale, intermediate_scale: calibrated global scales for fp8 and nvfp4, one value and
+            one or [E]. None measures one per token.
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H].
+        scale_on_input: the routing weight multiplies the expert's input, not its output.
+        num_experts, expert_offset: the experts here are ids expert_offset and up, of num_experts.
+            Other ids, -1 among them, contribute nothing.
+        expert_map: int32 [num_experts], from id to index here or -1; replaces expert_offset.
+        shared_experts: the last so many experts take every token, with weight 1.
+        out_features: write only this many of the H columns, if H was padded.
+        batch_invariant, fast_accum, max_sms, dependent_launch: as for gemm().
+    """
+
+    def __init__(
+        self,
+        gate: Operand | None,
+        up: Operand,
+        down: Operand,
+        *,
+        router: Tensor | None = None,
+        router_bias: Tensor | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(options.get("act_format"))
+        if self.act_format is not None:
+            quantized_format("MoE", "act_format", self.act_format)
+        for name, operand in (("gate", gate), ("up", up), ("down", down)):
+            if name != "gate" or operand is not None:
+                w = as_qtensor("MoE", name, operand)  # type: ignore[arg-type]
+                if w.ndim != 3:
+                    raise ValueError(
+                        f"MoE: {name} has shape {list(w.shape)}, expected three dimensions, "
+                        "experts first"
+                    )
+                self._hold_weight(name, w)
+        experts, self.intermediate_size, self.hidden_size = up.shape
+        self._settings = self._hold_options(options)
+        self._changed()
+        self._probe(0, 1 if self.routing is None else None).query("check_moe")
+        self.local_experts: int = experts - options.get("shared_experts", 0)
+        self.num_experts: int = options.get("num_experts") or self.local_experts
+        if "expert_map" in self._buffers:
+            self.num_experts = len(self._buffers["expert_map"])
+        self.out_features: int = options.get("out_features") or down.shape[1]
+        self._hold_router(router, router_bias)
+
+    def _hold_options(self, options: LayerOptions) -> dict[str, Any]:
+        """Moves the options' tensors into buffers, and returns the rest."""
+        settings: dict[str, Any] = dict(options)
+        like = self._buffers["up"]
+        for name in (*_BIASES, "expert_map"):
+            tensor = settings.pop(name, None)
+            if tensor is not None:
+                check_type("MoE", name, tensor, Tensor)
+                self._hold(name, tensor.int() if tensor.dtype == torch.int64 else tensor)
+        # As tensors, so that load_weights() can change them under a captured graph.
+        for name, shape in (("input_scale", ()), ("intermediate_scale", like.shape[:1])):
+            scale = settings.pop(name, None)
+            if scale is not None:
+                self._hold(name, per_matrix("MoE", name, scale, shape, like))
+        activation = as_activation("MoE", settings.get("activation", "swiglu"))
+        numbers: dict[str, Any] = {}
+        for name, value in activation._constants().items():
+            if isinstance(value, Tensor):
+                self._hold(name, per_matrix("MoE", name, value, like.shape[:1], like))
+            else:
+                numbers[name] = value
+        settings["activation"] = type(activation)(activation.kind, **numbers)
+        routing = settings.get("routing")
+        if isinstance(routing, Routing) and routing.bias is not None:
+            self._hold("routing_bias", routing.bias)
+            settings["routing"] = replace(routing, bias=None)
+        return settings
+
+    def _hold_router(self, router: Tensor | None, bias: Tensor | None) -> None:
+        if router is None:
+            refuse_unused("MoE", "without router", router_bias=bias)
+        elif self.routing is None:
+            refuse_unused("MoE", "without routing", router=router)
+        shapes = {
+            "router": (self.num_experts, self.hidden_size),
+            "router_bias": (self.num_experts,),
+        }
+        for name, tensor in (("router", router), ("router_bias", bias)):
+            if tensor is not None:
+                check_type("MoE", name, tensor, Tensor)
+                float_format("MoE", f"the type of {name}", tensor.dtype)
+                check_shape("MoE", name, tensor.shape, shapes[name])
+                check_device("MoE", name, tensor, self._buffers["up"].device)
+                self._hold(name, tensor)
+
+    def _options(self) -> LayerOptions:
+        """The options that fused_moe() would take for this layer."""
+        buffers = self._buffers
+        options: Any = dict(self._settings)
+        options |= {name: tensor for name, tensor in buffers.items() if name in _fused.OPTION_NAMES}
+        constants = {name: buffers[name] for name in ("alpha", "beta", "limit") if name in buffers}
+        options["activation"] = replace(options["activation"], **constants)
+        if "routing_bias" in buffers:
+            options["routing"] = replace(options["routing"], bias=buffers["routing_bias"])
+        return options
+
+    def _changed(self) -> None:
+        call = Call("MoE")
+        _fused.add_layer(call, *self.weights(), self._options())
+        keys = {id(tensor): key for key, tensor in self._buffers.items()}
+        self._spec = call.spec
+        self._keys = [keys[id(tensor)] for tensor in call.inputs]
+        self._logits_spec = call.spec + " x:data logits:data"
+        self._choices_spec = call.spec + " x:data ids:data weights:data"
+
+    @property
+    def routing(self) -> Routing | None:
+        return self._options().get("routing")
+
+    def weights(self) -> tuple[Operand | None, Operand, Operand]:
+        """The layer's own gate, up and down, packed as fused_moe() takes them."""
+        gate = self._operand("gate") if "gate" in self._weights else None
+        return gate, self._operand("up"), self._operand("down")
+
+    def forward(
+        self,
+        x: Operand,
+        logits: Tensor | None = None,
+        *,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        rows: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+        config: str | None = None,
+    ) -> Tensor:
+        """Returns the layer's output for x [..., H], in BF16, FP16 or already in act_format.
+
+        Args:
+            logits: [..., num_experts]. The default comes from the layer's router.
+            ids, weights: [..., top_k], instead of logits; used as given.
+            rows: int32 [E] on the device, instead of any routing. x is then [E, capacity, H], and
+                only each expert's first rows are read and written.
+            out_dtype: FP32, BF16 or FP16. The default is the type of x, or BF16 if x is quantised.
+            out: where to write the result; may be x.
+            workspace: uint8 scratch of workspace_bytes(); the default allocates.
+            config: one of configs().
+        """
+        buffers = self._buffers
+        if logits is None and ids is None and rows is None and "router" in buffers:
+            logits = self.router_logits(x)
+        tensors = [buffers[key] for key in self._keys]
+        # The common calls take a few microseconds, so they do without a Call.
+        usual = rows is None and out_dtype is None and out is None and workspace is None
+        if usual and config is None and isinstance(x, Tensor):
+            if ids is None and weights is None and isinstance(logits, Tensor):
+                tensors += (x, logits)
+                return refuse_backward(moe_op(tensors, self._logits_spec), [x, logits])
+            if logits is None and isinstance(ids, Tensor) and isinstance(weights, Tensor):
+                tensors += (x, ids, weights)
+                return refuse_backward(moe_op(tensors, self._choices_spec), [x, weights])
+        call = self._call()
+        _fused.add_tokens(call, x, logits, ids, weights, rows)
+        call.text("config", config)
+        return _fused.run(call, x, self.out_features, out_dtype, out, workspace)
+
+    def _call(self) -> Call:
+        call = Call("MoE")
+        call.spec = self._spec
+        call.inputs = [self._buffers[key] for key in self._keys]
+        return call
+
+    def router_logits(self, x: Operand) -> Tensor:
+        """The router's FP32 logits for x [..., H]."""
+        router, bias = self._buffers.get("router"), self._buffers.get("router_bias")
+        if router is None:
+            raise ValueError("MoE: the layer has no router; build it with router=")
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"MoE: x is a {type(x).__name__}, expected a Tensor for the router; pass logits "
+                "with quantised tokens"
+            )
+        invariant = self._settings.get("batch_invariant", False)
+        if x.dtype == router.dtype and x.dtype != torch.float32:
+            if invariant:
+                return gemm(x, router, bias=bias, out_dtype=torch.float32, batch_invariant=True)
+            return gemm(x, router, bias=bias, out_dtype=torch.float32)
+        if invariant:
+            raise TypeError(
+                f"MoE: x is {x.dtype} and router is {router.dtype}, expected one 16-bit type with "
+                "batch_invariant"
+            )
+        check_shape("MoE", "x", x.shape, (*x.shape[:-1], self.hidden_size))
+        logits = x.float() @ router.float().T
+        return logits if bias is None else logits + bias
+
+    def _token_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        up = self._weight("up")
+        return dtype or (up.data.dtype if FORMATS[up.format].is_float else torch.bfloat16)
+
+    def _probe(
+        self,
+        tokens: int,
+        top_k: int | None = None,
+        dtype: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
+        masked: bool = False,
+        quantized: bool = False,
+    ) -> Call:
+        """A call with so many tokens, which have shapes but no memory."""
+        check_int("MoE", "the token count", tokens, 0)
+        call = self._call()
+        experts, _, hidden = self._weight("up").shape
+        shape = (experts, tokens, hidden) if masked else (tokens, hidden)
+        values = torch.empty(shape, dtype=self._token_dtype(dtype), device="meta")
+        x: Operand = values
+        if quantized and self.act_format is not None:
+            scale = 1.0 if FORMATS[self.act_format].has_global_scale else None
+            x, _ = quantize_tokens(values, self.act_format, scale, self._weight("up").column_phase)
+        call.read("x", x)
+        routing = self._settings.get("routing")
+        if masked or routing is not None:
+            refuse_unused("MoE", "with masked or a routing", top_k=top_k)
+        if masked:
+            call.read("rows", values.new_empty(experts, dtype=torch.int32))
+        elif routing is not None:
+            call.flag("assume_logits", True)
+        elif top_k is None:
+            raise ValueError("MoE: top_k is missing, expected one as the layer has no routing")
+        else:
+            check_int("MoE", "top_k", top_k, 1)
+            call.read("ids", values.new_empty((tokens, top_k), dtype=torch.int32))
+            call.read("weights", values.new_empty((tokens, top_k), dtype=torch.float32))
+        name = None if out_dtype is None else float_format("MoE", "out_dtype", out_dtype)
+        return call.text("out_format", name)
+
+    def warmup(
+        self,
+        max_tokens: int,
+        *,
+        dtype: torch.dtype | None = None,
+        out_dtype: torch.dtype | None = None,
+        top_k: int | None = None,
+        masked: bool = False,
+        quantized: bool = False,
+    ) -> None:
+        """Compiles and loads every kernel for up to `max_tokens` tokens, and runs none.
+
+        On the meta device it fills the kernel cache for an H100, and needs no GPU.
+
+        Args:
+            dtype: of x. The default is that of 16-bit weights, else BF16.
+            out_dtype: as the calls will give it.
+            top_k: for a layer without routing.
+            masked: the calls will give rows, and `max_tokens` is their capacity.
+            quantized: the calls will give x in act_format.
+        """
+        self._probe(max_tokens, top_k, dtype, out_dtype, masked, quantized).query("prepare_moe")
+        router = self._buffers.get("router")
+        if router is None or router.dtype != self._token_dtype(dtype) or masked or quantized:
+            return
+        call = Call("MoE")
+        describe(
+            call,
+            router.new_empty((max_tokens, self.hidden_size), device="meta"),
+            router,
+            bias=self._buffers.get("router_bias"),
+            out_dtype=torch.float32,
+            batch_invariant=self._settings.get("batch_invariant", False),
+            shapes_only=True,
+        )
+        call.flag("or_fewer_rows", True).query("prepare_gemm")
+
+    def workspace_bytes(
+        self, max_tokens: int, *, top_k: int | None = None, masked: bool = False
+    ) -> int:
+        """Enough scratch for up to `max_tokens` tokens, with any types, routing and config."""
+        up = self._weight("up")
+        dtypes = [None] if FORMATS[up.format].is_float else [torch.bfloat16, torch.float16]
+        return max(
+            self._probe(max_tokens, top_k, dtype, out_dtype, masked, quantized).query(
+                "moe_workspace_bytes"
+            )
+            for dtype in dtypes
+            for out_dtype in (None, torch.float32)
+            for quantized in {False, self.act_format is not None}
+        )
+
+    def configs(
+        self,
+        tokens: int,
+        *,
+        dtype: torch.dtype | None = None,
+        top_k: int | None = None,
+        masked: bool = False,
+    ) -> list[str]:
+        """The valid values of `config` for so many tokens, best first by the cost model."""
+        return self._probe(tokens, top_k, dtype, masked=masked).query("moe_configs")
+
+    def load_weights(
+        self,
+        gate: Operand | None = None,
+        up: Operand | None = None,
+        down: Operand | None = None,
+        *,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+        intermediate_scale: Tensor | float | None = None,
+        experts: Sequence[int] | Tensor | None = None,
+    ) -> None:
+        """Overwrites what is given in place, so that captured graphs stay valid.
+
+        Formats and shapes must be the layer's own; nothing changes if one is not. With `experts`,
+        the tensors hold only the experts with those local indices.
+        """
+        indices = None
+        if experts is not None:
+            indices = experts.tolist() if isinstance(experts, Tensor) else list(experts)
+            count = len(self._buffers["up"])
+            if len(set(indices)) < len(indices) or not set(indices) <= set(range(count)):
+                raise ValueError(
+                    f"load_weights: experts is {indices}, expected distinct indices below {count}"
+                )
+        given = {
+            "gate": gate,
+            "up": up,
+            "down": down,
+            "gate_bias": gate_bias,
+            "up_bias": up_bias,
+            "down_bias": down_bias,
+            "input_scale": input_scale,
+            "intermediate_scale": intermediate_scale,
+        }
+        self._load("load_weights", given, indices)
+
+    def extra_repr(self) -> str:
+        return (
+            f"experts={self.local_experts} of {self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, format={self._weight('up').format}, "
+            f"act_format={self.act_format}"
+        )

@@ -1,0 +1,94 @@
+"""Structured sparsity: two of each four units along K are kept.
+
+A unit is one value for 8- and 16-bit weights (2:4), and one byte, so two neighbours, for 4-bit
+weights (pairwise 4:8). Four bits of metadata name the kept positions, i0 + 4 * i1 with i0 < i1.
+"""
+
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from narrowmm._formats import FORMATS
+from narrowmm._qtensor import Operand, QTensor, as_qtensor, unwrapped
+
+_BITS_AS = {1: torch.uint8, 2: torch.int16}
+
+
+@overload
+def prune(w: Tensor) -> Tensor: ...
+@overload
+def prune(w: QTensor) -> QTensor: ...
+def prune(w: Operand) -> Operand:
+    """Zeroes the two smallest of each four weights along K; ties keep the earlier ones.
+
+    For 4-bit weights it zeroes the two smallest of each four pairs, by their summed magnitudes.
+    """
+    q = _checked("prune", w)
+    units = _units(q)
+    kept = _kept_positions(_magnitudes(q))
+    data = torch.zeros_like(units).scatter_(-1, kept, units.gather(-1, kept))
+    parts = {**q._parts, "data": data.flatten(-2).view(q.data.dtype)}
+    return unwrapped(QTensor._of(q._arrangement, parts))
+
+
+def compress(w: Operand) -> QTensor:
+    """Keeps only the values that prune() leaves, with their positions as `metadata`.
+
+    2:4 weights in BF16, FP16, fp8 and fp8_row run on the sparse tensor cores. The others only
+    save storage: pack() expands them.
+    """
+    q = _checked("compress", w)
+    magnitudes = _magnitudes(q)
+    crowded = int(((magnitudes != 0).sum(-1) > 2).sum())
+    if crowded:
+        raise ValueError(
+            f"compress: w has {crowded} runs of four with more than two that are not zero, "
+            "expected none; call narrowmm.layouts.prune(w) first"
+        )
+    kept = _kept_positions(magnitudes)
+    codes = (kept[..., 0] + 4 * kept[..., 1]).to(torch.uint8)
+    parts = {
+        **q._parts,
+        "data": _units(q).gather(-1, kept).flatten(-2).view(q.data.dtype),
+        "metadata": codes[..., 0::2] | (codes[..., 1::2] << 4),
+    }
+    layout = "sparse_pairs" if FORMATS[q.format].bits == 4 else "sparse"
+    arrangement = q._arrangement._replace(layout=layout, size=(q.shape[-2], q.shape[-1]))
+    return QTensor._of(arrangement, parts)
+
+
+def expand_pairs(q: QTensor) -> QTensor:
+    parts = dict(q._parts)
+    metadata = parts.pop("metadata").long()
+    kept = torch.stack([(metadata >> shift) & 3 for shift in (0, 2, 4, 6)], dim=-1)
+    values = q.data.unflatten(-1, (-1, 2))
+    dense = values.new_zeros((*values.shape[:-1], 4))
+    parts["data"] = dense.scatter_(-1, kept.reshape(values.shape), values).flatten(-2)
+    return QTensor._of(q._arrangement.plain(), parts)
+
+
+def _checked(function: str, w: Operand) -> QTensor:
+    q = as_qtensor(function, "w", w)
+    if q.format == "fp32":
+        raise TypeError(f"{function}: w is torch.float32, expected BF16, FP16 or a QTensor")
+    if not q._arrangement.is_plain():
+        raise ValueError(f"{function}: w is {q._arrangement.spec()}, expected row-major weights")
+    multiple = 8 * FORMATS[q.format].per_item
+    if q.shape[-1] % multiple:
+        raise ValueError(f"{function}: K is {q.shape[-1]}, expected a multiple of {multiple}")
+    return q
+
+
+def _units(q: QTensor) -> Tensor:
+    return q.data.detach().view(_BITS_AS[q.data.itemsize]).unflatten(-1, (-1, 4))
+
+
+def _magnitudes(q: QTensor) -> Tensor:
+    per_item = FORMATS[q.format].per_item
+    return q.dequantize().abs_().unflatten(-1, (-1, 4, per_item)).sum(-1)
+
+
+def _kept_positions(magnitudes: Tensor) -> Tensor:
+    largest = magnitudes.argsort(dim=-1, descending=True, stable=True)[..., :2]
+    return largest.sort(dim=-1).values
