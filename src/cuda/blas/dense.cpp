@@ -1,0 +1,188 @@
+// Row-major out = x * weights^T is column-major out^T = weights * x^T: A is the weights, B is x.
+#include "cuda/blas/dense.h"
+
+#include <stdexcept>
+
+#include "cuda/blas/lt.h"
+#include "cuda/blas/lt_library.h"
+#include "cuda/runtime/settings.h"
+#include "formats/format_list.h"
+
+namespace narrowmm::cuda {
+namespace {
+
+using blas::Scaling;
+using blas::Type;
+
+constexpr int kAlignmentBytes = 16;
+
+bool is_aligned(const void* data) {
+  return reinterpret_cast<uintptr_t>(data) % kAlignmentBytes == 0;
+}
+
+bool is_one(const PerBatch& number) { return number.values == nullptr && number.value == 1; }
+
+bool is_plain_view(const Matrix& matrix) {
+  const int64_t row_bytes = matrix.columns * formats::format_info(matrix.format).bits / 8;
+  return matrix.layout == Layout::kRowMajor && matrix.scale_layout == ScaleLayout::kLinear &&
+         matrix.row_map.step == 1 && matrix.row_map.shuffle == 0 && matrix.row_phase == 0 &&
+         matrix.column_phase == 0 && matrix.columns > 0 && matrix.rows <= INT32_MAX &&
+         is_aligned(matrix.data) && is_aligned(matrix.scales) && is_aligned(matrix.global_scale) &&
+         matrix.row_stride_bytes >= row_bytes && matrix.row_stride_bytes <= INT32_MAX &&
+         matrix.row_stride_bytes % kAlignmentBytes == 0 &&
+         (matrix.batches == 1 || matrix.batch_stride_bytes % kAlignmentBytes == 0);
+}
+
+bool has_plain_epilogue(const GemmArgs& args) {
+  return args.activation.kind == ActivationKind::kNone && is_one(args.activation.input_scale) &&
+         is_one(args.output_scale) && args.token_scale.data == nullptr &&
+         args.up.channel_scale.data == nullptr && args.out.global_scale == nullptr &&
+         !formats::format_info(args.out.format).is_quantized();
+}
+
+bool has_plain_bias(const GemmArgs& args) {
+  const Vector& bias = args.up.bias;
+  return bias.data == nullptr ||
+         (bias.format == args.out.format && bias.format != Format::kFp32 && is_aligned(bias.data) &&
+          (args.out.batches == 1 || bias.batch_stride == 0));
+}
+
+bool is_supported_pair(const Card& card, const GemmArgs& args) {
+  const Format x = args.x.format;
+  const Format weights = args.up.weights.format;
+  if (x == Format::kBf16 || x == Format::kFp16) {
+    return weights == x && (args.out.format == x || args.out.format == Format::kFp32);
+  }
+  if (x == Format::kFp8) return weights == x && card.fp8_mma;
+  if (!card.hopper || args.out.batches != 1) return false;
+  return (x == Format::kFp8Row && weights == x) ||
+         (x == Format::kFp8Group && weights == Format::kFp8Block);
+}
+
+bool has_readable_scales(const Matrix& matrix) {
+  if (matrix.global_scale != nullptr) {
+    return matrix.format == Format::kFp8 &&
+           (matrix.batches == 1 || matrix.global_scale_stride == 0);
+  }
+  const int64_t columns = formats::scale_columns(matrix);
+  switch (matrix.format) {
+    case Format::kFp8Row:
+      return matrix.scale_row_stride == 1;
+    case Format::kFp8Group:
+      return matrix.rows % 4 == 0 && matrix.scale_row_stride == 1 &&
+             (columns == 1 || matrix.scale_column_stride == matrix.rows);
+    case Format::kFp8Block:
+      return matrix.rows % 4 == 0 && matrix.scale_column_stride == 1 &&
+             matrix.scale_row_stride == (columns + 3) / 4 * 4;
+    default:
+      return true;
+  }
+}
+
+// Null if there is none.
+const char* obstacle(const Context& context, const GemmArgs& args) {
+  const Matrix& weights = args.up.weights;
+  if (args.options.batch_invariant) return "its bits depend on the batch";
+  if (args.batches.kind != BatchKind::kUniform) return "it takes only batches of equal size";
+  if (!is_supported_pair(card_of(context), args)) {
+    return "it takes bf16, fp16 or fp8 pairs, and on Hopper one fp8_row x fp8_row or "
+           "fp8_group x fp8_block matrix; 16-bit inputs give their own type or FP32";
+  }
+  if (!has_plain_epilogue(args)) return "it takes no activation, extra scale or quantised output";
+  if (!has_plain_bias(args)) return "it takes one aligned 16-bit bias in the output's type";
+  if (!is_plain_view(args.x) || !is_plain_view(weights) || !is_plain_view(args.out) ||
+      args.x.columns != weights.columns || args.out.columns != weights.rows ||
+      args.out.rows != args.x.rows) {
+    return "it takes whole row-major matrices, with addresses and strides in multiples of 16 bytes";
+  }
+  if (!has_readable_scales(args.x) || !has_readable_scales(weights)) {
+    return "it takes one global scale, contiguous row scales, or column-major fp8_group scales "
+           "with row counts in multiples of 4 and K a multiple of 512";
+  }
+  if (context.device == kOfflineDevice) return "it needs a device";
+  return nullptr;
+}
+
+Type type_of(Format format) {
+  if (format == Format::kFp32) return Type::kFp32;
+  if (format == Format::kFp16) return Type::kFp16;
+  return format == Format::kBf16 ? Type::kBf16 : Type::kE4m3;
+}
+
+Scaling scaling_of(Format format) {
+  if (format == Format::kFp8Row) return Scaling::kOuter;
+  if (format == Format::kFp8Group) return Scaling::kGroup;
+  return format == Format::kFp8Block ? Scaling::kBlock : Scaling::kTensor;
+}
+
+blas::Operand operand_of(const Matrix& matrix, bool transposed) {
+  const int bytes = formats::format_info(matrix.format).bits / 8;
+  const Scaling scaling = scaling_of(matrix.format);
+  return {.data = matrix.data,
+          .leading_dimension = matrix.row_stride_bytes / bytes,
+          .transposed = transposed,
+          .batch_stride = matrix.batches == 1 ? 0 : matrix.batch_stride_bytes / bytes,
+          .scales = scaling == Scaling::kTensor ? matrix.global_scale : matrix.scales,
+          .scaling = scaling};
+}
+
+LtCall call_of(const Context& context, const GemmArgs& args) {
+  const Format format = args.x.format;
+  const blas::Operand out = operand_of(args.out, false);
+  // Block scales are applied in FP32 every 128 products anyway.
+  const bool can_skip_promotion = format == Format::kFp8 || format == Format::kFp8Row;
+  return {.context = context,
+          .problem = {.m = args.out.columns,
+                      .n = args.out.rows,
+                      .k = args.x.columns,
+                      .batches = args.out.batches,
+                      .a = operand_of(args.up.weights, true),
+                      .b = operand_of(args.x, false),
+                      .c = {args.out.data, out.leading_dimension, out.batch_stride},
+                      .types = blas::Types::of(type_of(format), type_of(args.out.format)),
+                      .bias = args.up.bias.data,
+                      .fast_accum = args.options.fast_accum && can_skip_promotion},
+          .workspace_limit_bytes = blas::kWorkspaceBytes};
+}
+
+std::optional<LtChoice> choose(const Context& context, const GemmArgs& args) {
+  if (obstacle(context, args) != nullptr || !has_lt_library()) return {};
+  return lt_default(call_of(context, args));
+}
+
+[[noreturn]] void refuse(const char* reason) {
+  throw std::invalid_argument(std::string("gemm: cuBLASLt cannot run this call: ") + reason);
+}
+
+int64_t bytes_with_slack(const LtChoice& choice) {
+  return choice.workspace_bytes == 0 ? 0 : choice.workspace_bytes + kBlasWorkspaceAlignment - 1;
+}
+
+}  // namespace
+
+bool blas_supports(const Context& context, const GemmArgs& args) {
+  return choose(context, args).has_value();
+}
+
+int64_t blas_workspace_bytes(const Context& context, const GemmArgs& args) {
+  const std::optional<LtChoice> choice = choose(context, args);
+  return choice ? bytes_with_slack(*choice) : 0;
+}
+
+void blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
+  if (const char* reason = obstacle(context, args)) refuse(reason);
+  const LtCall call = call_of(context, args);
+  const std::optional<LtChoice> choice = lt_default(call);
+  if (!choice) refuse("it has no algorithm for these shapes");
+  const Workspace aligned = aligned_part(workspace);
+  if (aligned.bytes < choice->workspace_bytes) {
+    throw std::invalid_argument("workspace has " + std::to_string(workspace.bytes) +
+                                " bytes, expected at least " +
+                                std::to_string(bytes_with_slack(*choice)));
+  }
+  if (settings().log) print_line("launch cuBLASLt " + lt_describe(choice->algorithm));
+  // No more than it asked for, so that a larger workspace cannot change the bits.
+  lt_gemm(call, choice->algorithm, {aligned.data, choice->workspace_bytes});
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,250 @@
+#include "cuda/blas/lt.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <mutex>
+#include <shared_mutex>
+
+#include "cuda/blas/lt_library.h"
+
+namespace narrowmm::cuda {
+namespace {
+
+using blas::Operand;
+using blas::Problem;
+using blas::Type;
+
+// No kernel needs more, and a cap keeps the choice, and so the bits, apart from the addresses.
+constexpr uint32_t kFullAlignment = 16;
+constexpr size_t kMostCachedChoices = 16384;
+
+template <class Pointer>
+using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, cublasStatus_t (*)(Pointer)>;
+
+uint32_t alignment_of(const void* data) {
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | kFullAlignment);
+}
+
+template <class Setter, class Descriptor, class Attribute, class Value>
+void set(Setter setter, const Descriptor& descriptor, Attribute attribute, const Value& value) {
+  check_blas(setter(descriptor.get(), attribute, &value, sizeof(value)),
+             "setting a cuBLASLt attribute");
+}
+
+Owned<cublasLtMatrixLayout_t> make_layout(Type type, int64_t rows, int64_t columns,
+                                          const Operand& operand, int64_t batches) {
+  const LtLibrary& lt = lt_library();
+  if (operand.transposed) std::swap(rows, columns);
+  cublasLtMatrixLayout_t created = nullptr;
+  check_blas(lt.create_layout(&created, data_type(type), rows, columns, operand.leading_dimension),
+             "describing a matrix to cuBLASLt");
+  Owned<cublasLtMatrixLayout_t> layout(created, lt.destroy_layout);
+  if (batches > 1) {
+    set(lt.set_layout, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batches));
+    set(lt.set_layout, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride);
+  }
+  return layout;
+}
+
+int32_t scale_mode(blas::Scaling scaling) {
+  constexpr cublasLtMatmulMatrixScale_t kModes[] = {
+      CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F,
+      CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F,
+      CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3};
+  return kModes[static_cast<int>(scaling)];
+}
+
+Owned<cublasLtMatmulDesc_t> make_operation(const LtCall& call) {
+  const LtLibrary& lt = lt_library();
+  const Problem& problem = call.problem;
+  const Type compute = problem.types->compute;
+  cublasLtMatmulDesc_t created = nullptr;
+  check_blas(lt.create_operation(&created, compute_type(compute), data_type(compute)),
+             "describing a GEMM to cuBLASLt");
+  Owned<cublasLtMatmulDesc_t> operation(created, lt.destroy_operation);
+  const auto put = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
+    set(lt.set_operation, operation, attribute, value);
+  };
+
+  if (problem.a.transposed) put(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T});
+  if (problem.b.transposed) put(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{CUBLAS_OP_T});
+  if (problem.a.scales != nullptr) {
+    put(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem.a.scales);
+    put(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(problem.a.scaling));
+  }
+  if (problem.b.scales != nullptr) {
+    put(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem.b.scales);
+    put(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(problem.b.scaling));
+  }
+  if (problem.bias != nullptr) {
+    put(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    put(CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias);
+  }
+  if (problem.device_alpha != nullptr) {
+    put(CUBLASLT_MATMUL_DESC_POINTER_MODE, int32_t{CUBLASLT_POINTER_MODE_DEVICE});
+  }
+  if (problem.fast_accum) put(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+  if (call.context.max_sms > 0) {
+    put(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
+        std::min(call.context.max_sms, card_of(call.context).sms));
+  }
+  return operation;
+}
+
+// Descriptors hold the call's pointers, so each call makes its own: a few small allocations.
+struct Descriptors {
+  explicit Descriptors(const LtCall& call) : Descriptors(call, call.problem) {}
+
+  Descriptors(const LtCall& call, const Problem& problem)
+      : guard(call.context.device),
+        handle(call.handle != nullptr ? static_cast<cublasLtHandle_t>(call.handle)
+                                      : lt_handle(guard)),
+        operation(make_operation(call)),
+        a(make_layout(problem.types->a, problem.m, problem.k, problem.a, problem.batches)),
+        b(make_layout(problem.types->b, problem.k, problem.n, problem.b, problem.batches)),
+        c(make_layout(problem.types->c, problem.m, problem.n,
+                      {.leading_dimension = problem.c.leading_dimension,
+                       .batch_stride = problem.c.batch_stride},
+                      problem.batches)) {}
+
+  ContextGuard guard;
+  cublasLtHandle_t handle;
+  Owned<cublasLtMatmulDesc_t> operation;
+  Owned<cublasLtMatrixLayout_t> a, b, c;
+};
+
+Owned<cublasLtMatmulPreference_t> make_preference(const LtCall& call) {
+  const LtLibrary& lt = lt_library();
+  cublasLtMatmulPreference_t created = nullptr;
+  check_blas(lt.create_preference(&created), "cublasLtMatmulPreferenceCreate");
+  Owned<cublasLtMatmulPreference_t> preference(created, lt.destroy_preference);
+  const auto put = [&](cublasLtMatmulPreferenceAttributes_t attribute, const auto& value) {
+    set(lt.set_preference, preference, attribute, value);
+  };
+  put(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(call.workspace_limit_bytes));
+  put(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  put(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(call.problem.a.data));
+  put(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(call.problem.b.data));
+  put(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(call.problem.c.data));
+  put(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(call.problem.c.data));
+  return preference;
+}
+
+// All that the heuristic sees.
+auto key_of(const LtCall& call) {
+  const Problem& problem = call.problem;
+  const auto presence = [](const void* data) { return data == nullptr ? 0 : alignment_of(data); };
+  const auto operand_key = [&](const Operand& operand, Type type) {
+    return std::tuple(operand.leading_dimension, operand.batch_stride, operand.transposed, type,
+                      operand.scaling, alignment_of(operand.data), presence(operand.scales));
+  };
+  return std::tuple(
+      problem.m, problem.n, problem.k, problem.batches, operand_key(problem.a, problem.types->a),
+      operand_key(problem.b, problem.types->b), problem.c.leading_dimension, problem.c.batch_stride,
+      alignment_of(problem.c.data), problem.types->c, problem.types->compute,
+      presence(problem.bias), presence(problem.device_alpha), problem.fast_accum,
+      call.workspace_limit_bytes, call.context.device, call.context.max_sms);
+}
+
+// Zero if cuBLASLt does not have it for this algorithm.
+template <class Value>
+Value attribute_of(const blas::Algorithm& algorithm, cublasLtMatmulAlgoConfigAttributes_t which) {
+  const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
+  Value value = 0;
+  size_t written = 0;
+  lt_library().algorithm_attribute(&native, which, &value, sizeof(value), &written);
+  return value;
+}
+
+}  // namespace
+
+std::vector<LtChoice> lt_algorithms(const LtCall& call, int most) {
+  const Descriptors on(call);
+  const RelaxedCapture relaxed;
+  std::vector<cublasLtMatmulHeuristicResult_t> results(most);
+  int count = 0;
+  const cublasStatus_t status =
+      lt_library().heuristic(on.handle, on.operation.get(), on.a.get(), on.b.get(), on.c.get(),
+                             on.c.get(), make_preference(call).get(), most, results.data(), &count);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return {};
+  check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
+  std::vector<LtChoice> choices;
+  for (int i = 0; i < count; ++i) {
+    if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;
+    choices.push_back({std::bit_cast<blas::Algorithm>(results[i].algo),
+                       static_cast<int64_t>(results[i].workspaceSize)});
+  }
+  return choices;
+}
+
+std::optional<LtChoice> lt_default(const LtCall& call) {
+  static std::shared_mutex mutex;
+  static auto* const cache = new std::map<decltype(key_of(call)), std::optional<LtChoice>>;
+  const auto key = key_of(call);
+  {
+    const std::shared_lock lock(mutex);
+    if (const auto found = cache->find(key); found != cache->end()) return found->second;
+  }
+  const std::vector<LtChoice> choices = lt_algorithms(call, 1);
+  const std::lock_guard lock(mutex);
+  if (cache->size() >= kMostCachedChoices) cache->clear();
+  return (*cache)[key] = choices.empty() ? std::nullopt : std::optional(choices.front());
+}
+
+bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
+  const LtLibrary& lt = lt_library();
+  const Descriptors on(call);
+  const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
+  cublasLtMatmulHeuristicResult_t result{};
+  if (lt.check_algorithm(on.handle, on.operation.get(), on.a.get(), on.b.get(), on.c.get(),
+                         on.c.get(), &native, &result) != CUBLAS_STATUS_SUCCESS ||
+      static_cast<int64_t>(result.workspaceSize) > call.workspace_limit_bytes) {
+    return false;
+  }
+  // That check does not see the addresses.
+  const auto is_aligned = [&](const void* data, cublasLtMatmulAlgoCapAttributes_t which) {
+    uint32_t needed = kFullAlignment;
+    size_t written = 0;
+    lt.algorithm_capability(&native, which, &needed, sizeof(needed), &written);
+    return needed == 0 || reinterpret_cast<uintptr_t>(data) % needed == 0;
+  };
+  return is_aligned(call.problem.a.data, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_A_BYTES) &&
+         is_aligned(call.problem.b.data, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_B_BYTES) &&
+         is_aligned(call.problem.c.data, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES);
+}
+
+void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
+             const float* device_beta) {
+  const Problem& problem = call.problem;
+  const Descriptors on(call);
+  const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
+  const uint32_t host_alpha = scalar_bits(problem.alpha, problem.types->compute);
+  const uint32_t host_beta = scalar_bits(problem.beta, problem.types->compute);
+  const bool on_device = problem.device_alpha != nullptr;
+  const void* alpha = on_device ? static_cast<const void*>(problem.device_alpha) : &host_alpha;
+  const void* beta = on_device ? static_cast<const void*>(device_beta) : &host_beta;
+  check_blas(lt_library().matmul(on.handle, on.operation.get(), alpha, problem.a.data, on.a.get(),
+                                 problem.b.data, on.b.get(), beta, problem.c.data, on.c.get(),
+                                 problem.c.data, on.c.get(), &native, workspace.data,
+                                 workspace.bytes, static_cast<cudaStream_t>(call.context.stream)),
+             "cublasLtMatmul");
+}
+
+std::string lt_describe(const blas::Algorithm& algorithm) {
+  const auto wide = [&](cublasLtMatmulAlgoConfigAttributes_t which) {
+    return std::to_string(attribute_of<int32_t>(algorithm, which));
+  };
+  const auto narrow = [&](cublasLtMatmulAlgoConfigAttributes_t which) {
+    return std::to_string(attribute_of<uint16_t>(algorithm, which));
+  };
+  return "id=" + wide(CUBLASLT_ALGO_CONFIG_ID) + " tile=" + wide(CUBLASLT_ALGO_CONFIG_TILE_ID) +
+         " stages=" + wide(CUBLASLT_ALGO_CONFIG_STAGES_ID) +
+         " split_k=" + wide(CUBLASLT_ALGO_CONFIG_SPLITK_NUM) +
+         " reduction=" + wide(CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME) +
+         " swizzle=" + wide(CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING) +
+         " mma=" + narrow(CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID) +
+         " cluster=" + narrow(CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID);
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,31 @@
+// GEMM through cuBLASLt, for problems that have been checked and have their types.
+#pragma once
+
+#include "narrowmm/blas.h"
+
+namespace narrowmm::cuda {
+
+struct LtCall {
+  Context context;
+  blas::Problem problem;
+  int64_t workspace_limit_bytes = 0;  // what an algorithm may ask for
+  void* handle = nullptr;             // null uses ours
+};
+
+struct LtChoice {
+  blas::Algorithm algorithm;
+  int64_t workspace_bytes = 0;
+};
+
+std::vector<LtChoice> lt_algorithms(const LtCall& call, int most);
+// The first of them. Cached, also when there is none.
+std::optional<LtChoice> lt_default(const LtCall& call);
+bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm);
+
+// `workspace` is aligned. With a device alpha, `device_beta` points to a zero.
+void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
+             const float* device_beta = nullptr);
+
+std::string lt_describe(const blas::Algorithm& algorithm);
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,51 @@
+#include "cuda/blas/lt_library.h"
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+namespace narrowmm::cuda {
+
+const LtLibrary& lt_library() {
+  static const LtLibrary* const instance = new LtLibrary;
+  return *instance;
+}
+
+bool has_lt_library() {
+  static const bool found = [] {
+    try {
+      lt_library();
+      return true;
+    } catch (const std::runtime_error&) {
+      return false;
+    }
+  }();
+  return found;
+}
+
+void check_blas(cublasStatus_t status, const char* action) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  const std::string message =
+      std::string(action) + " failed: " + lt_library().status_string(status);
+  if (status == CUBLAS_STATUS_INVALID_VALUE || status == CUBLAS_STATUS_NOT_SUPPORTED) {
+    throw std::invalid_argument(message);
+  }
+  throw std::runtime_error(message);
+}
+
+cublasLtHandle_t lt_handle(const ContextGuard& guard) {
+  static std::mutex mutex;
+  static auto* const handles = new std::map<uint64_t, cublasLtHandle_t>;
+  // A later context may have the same address, but never the same id.
+  unsigned long long id = 0;  // NOLINT(google-runtime-int)
+  check(driver().context_id(guard.current(), &id), "identifying the context");
+  const std::lock_guard lock(mutex);
+  cublasLtHandle_t& handle = (*handles)[id];
+  if (handle == nullptr) {
+    const RelaxedCapture relaxed;
+    check_blas(lt_library().create(&handle), "cublasLtCreate");
+  }
+  return handle;
+}
+
+}  // namespace narrowmm::cuda

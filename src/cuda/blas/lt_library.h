@@ -1,0 +1,56 @@
+// cuBLASLt's entry points.
+#pragma once
+
+#include <cublasLt.h>
+
+#include "cuda/blas/common.h"
+#include "cuda/runtime/device.h"
+
+namespace narrowmm::cuda {
+
+struct LtLibrary {
+  SharedLibrary library{{"libcublasLt.so.13"}, kBlasRemedy};
+
+  decltype(&cublasLtCreate) create = library["cublasLtCreate"];
+  decltype(&cublasLtGetStatusString) status_string = library["cublasLtGetStatusString"];
+
+  decltype(&cublasLtMatmulDescCreate) create_operation = library["cublasLtMatmulDescCreate"];
+  decltype(&cublasLtMatmulDescDestroy) destroy_operation = library["cublasLtMatmulDescDestroy"];
+  decltype(&cublasLtMatmulDescSetAttribute) set_operation =
+      library["cublasLtMatmulDescSetAttribute"];
+
+  decltype(&cublasLtMatrixLayoutCreate) create_layout = library["cublasLtMatrixLayoutCreate"];
+  decltype(&cublasLtMatrixLayoutDestroy) destroy_layout = library["cublasLtMatrixLayoutDestroy"];
+  decltype(&cublasLtMatrixLayoutSetAttribute) set_layout =
+      library["cublasLtMatrixLayoutSetAttribute"];
+
+  decltype(&cublasLtMatmulPreferenceCreate) create_preference =
+      library["cublasLtMatmulPreferenceCreate"];
+  decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference =
+      library["cublasLtMatmulPreferenceDestroy"];
+  decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference =
+      library["cublasLtMatmulPreferenceSetAttribute"];
+
+  decltype(&cublasLtMatmulAlgoGetHeuristic) heuristic = library["cublasLtMatmulAlgoGetHeuristic"];
+  decltype(&cublasLtMatmulAlgoCheck) check_algorithm = library["cublasLtMatmulAlgoCheck"];
+  decltype(&cublasLtMatmulAlgoConfigGetAttribute) algorithm_attribute =
+      library["cublasLtMatmulAlgoConfigGetAttribute"];
+  decltype(&cublasLtMatmulAlgoCapGetAttribute) algorithm_capability =
+      library["cublasLtMatmulAlgoCapGetAttribute"];
+  decltype(&cublasLtMatmul) matmul = library["cublasLtMatmul"];
+};
+
+// Throws std::runtime_error, with the remedy, if it is missing.
+const LtLibrary& lt_library();
+bool has_lt_library();
+
+inline cublasComputeType_t compute_type(blas::Type type) {
+  return type == blas::Type::kFp16 ? CUBLAS_COMPUTE_16F : CUBLAS_COMPUTE_32F;
+}
+
+void check_blas(cublasStatus_t status, const char* action);
+
+// The one handle that we keep for the guard's context. Threads may share it.
+cublasLtHandle_t lt_handle(const ContextGuard& guard);
+
+}  // namespace narrowmm::cuda
