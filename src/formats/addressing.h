@@ -130,15 +130,24 @@ constexpr int column_of_weight(Layout layout, int lane, int weight) {
                                     : packed::column_of_weight16(lane, weight);
 }
 
+struct WeightPlace {
+  int lane;
+  int weight;
+};
+
+// The inverse of column_of_weight().
+constexpr WeightPlace place_of_column(Layout layout, int column) {
+  const int adjacent = layout == Layout::kPacked8 ? 4 : 2;  // columns that a lane holds
+  return {column / adjacent % 4, column / (4 * adjacent) * adjacent + column % adjacent};
+}
+
 template <class F>
 uint32_t read_packed_code(const Matrix& matrix, int64_t batch, int64_t row, int64_t column) {
   const PackedRow<F> source(matrix, batch, stored_row(matrix.row_map, row));
   const int64_t position = column + packed::leading_columns(matrix.column_phase);
-  const int within = static_cast<int>(position % 32);
-  const int adjacent = matrix.layout == Layout::kPacked8 ? 4 : 2;  // columns that a lane holds
-  const int weight = within / (4 * adjacent) * adjacent + within % adjacent;
-  const uint32_t word = *source.word(position / 32, within / adjacent % 4);
-  return (F::unpack_word(word, matrix.layout) >> (4 * weight)) & 15;
+  const WeightPlace place = place_of_column(matrix.layout, static_cast<int>(position % 32));
+  const uint32_t word = *source.word(position / 32, place.lane);
+  return (F::unpack_word(word, matrix.layout) >> (4 * place.weight)) & 15;
 }
 
 // Which kept value of its row a column is, or -1 if it was pruned. Two of every four units are

@@ -1,0 +1,170 @@
+#include <array>
+
+#include "cpu/simd.h"
+#include "cpu/spans.h"
+#include "formats/addressing.h"
+#include "formats/format_list.h"
+
+namespace narrowmm::cpu {
+namespace {
+
+template <class Type>
+const std::array<float, 256> kDecoded = [] {
+  std::array<float, 256> table{};
+  for (uint32_t code = 0; code < 1U << Type::kBits; ++code) table[code] = Type::decode(code);
+  return table;
+}();
+
+template <class Scale>
+float decode_scale(uint32_t code) {
+  if constexpr (Scale::kBits == 8) {
+    return kDecoded<Scale>[code];
+  } else {
+    return Scale::decode(code);
+  }
+}
+
+template <class F>
+struct NibbleDecoder {
+  // Lane i takes the code at bit shifts[i] of words[i].
+  Floats operator()(Words words, Words shifts) const { return look_up(table, words >> shifts); }
+
+  Floats table[2] = {load_unaligned<Floats>(&kDecoded<typename F::Element>[0]),
+                     load_unaligned<Floats>(&kDecoded<typename F::Element>[kLanes])};
+};
+
+template <class F>
+void read_one_by_one(const Matrix& matrix, const Span& span, float* __restrict values) {
+  for (int i = 0; i < span.columns; ++i) {
+    const int64_t column = span.first_column + i;
+    values[i] = F::decode(formats::read_code<F>(matrix, span.batch, span.row, column)) *
+                F::Scale::decode(formats::read_scale<F>(matrix, span.batch, span.row, column));
+  }
+}
+
+// Decodes codes `first` to `end` of an array, which share a scale.
+template <class F>
+void decode_run(const uint8_t* codes, int64_t first, int64_t end, float scale,
+                float* __restrict values) {
+  if constexpr (F::kBits == 4) {
+    const NibbleDecoder<F> decode;
+    for (; first % 2 == 0 && first + kLanes <= end; first += kLanes, values += kLanes) {
+      const Words words = Words{} + load_unaligned<uint32_t>(codes + (first >> 1));
+      store_unaligned(values, decode(words, Words{0, 4, 8, 12, 16, 20, 24, 28}) * scale);
+    }
+  }
+  for (int64_t i = first; i < end; ++i) {
+    *values++ = F::decode(formats::load_code<typename F::Element>(codes, i)) * scale;
+  }
+}
+
+// For a span whose codes are adjacent in memory.
+template <class F>
+void read_adjacent(const Matrix& matrix, const Span& span, float* __restrict values) {
+  const int64_t offset_bits =
+      formats::code_offset_bits(matrix, F::kBits, span.batch, span.row, span.first_column);
+  const uint8_t* codes = static_cast<const uint8_t*>(matrix.data) + offset_bits / 8;
+  const int64_t skipped = offset_bits % 8 / F::kBits;
+  if constexpr (F::kHasScales) {
+    const int group = formats::group_size<F>(matrix);
+    const int64_t scale_row = formats::scale_row_of<F>(matrix, span.row);
+    int64_t scale_column = formats::scale_column_of<F>(matrix, span.first_column);
+    int64_t group_end = (scale_column + 1) * group - matrix.column_phase - span.first_column;
+    for (int64_t first = 0; first < span.columns; first = group_end, group_end += group) {
+      const uint32_t scale = formats::load_code<typename F::Scale>(
+          matrix.scales, formats::scale_offset(matrix, span.batch, scale_row, scale_column++));
+      decode_run<F>(codes, skipped + first, skipped + std::min<int64_t>(group_end, span.columns),
+                    decode_scale<typename F::Scale>(scale), values + first);
+    }
+  } else {
+    decode_run<F>(codes, skipped, skipped + span.columns, 1.0F, values);
+  }
+}
+
+template <class F>
+void read_row_or_block_major(const Matrix& matrix, const Span& span, float* values) {
+  constexpr int kBlockColumns = formats::kBlockMajorBytes * 8 / F::kBits;
+  Span piece = span;
+  for (int done = 0; done < span.columns; done += piece.columns) {
+    piece.first_column = span.first_column + done;
+    piece.columns = span.columns - done;
+    if (matrix.layout == Layout::kBlockMajor) {
+      const auto within = static_cast<int>(piece.first_column % kBlockColumns);
+      piece.columns = std::min(piece.columns, kBlockColumns - within);
+    }
+    read_adjacent<F>(matrix, piece, values + done);
+  }
+}
+
+// One row's 64 positions of a chunk, whose eight words fill a vector.
+template <class F, Layout kLayout>
+void decode_chunk(const formats::PackedRow<F>& row, int64_t chunk, float* __restrict values) {
+  constexpr int kScales = formats::PackedRow<F>::kScalesPerChunk;
+  const uint32_t* stored_words = row.word(2 * chunk, 0);
+  const auto* stored_scales = row.scale(kScales * chunk);
+  uint32_t codes[kLanes];
+#pragma omp simd
+  for (int i = 0; i < kLanes; ++i) codes[i] = F::unpack_word(stored_words[i], kLayout);
+  const auto words = load_unaligned<Words>(codes);
+
+  const NibbleDecoder<F> decode;
+#pragma GCC unroll 8
+  for (int first = 0; first < packed::kChunkColumns; first += kLanes) {
+    Words sources{};
+    Words shifts{};
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes; ++i) {
+      const formats::WeightPlace place = formats::place_of_column(kLayout, (first + i) % 32);
+      sources[i] = packed::word_offset(0, place.lane, first / 32) / 4;
+      shifts[i] = 4 * place.weight;
+    }
+    const float scale = decode_scale<typename F::Scale>(
+        F::unpack_scale(stored_scales[first / F::kGroupSize], *row.exponent, kLayout));
+    store_unaligned(values + first, decode(permute(words, sources), shifts) * scale);
+  }
+}
+
+template <class F, Layout kLayout>
+void read_packed(const Matrix& matrix, const Span& span, float* values) {
+  constexpr int kChunk = packed::kChunkColumns;
+  const formats::PackedRow<F> row(matrix, span.batch,
+                                  formats::stored_row(matrix.row_map, span.row));
+  const int64_t first = span.first_column + packed::leading_columns(matrix.column_phase);
+  const int64_t end = first + span.columns;
+  for (int64_t start = first / kChunk * kChunk; start < end; start += kChunk) {
+    float edge[kChunk];
+    const bool is_whole = start >= first && start + kChunk <= end;
+    decode_chunk<F, kLayout>(row, start / kChunk, is_whole ? values + (start - first) : edge);
+    if (is_whole) continue;
+    const int64_t from = std::max(start, first);
+    std::copy(edge + (from - start), edge + std::min<int64_t>(kChunk, end - start),
+              values + (from - first));
+  }
+}
+
+template <class F>
+void read_in_format(const Matrix& matrix, const Span& span, float* values) {
+  if (matrix.layout == Layout::kRowMajor || matrix.layout == Layout::kBlockMajor) {
+    return vectorized([&] { read_row_or_block_major<F>(matrix, span, values); });
+  }
+  if constexpr (F::kPackedScaleBytes != 0) {
+    if (matrix.layout == Layout::kPacked16) {
+      return vectorized([&] { read_packed<F, Layout::kPacked16>(matrix, span, values); });
+    }
+  }
+  if constexpr (F::kHasPacked8) {
+    if (matrix.layout == Layout::kPacked8) {
+      return vectorized([&] { read_packed<F, Layout::kPacked8>(matrix, span, values); });
+    }
+  }
+  read_one_by_one<F>(matrix, span, values);
+}
+
+}  // namespace
+
+void read_span(const Matrix& matrix, const Span& span, float* values) {
+  formats::visit_format(matrix.format,
+                        [&]<class F>(F) { read_in_format<F>(matrix, span, values); });
+}
+
+}  // namespace narrowmm::cpu
