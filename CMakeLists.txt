@@ -62,7 +62,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   src/formats/*.cpp src/ops/*.cpp src/cuda/*.cpp src/tuning/*.cpp)
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
 if(NOT NARROWMM_SANITIZE)
-  set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS -O3)
+  # Without traps the casts have no branches, and so vectorise; results are unchanged.
+  set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 endif()
 add_library(narrowmm SHARED ${sources} ${cpu_sources} "${embedded}")
 add_library(narrowmm::narrowmm ALIAS narrowmm)
