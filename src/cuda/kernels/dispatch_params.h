@@ -1,0 +1,75 @@
+// The arguments of the kernels that route and sort a layer's slots. Shared by host and device.
+#pragma once
+
+#include "cuda/kernels/rows_params.h"
+#include "narrowmm/routing.h"
+
+namespace narrowmm::stages {
+
+inline constexpr int kDispatchThreads = 512;
+
+// Where each token's experts come from: logits, or else choices.
+struct SlotSource {
+  int64_t tokens = 0;
+  Routing routing;  // `groups` is 1 if the method has none
+  const void* logits = nullptr;
+  int64_t logit_stride_bytes = 0;
+  Format logit_format = Format::kFp32;
+  int32_t group_size = 0;   // experts
+  int32_t group_shift = 0;  // log2 of the lanes that hold one group
+  int32_t lane_experts = 0;
+  Choices choices;
+  Placement placement;
+
+  constexpr int slots_per_token() const { return routing.top_k + placement.shared_experts; }
+  constexpr int batches() const { return placement.local_experts + placement.shared_experts; }
+};
+
+struct RouteParams {
+  SlotSource source;
+  int32_t* ids;
+  float* weights;
+};
+
+// Slots sorted by local expert, without padding.
+struct SortedRows {
+  int32_t* slot_to_row = nullptr;
+  float* slot_weights = nullptr;
+  int32_t* row_to_token = nullptr;
+  int32_t* row_batch = nullptr;
+  float* row_weights = nullptr;  // if not null, takes the weights and leaves ones in slot_weights
+  int32_t* total = nullptr;
+  TileTable tiles;
+  int32_t token_tile = 0;
+};
+
+struct Slot {
+  int32_t expert;  // local, or -1
+  float weight;
+};
+
+// The first `routing_blocks` blocks form a cluster. The others quantise the tokens.
+struct FewTokensParams {
+  SlotSource source;
+  SortedRows out;
+  int32_t routing_blocks = 1;
+  int32_t block_tokens = 0;
+  QuantizeParams tokens;
+};
+
+// Many tokens are cut into shares, one for each block of both launches.
+struct Shares {
+  int64_t tokens = 0;         // per share
+  int32_t* counts = nullptr;  // [shares, stride]: slots per local expert
+  int32_t stride = 0;         // a multiple of 4
+};
+
+// Between the two launches, slot_to_row holds each slot's local expert.
+struct ManyTokensParams {
+  SlotSource source;
+  Shares shares;
+  SortedRows out;
+  SortedSlots padded;  // sort_slots() only
+};
+
+}  // namespace narrowmm::stages

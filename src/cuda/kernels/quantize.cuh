@@ -1,0 +1,208 @@
+// Quantises rows by the recipe in formats/trait.h, for weights and for a GEMM's tokens.
+#pragma once
+
+#include "cuda/kernels/code_chunks.cuh"
+#include "cuda/kernels/live_rows.cuh"
+
+namespace narrowmm::stages {
+
+using formats::BlockScale;
+using formats::GlobalScale;
+
+// F::encode on a chunk. For the formats that divide, `extent` is its largest magnitude's bits.
+template <class F>
+Chunk<F::kBits> encode_chunk(float (&values)[kChunkValues], uint32_t extent, BlockScale block) {
+  Chunk<F::kBits> chunk{};
+  if constexpr (requires { F::scale_for(0u, 0.0f); }) {
+    // These formats divide. One reciprocal and a correction by the exact remainder give the same
+    // quotients, if nothing overflows. The signs are arranged to keep -0.
+    const float scale = block.factor;
+    if (scale > 0x1p-60f && scale < 0x1p60f && extent < formats::to_bits(0x1p60f)) {
+      const float reciprocal = reciprocal_in_range(scale);
+#pragma unroll
+      for (float& value : values) {
+        const float estimate = formats::multiply(value, reciprocal);
+        const float excess = formats::multiply_add(estimate, scale, -value);
+        value = formats::multiply_add(-excess, reciprocal, estimate);
+      }
+    } else {
+#pragma unroll
+      for (float& value : values) value = divide_out_of_line(value, scale);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunkValues; i += 2) {
+      chunk.put(i, F::Element::encode_pair(values[i], values[i + 1]));
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) chunk.put(i, F::encode(values[i], block));
+  }
+  return chunk;
+}
+
+// kWholeRows: the scale, or else the global scale, is measured over each row; a team then takes a
+// whole row. kStored: kOut, or the 16-bit format that codes times narrow scales are widened to.
+template <Format kIn, Format kOut, Format kStored, bool kWholeRows, bool kRowMajor = true>
+struct Quantizer {
+  using Params = QuantizeParams;
+  using F = formats::TraitOf<kOut>;
+  using Raw = RawFloats<kIn, kChunkValues>;
+  static constexpr bool kRowScale = F::kHasScales && F::kGroupSize == formats::kWholeRow;
+  static constexpr bool kNarrowScale = F::kHasScales && F::Scale::kBits < 32;
+
+  // The work of block `block` out of `blocks`.
+  static void run(const Params& params, int64_t rows, int block, int blocks) {
+    const int team = kWholeRows ? 1 << params.team_shift : kSegmentThreads;
+    const int shift = kWholeRows ? params.team_shift : __ffs(kSegmentThreads) - 1;
+    const int teams = blockDim.x >> shift;
+    const int stride = team * kChunkValues;
+    const int64_t items = rows * params.segments;
+    for (int64_t base = int64_t{block} * teams; base < items; base += int64_t{blocks} * teams) {
+      const int64_t item = base + (threadIdx.x >> shift);
+      const int64_t candidate = kWholeRows ? item : item / params.segments;
+      const Row row = item < items ? locate_row(params.live, params.in, candidate) : Row{};
+      if (!kWholeRows && !__any_sync(kAllLanes, row.live)) continue;
+      int64_t column = (item - candidate * params.segments) * stride * kThreadChunks +
+                       (threadIdx.x & (team - 1)) * kChunkValues - params.out.column_phase;
+
+      Raw chunks[kThreadChunks];
+      load(params, row, column, stride, chunks);
+      GlobalScale global;
+      uint32_t row_extent = 0;
+      if constexpr (kWholeRows) {
+        row_extent = max_over_threads(measure_row(params, row, column, stride, chunks), team);
+        if (!__any_sync(kAllLanes, row.live)) continue;
+        global = F::measure_global_scale(row_extent);
+        if (!kRowScale && row.live && column == -params.out.column_phase) {
+          params.row_scales[row.batch * params.in.rows + row.index] = global.decode;
+        }
+      } else if constexpr (F::kHasGlobalScale) {
+        global = given_global_scale(params, row);
+      }
+
+      // Rows too long for the registers are read a second time.
+      for (int64_t done = 0;;) {
+#pragma unroll
+        for (int i = 0; i < kThreadChunks; ++i) {
+          quantize(params, row, column + done + i * stride, chunks[i], global, row_extent);
+        }
+        done += stride * kThreadChunks;
+        if (!kWholeRows || done >= params.stored_columns + params.out.column_phase) break;
+        load(params, row, column + done, stride, chunks);
+      }
+    }
+  }
+
+  static void load(const Params& params, const Row& row, int64_t column, int stride,
+                   Raw (&chunks)[kThreadChunks]) {
+    const char* source = row_address(params.in, row.batch, row.index);
+#pragma unroll
+    for (int i = 0; i < kThreadChunks; ++i) {
+      if constexpr (kRowMajor) {
+        chunks[i].load(source, column + i * stride, row.live ? params.in.columns : 0);
+      } else {
+#pragma unroll
+        for (int j = 0; j < Raw::kWords; ++j) {
+          const int64_t first = row.live ? column + i * stride + j * Raw::kPerWord : -kChunkValues;
+          chunks[i].words[j] =
+              gather_word<formats::TraitOf<kIn>>(params.in, row.batch, row.index, first);
+        }
+      }
+    }
+  }
+
+  template <bool kFiniteOnly>
+  static uint32_t measure(const Raw& chunk) {
+    uint32_t extent = 0;
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) {
+      extent =
+          at_least(extent, kFiniteOnly ? formats::finite_extent(chunk[i]) : F::extent(chunk[i]));
+    }
+    return extent;
+  }
+
+  // This thread's share of the row, of which `first` is already loaded.
+  static uint32_t measure_row(const Params& params, const Row& row, int64_t column, int stride,
+                              const Raw (&first)[kThreadChunks]) {
+    uint32_t extent = 0;
+#pragma unroll
+    for (const Raw& chunk : first) extent = at_least(extent, measure<!kRowScale>(chunk));
+    while (row.live && (column += stride * kThreadChunks) < params.in.columns) {
+      Raw more[kThreadChunks];
+      load(params, row, column, stride, more);
+#pragma unroll
+      for (const Raw& chunk : more) extent = at_least(extent, measure<!kRowScale>(chunk));
+    }
+    return extent;
+  }
+
+  static GlobalScale given_global_scale(const Params& params, const Row& row) {
+    const float given = formats::read_per_batch(params.global_scale, row.scale_batch);
+    if (params.global_kind == GlobalScaleKind::kDecode) return GlobalScale::from_decode(given);
+    if (params.global_kind == GlobalScaleKind::kEncode) return GlobalScale::from_encode(given);
+    return F::measure_global_scale(formats::to_bits(given));
+  }
+
+  // The whole warp calls this. Scales that span several rows are already in `out`.
+  static BlockScale scale_chunk(const Params& params, const Row& row, int64_t column,
+                                uint32_t extent, GlobalScale global) {
+    const Matrix& out = params.out;
+    const bool inside = row.live && column < out.columns;
+    if constexpr (F::kGroupRows > 1) {
+      const uint32_t code = inside ? formats::read_scale<F>(out, row.batch, row.index, column) : 0;
+      return {code, inside ? F::Scale::decode(code) : 1.0f};
+    } else if constexpr (F::kHasScales) {
+      const int group = formats::group_size<F>(out);
+      if (!kRowScale) extent = max_over_lanes(extent, group / kChunkValues);
+      const BlockScale block = F::choose_scale(extent, global);
+      const bool kept = kStored == kOut || !kNarrowScale;
+      if (kept && inside && ((column + out.column_phase) & (group - 1)) == 0) {
+        const int64_t offset =
+            formats::scale_offset(out, row.batch, formats::scale_row_of<F>(out, row.index),
+                                  formats::scale_column_of<F>(out, column));
+        formats::store_code<typename F::Scale>(out.scales, offset, block.code);
+      }
+      return block;
+    } else {
+      return F::choose_scale(extent, global);
+    }
+  }
+
+  static void quantize(const Params& params, const Row& row, int64_t column, const Raw& raw,
+                       GlobalScale global, uint32_t row_extent) {
+    const uint32_t extent = kRowScale ? row_extent : measure<false>(raw);
+    const BlockScale block = scale_chunk(params, row, column, extent, global);
+    if (!row.live || column >= params.stored_columns) return;
+
+    // Scales that rows share leave Inf out of their extents, but the division must see it.
+    float values[kChunkValues];
+    uint32_t largest = F::kGroupRows > 1 ? 0 : extent;
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) {
+      values[i] = raw[i];
+      if (F::kGroupRows > 1) largest = at_least(largest, formats::magnitude_bits(values[i]));
+    }
+    const auto codes = encode_chunk<F>(values, largest, block);
+    char* destination = row_address(params.out, row.batch, row.index);
+    if constexpr (kStored == kOut) {
+      codes.store_in_row(destination, column, params.stored_columns);
+    } else {
+      const float scale = kNarrowScale ? F::Scale::decode(block.code) : 1.0f;
+#pragma unroll
+      for (int i = 0; i < kChunkValues; ++i) values[i] = F::decode(codes[i]) * scale;
+      store_floats(kStored, destination, column, params.stored_columns, values);
+    }
+  }
+};
+
+template <class Job>
+__global__ void __launch_bounds__(kRowThreads, 2)
+    quantize_kernel(const __grid_constant__ QuantizeParams params) {
+  const int64_t rows = begin_rows(params.order, params.live, params.in);
+  Job::run(params, rows, blockIdx.x, gridDim.x);
+  clear_scale_padding<typename Job::F>(params.out);
+  end_rows(params.order);
+}
+
+}  // namespace narrowmm::stages

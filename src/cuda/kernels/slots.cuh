@@ -1,0 +1,106 @@
+// Produces each slot's expert and weight, from logits or from a caller's choices.
+// for_each() calls emit(slot, id, weight) once for each routed slot of tokens [begin, end).
+#pragma once
+
+#include "cuda/kernels/dependent_launch.cuh"
+#include "cuda/kernels/top_k.cuh"
+
+namespace narrowmm::stages {
+
+// The weight of this lane's expert.
+inline float weigh(const SlotSource& source, const void* logits, int id) {
+  const Routing& routing = source.routing;
+  const float logit = formats::load_plain(logits, source.logit_format, id);
+  const float best = __shfl_sync(kAllLanes, logit, 0);
+  const float term = formats::weight_term(routing.method, logit, best);
+  float sum = lane_index() < routing.top_k ? term : 0;
+  int terms = routing.top_k;
+  if (formats::sums_all_experts(routing.method)) {
+    sum = 0;
+    terms = kWarpLanes;
+#pragma unroll 1
+    for (int expert = lane_index(); expert < source.placement.num_experts; expert += kWarpLanes) {
+      const float other = formats::load_plain(logits, source.logit_format, expert);
+      sum = formats::add(sum, formats::weight_term(RoutingMethod::kSoftmax, other, best));
+    }
+  }
+#pragma unroll 1
+  for (int distance = 1; distance < terms; distance *= 2) {
+    sum = formats::add(sum, __shfl_xor_sync(kAllLanes, sum, distance));
+  }
+  return formats::routing_weight(routing.method, term, sum, routing.scale);
+}
+
+template <class Router>
+struct RoutedSlots {
+  template <class Emit>
+  static void for_each(const SlotSource& source, int64_t begin, int64_t end, Emit emit) {
+#pragma unroll 1
+    for (int64_t token = begin + warp_index(); token < end; token += block_warps()) {
+      const char* logits =
+          static_cast<const char*>(source.logits) + token * source.logit_stride_bytes;
+      const int id = Router::choose(source, logits);
+      const float weight = weigh(source, logits, id);
+      if (lane_index() < source.routing.top_k) {
+        emit(token * source.slots_per_token() + lane_index(), id, weight);
+      }
+    }
+  }
+};
+
+struct GivenSlots {
+  template <class Emit>
+  static void for_each(const SlotSource& source, int64_t begin, int64_t end, Emit emit) {
+    const Choices& choices = source.choices;
+    const int top_k = source.routing.top_k;
+    const int shared = source.placement.shared_experts;
+    for (int64_t i = begin * top_k + threadIdx.x; i < end * top_k; i += blockDim.x) {
+      const int64_t id = choices.wide_ids ? static_cast<const int64_t*>(choices.ids)[i]
+                                          : static_cast<const int32_t*>(choices.ids)[i];
+      const float weight = formats::read_vector(choices.weights, 0, i, 1);
+      emit(shared == 0 ? i : i + i / top_k * shared, id, weight);
+    }
+  }
+};
+
+// The local index of any id, or -1.
+inline int local_expert(const Placement& placement, int64_t id) {
+  if (id < 0 || id >= placement.num_experts) return -1;
+  const int64_t local =
+      placement.expert_map ? placement.expert_map[id] : id - placement.expert_offset;
+  return local >= 0 && local < placement.local_experts ? static_cast<int>(local) : -1;
+}
+
+// Calls emit(slot, Slot) for every slot of share `share`, those of shared experts too.
+template <class Slots, class Emit>
+void for_each_local_slot(const SlotSource& source, int share, int64_t share_tokens, Emit emit) {
+  const int64_t begin = share * share_tokens;
+  const int64_t end = at_most(begin + share_tokens, source.tokens);
+  Slots::for_each(source, begin, end, [&](int64_t slot, int64_t id, float weight) {
+    emit(slot, Slot{local_expert(source.placement, id), weight});
+  });
+#pragma unroll 1
+  for (int i = 0; i < source.placement.shared_experts; ++i) {
+#pragma unroll 1
+    for (int64_t token = begin + threadIdx.x; token < end; token += blockDim.x) {
+      emit(token * source.slots_per_token() + source.routing.top_k + i,
+           Slot{source.placement.local_experts + i, 1.0f});
+    }
+  }
+}
+
+// A warp per token.
+template <class Slots>
+__global__ void __launch_bounds__(kDispatchThreads, 1)
+    route_kernel(const __grid_constant__ RouteParams params) {
+  wait_for_predecessor();
+  release_successor();
+  const int64_t begin = int64_t{blockIdx.x} * block_warps();
+  const int64_t end = at_most(begin + block_warps(), params.source.tokens);
+  Slots::for_each(params.source, begin, end, [&](int64_t slot, int id, float weight) {
+    params.ids[slot] = id;
+    params.weights[slot] = weight;
+  });
+}
+
+}  // namespace narrowmm::stages

@@ -1,0 +1,63 @@
+// Plans conversions between layouts.
+#include "cuda/backend.h"
+#include "cuda/launch/stage_support.h"
+#include "cuda/runtime/stream.h"
+#include "formats/addressing.h"
+#include "formats/format_list.h"
+
+namespace narrowmm::cuda {
+
+using namespace stages;
+using namespace support;
+
+namespace {
+
+template <class Params>
+void add_warp_per_row(Plan& plan, std::string_view kernel, Layout layout, const Params& params) {
+  const std::string_view layout_argument =
+      layout == Layout::kPacked8 ? "narrowmm::Layout::kPacked8" : "narrowmm::Layout::kPacked16";
+  const Matrix& in = params.in;
+  plan.add(
+      {"cuda/kernels/pack.cuh", instance(kernel, {format_argument(in.format), layout_argument})},
+      row_launch(plan, in.batches * in.rows * 32), params);
+}
+
+void add_convert(Plan& plan, const ConvertParams& params) {
+  const Matrix& out = params.out;
+  plan.add({"cuda/kernels/convert.cuh", instance("convert_kernel", {format_argument(out.format)})},
+           row_launch(plan, out.batches * out.rows * divide_up(out.columns, kChunkValues)), params);
+}
+
+}  // namespace
+
+void plan_convert(Plan& plan, const Matrix& in, const Matrix& out) {
+  if (formats::is_packed(out.layout)) {
+    add_warp_per_row(plan, "pack_kernel", out.layout, MatrixPair{in, out});
+  } else if (out.layout == Layout::kColumnMajor && formats::format_info(out.format).bits == 4) {
+    add_convert(plan, {in, out, 0});
+    add_convert(plan, {in, out, 1});
+  } else {
+    add_convert(plan, {in, out});
+  }
+}
+
+void convert(const Context& context, const Matrix& in, const Matrix& out) {
+  Plan plan(context, {});
+  plan_convert(plan, in, out);
+  plan.run();
+}
+
+bool fits_packed8(const Context& context, const Matrix& weights) {
+  int32_t misfit = 0;
+  const DeviceBuffer flag(context, sizeof(misfit));
+  fill_bytes(context, flag.data(), 0, sizeof(misfit));
+  Plan plan(context, {});
+  add_warp_per_row(plan, "fits_kernel", Layout::kPacked8,
+                   FitsParams{weights, static_cast<int32_t*>(flag.data())});
+  plan.run();
+  copy_bytes(context, &misfit, flag.data(), sizeof(misfit));
+  synchronize(context);
+  return misfit == 0;
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,178 @@
+// Plans routing and sorting, alone and as a layer's first step.
+#include <algorithm>
+#include <bit>
+
+#include "cuda/backend.h"
+#include "cuda/kernels/dispatch_params.h"
+#include "cuda/launch/stage_support.h"
+#include "formats/routing_math.h"
+
+namespace narrowmm::cuda {
+
+using namespace stages;
+using namespace support;
+
+namespace {
+
+constexpr int kLanes = 32;
+constexpr int kBlockWarps = kDispatchThreads / kLanes;
+constexpr int kLaneCapacities[] = {1, 2, 4, 8, 12, 16, 32};
+constexpr int kMostClusterBlocks = 8;
+constexpr int kMostSlotsInOneLaunch = 2048;
+constexpr int64_t kMostShares = 128;
+
+// Each group takes a power of two of lanes, which share its experts evenly.
+SlotSource routed_source(const Routing& routing, const Matrix& logits, const Placement& placement) {
+  SlotSource source{.tokens = logits.rows,
+                    .routing = routing,
+                    .logits = logits.data,
+                    .logit_stride_bytes = logits.row_stride_bytes,
+                    .logit_format = logits.format,
+                    .placement = placement};
+  if (!formats::uses_groups(routing.method, routing.groups)) source.routing.groups = 1;
+  const unsigned lanes = std::bit_floor(static_cast<unsigned>(kLanes / source.routing.groups));
+  source.group_size = placement.num_experts / source.routing.groups;
+  if (lanes > 0) {
+    source.group_shift = std::countr_zero(lanes);
+    source.lane_experts = static_cast<int32_t>(divide_up(source.group_size, lanes));
+  }
+  return source;
+}
+
+SlotSource given_source(int64_t tokens, int32_t top_k, const Choices& choices,
+                        const Placement& placement) {
+  return {
+      .tokens = tokens, .routing = {.top_k = top_k}, .choices = choices, .placement = placement};
+}
+
+// The device type that produces the slots.
+std::string slots_type(const SlotSource& source) {
+  if (source.group_size == 0) return instance("GivenSlots", {});
+  const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
+  const bool fits = source.lane_experts > 0 && capacity != std::end(kLaneCapacities);
+  return instance("RoutedSlots", {fits ? instance("RegisterRouter", {std::to_string(*capacity)})
+                                       : instance("StreamingRouter", {})});
+}
+
+bool takes_one_launch(const Plan& plan, const SlotSource& source) {
+  const int64_t tokens = row_bucket(source.tokens);
+  return tokens <= kBlockWarps * (plan.card().hopper ? kMostClusterBlocks : 1) &&
+         tokens * source.slots_per_token() <= kMostSlotsInOneLaunch;
+}
+
+// Routing is bound by the instructions that an SM can issue, so a warp per scheduler is quickest.
+// That repays a cluster's slower barrier from about three warps per scheduler.
+int routing_blocks(const Plan& plan, const SlotSource& source) {
+  if (!plan.card().hopper || source.group_size == 0 || source.tokens <= 8) return 1;
+  const auto blocks = std::bit_ceil(static_cast<unsigned>(divide_up(source.tokens, 4)));
+  return std::min(static_cast<int>(blocks), kMostClusterBlocks);
+}
+
+void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
+                    const std::optional<QuantizeJob>& quantize) {
+  FewTokensParams params{source, out, routing_blocks(plan, source)};
+  const int cluster = params.routing_blocks;
+  params.block_tokens = static_cast<int32_t>(divide_up(source.tokens, cluster));
+  const int threads = params.block_tokens * kLanes > kRowThreads ? kDispatchThreads : kRowThreads;
+  int64_t quantizing_blocks = 0;
+  if (quantize) {
+    params.tokens = quantize->params;
+    quantizing_blocks = std::min<int64_t>(divide_up(quantize->threads, threads), 2 * plan.sms());
+  }
+  const auto shared_bytes = static_cast<int>(
+      source.tokens * source.slots_per_token() * sizeof(Slot) + source.batches() * sizeof(int32_t));
+  plan.add({"cuda/kernels/dispatch_few.cuh",
+            instance("dispatch_few_kernel",
+                     {slots_type(source),
+                      quantize ? quantize->quantizer : instance("NoQuantizer", {})})},
+           {(1 + divide_up(quantizing_blocks, cluster)) * cluster, threads, shared_bytes, cluster},
+           params);
+}
+
+void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
+                     std::string_view placing_kernel) {
+  const SlotSource& source = params.source;
+  const int64_t most_shares =
+      std::clamp<int64_t>(divide_up(source.tokens, kBlockWarps), 1, kMostShares);
+  Shares& shares = params.shares;
+  shares.tokens = std::max<int64_t>(divide_up(source.tokens, most_shares), 1);
+  shares.stride = static_cast<int32_t>(divide_up(std::max(source.batches(), 1), 4) * 4);
+  shares.counts = plan.scratch<int32_t>(most_shares * shares.stride);
+  const int64_t blocks = std::max<int64_t>(divide_up(source.tokens, shares.tokens), 1);
+  const int count_bytes = shares.stride * static_cast<int>(sizeof(int32_t));
+  plan.add({"cuda/kernels/dispatch_many.cuh", instance("count_slots_kernel", {slots_type(source)})},
+           {blocks, kDispatchThreads, count_bytes}, params);
+  plan.add({header, instance(placing_kernel, {std::to_string(kDispatchThreads)})},
+           {blocks, kDispatchThreads, 2 * count_bytes}, params);
+}
+
+void plan_sort(Plan& plan, const SortArgs& args) {
+  ManyTokensParams params{
+      .source = given_source(args.tokens, args.top_k, {args.choices.ids, args.choices.wide_ids},
+                             args.placement),
+      .out = {.slot_to_row = args.out.slot_to_row},
+      .padded = args.out};
+  params.out.tiles.capacity = static_cast<int32_t>(max_tiles(
+      args.tokens * params.source.slots_per_token(), params.source.batches(), args.out.tile_rows));
+  add_many_tokens(plan, params, "cuda/kernels/sort_slots.cuh", "sort_slots_kernel");
+}
+
+}  // namespace
+
+Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recipe, int token_tile) {
+  const bool given = args.choices.ids != nullptr || args.logits.columns == 0;
+  SlotSource source = given ? given_source(0, args.routing.top_k, args.choices, args.placement)
+                            : routed_source(args.routing, args.logits, args.placement);
+  source.tokens = args.x.rows;
+  const int64_t slots = source.tokens * source.slots_per_token();
+  const SortedRows out{.slot_to_row = plan.scratch<int32_t>(slots),
+                       .slot_weights = plan.scratch<float>(slots),
+                       .row_to_token = plan.scratch<int32_t>(slots),
+                       .row_batch = plan.scratch<int32_t>(slots),
+                       .row_weights = args.scale_on_input ? plan.scratch<float>(slots) : nullptr,
+                       .total = plan.scratch<int32_t>(1),
+                       .tiles = reserve_tiles(plan, slots, source.batches(), token_tile),
+                       .token_tile = token_tile};
+  TokenJob tokens = make_token_job(plan, args.x, recipe, true);
+  if (takes_one_launch(plan, source)) {
+    add_few_tokens(plan, source, out, tokens.quantize);
+    tokens.quantize.reset();
+  } else {
+    add_many_tokens(plan, {.source = source, .out = out}, "cuda/kernels/dispatch_many.cuh",
+                    "place_slots_kernel");
+  }
+  add_tokens(plan, tokens, LaunchOrder::kWaitLast);
+  return {.tokens = tokens.operand,
+          .tiles = out.tiles,
+          .row_to_token = out.row_to_token,
+          .slot_to_row = out.slot_to_row,
+          .slot_weights = out.slot_weights,
+          .row_weights = out.row_weights,
+          .live = {.total = out.total, .row_batch = out.row_batch},
+          .max_rows = slots};
+}
+
+void route(const Context& context, const Routing& routing, const Matrix& logits, int32_t* ids,
+           float* weights) {
+  constexpr int kRouteWarps = 4;
+  const Placement all{.num_experts = static_cast<int32_t>(logits.columns)};
+  const RouteParams params{routed_source(routing, logits, all), ids, weights};
+  Plan plan(context, {});
+  plan.add({"cuda/kernels/slots.cuh", instance("route_kernel", {slots_type(params.source)})},
+           {divide_up(logits.rows, kRouteWarps), kRouteWarps * kLanes}, params);
+  plan.run();
+}
+
+int64_t sort_workspace_bytes(const Context& context, const SortArgs& args) {
+  Plan plan(context);
+  plan_sort(plan, args);
+  return plan.scratch_bytes();
+}
+
+void sort_slots(const Context& context, const SortArgs& args, Workspace workspace) {
+  Plan plan(context, workspace);
+  plan_sort(plan, args);
+  plan.run();
+}
+
+}  // namespace narrowmm::cuda

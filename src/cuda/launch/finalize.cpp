@@ -1,0 +1,34 @@
+// Plans the weighted sum of each token's rows.
+#include "cuda/backend.h"
+#include "cuda/kernels/finalize_params.h"
+#include "cuda/launch/stage_support.h"
+
+namespace narrowmm::cuda {
+
+using namespace stages;
+using namespace support;
+
+void plan_finalize(Plan& plan, const FinalizeArgs& args) {
+  const Matrix& rows = args.rows;
+  const int64_t threads_per_token = divide_up(args.out.columns, kFinalizeColumns);
+  const bool vectors = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
+                       rows.row_stride_bytes % 16 == 0 &&
+                       threads_per_token * kFinalizeColumns <= rows.columns;
+  // Few tokens take one warp per block, to spread their loads over the SMs.
+  const int64_t threads = args.out.rows * threads_per_token;
+  const int block_threads =
+      threads <= int64_t{plan.sms()} * kFinalizeThreads ? 32 : kFinalizeThreads;
+  plan.add({"cuda/kernels/finalize.cuh",
+            instance("finalize_kernel", {format_argument(rows.format), flag_argument(vectors)})},
+           {divide_up(threads, block_threads), block_threads},
+           FinalizeParams{rows, args.out, args.slot_to_row, args.weights, args.slots_per_token,
+                          static_cast<int32_t>(threads_per_token), !plan.empty()});
+}
+
+void finalize(const Context& context, const FinalizeArgs& args) {
+  Plan plan(context, {});
+  plan_finalize(plan, args);
+  plan.run();
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,135 @@
+// Plans quantising and dequantising.
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+
+#include "cuda/backend.h"
+#include "cuda/launch/stage_support.h"
+#include "formats/format_list.h"
+
+namespace narrowmm::cuda {
+
+using namespace stages;
+using namespace support;
+
+namespace {
+
+constexpr const char* kMeasureHeader = "cuda/kernels/measure.cuh";
+
+int64_t candidate_rows(const Matrix& matrix, const RowSelection& live) {
+  if (live.tiles.entries != nullptr) return int64_t{live.tiles.capacity} * live.token_tile;
+  return matrix.batches * matrix.rows;
+}
+
+void add_global_scale_step(Plan& plan, const Matrix& out, bool finish) {
+  plan.add({kMeasureHeader,
+            instance("global_scale_kernel", {format_argument(out.format), flag_argument(finish)})},
+           {divide_up(out.batches, kRowThreads), kRowThreads}, out);
+}
+
+void add_matrix_extents(Plan& plan, const Matrix& in, const Matrix& out) {
+  const int64_t chunks = in.batches * in.rows * divide_up(in.columns, kChunkValues);
+  const int64_t blocks_per_batch = divide_up(row_launch(plan, chunks).blocks, in.batches);
+  add_global_scale_step(plan, out, false);
+  plan.add({kMeasureHeader, instance("measure_matrix_kernel", {format_argument(in.format)})},
+           {blocks_per_batch * in.batches, kRowThreads}, MatrixPair{in, out});
+}
+
+void add_block_scales(Plan& plan, const Matrix& in, const Matrix& out) {
+  plan.add({kMeasureHeader, instance("measure_blocks_kernel",
+                                     {format_argument(in.format), format_argument(out.format)})},
+           {out.batches * formats::scale_rows(out) * formats::scale_columns(out), kRowThreads},
+           MatrixPair{in, out});
+}
+
+void quantize_rows(Plan& plan, const Matrix& in, const Matrix& out, GlobalScaleKind kind,
+                   const RowSelection& live) {
+  const formats::FormatInfo info = formats::format_info(out.format);
+  if (!info.is_quantized()) return add_dequantize(plan, {.in = in, .out = out, .live = live});
+  if (info.bits == 4 && out.column_phase % 2 != 0) {
+    throw std::invalid_argument("quantize: out.column_phase is " +
+                                std::to_string(out.column_phase) +
+                                ", expected an even number for a 4-bit format on the GPU");
+  }
+  if (info.group_rows > 1) add_block_scales(plan, in, out);
+  const QuantizeParams params{.in = in,
+                              .out = out,
+                              .stored_columns = out.columns,
+                              .live = live,
+                              .global_scale = {1, out.global_scale, out.global_scale_stride},
+                              .global_kind = kind};
+  add_quantize(plan, make_quantize_job(params, out.format));
+}
+
+}  // namespace
+
+QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stored) {
+  const formats::FormatInfo info = formats::format_info(params.out.format);
+  const bool whole_rows = params.row_scales != nullptr ||
+                          (info.scale_bytes != 0 && info.group_size == formats::kWholeRow);
+  const int64_t row_threads =
+      divide_up(params.stored_columns + params.out.column_phase, kChunkValues * kThreadChunks);
+  const auto team = std::bit_ceil(static_cast<unsigned>(
+      whole_rows ? std::clamp<int64_t>(row_threads, kSegmentThreads, kRowThreads)
+                 : kSegmentThreads));
+  QuantizeJob job{
+      instance("Quantizer", {format_argument(params.in.format), format_argument(params.out.format),
+                             format_argument(stored), flag_argument(whole_rows),
+                             flag_argument(params.in.layout == Layout::kRowMajor)}),
+      params};
+  job.params.team_shift = std::countr_zero(team);
+  job.params.segments = whole_rows ? 1 : static_cast<int32_t>(divide_up(row_threads, team));
+  job.threads = candidate_rows(params.in, params.live) * job.params.segments * team;
+  return job;
+}
+
+void support::add_quantize(Plan& plan, const QuantizeJob& job) {
+  plan.add({"cuda/kernels/quantize.cuh", instance("quantize_kernel", {job.quantizer})},
+           row_launch(plan, job.threads, job.params.live), job.params);
+}
+
+void support::add_dequantize(Plan& plan, const DequantizeParams& params) {
+  const int64_t chunks =
+      candidate_rows(params.in, params.live) * divide_up(params.in.columns, kChunkValues);
+  plan.add({"cuda/kernels/dequantize.cuh",
+            instance("dequantize_kernel", {format_argument(params.in.format)})},
+           row_launch(plan, chunks, params.live), params);
+}
+
+void plan_quantize(Plan& plan, const Matrix& in, const Matrix& out,
+                   const QuantizeOptions& options) {
+  const bool measure = options.measure_global_scale && out.global_scale != nullptr &&
+                       formats::format_info(out.format).has_global_scale;
+  const auto given =
+      options.global_scale_encodes ? GlobalScaleKind::kEncode : GlobalScaleKind::kDecode;
+  if (measure) add_matrix_extents(plan, in, out);
+  quantize_rows(plan, in, out, measure ? GlobalScaleKind::kExtent : given, {});
+  if (measure) add_global_scale_step(plan, out, true);
+}
+
+void plan_quantize_output(Plan& plan, const Matrix& in, const Matrix& out, const TileTable& tiles,
+                          int token_tile) {
+  const formats::FormatInfo info = formats::format_info(out.format);
+  if (tiles.entries != nullptr && info.group_rows > 1) {
+    throw std::invalid_argument(std::string("gemm: out is ") + info.name +
+                                ", whose scales would span batches; expected a format with scales "
+                                "along one row, such as fp8_group");
+  }
+  quantize_rows(plan, in, out, GlobalScaleKind::kDecode,
+                {.tiles = tiles, .token_tile = token_tile});
+}
+
+void quantize(const Context& context, const Matrix& in, const Matrix& out,
+              const QuantizeOptions& options) {
+  Plan plan(context, {});
+  plan_quantize(plan, in, out, options);
+  plan.run();
+}
+
+void dequantize(const Context& context, const Matrix& in, const Matrix& out) {
+  Plan plan(context, {});
+  add_dequantize(plan, {.in = in, .out = out});
+  plan.run();
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,55 @@
+// What the files that implement stages.h share.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cuda/kernels/rows_params.h"
+#include "cuda/launch/stages.h"
+
+namespace narrowmm::cuda::support {
+
+constexpr int64_t divide_up(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// Template arguments, as C++ source.
+const std::string& format_argument(Format format);
+constexpr std::string_view flag_argument(bool flag) { return flag ? "true" : "false"; }
+
+// narrowmm::stages::name<arguments>
+std::string instance(std::string_view name, std::initializer_list<std::string_view> arguments);
+
+// For a kernel that loops over `threads` threads' worth of work. Where only the device knows how
+// many rows are live, all blocks are resident at once, so that idle ones cost nothing.
+LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live = {});
+
+// Room for a table of `rows` rows in at most `runs` runs, with any token tile.
+TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile);
+
+struct QuantizeJob {
+  std::string quantizer;  // the device type
+  stages::QuantizeParams params;
+  int64_t threads = 0;  // that do it in one pass
+};
+
+// Cuts the rows of `params` into segments. `stored` is params.out.format, or a 16-bit format.
+QuantizeJob make_quantize_job(const stages::QuantizeParams& params, Format stored);
+void add_quantize(Plan& plan, const QuantizeJob& job);
+void add_dequantize(Plan& plan, const stages::DequantizeParams& params);
+
+// A GEMM's tokens, and the work, if any, that makes them.
+struct TokenJob {
+  TokenOperand operand;
+  std::optional<QuantizeJob> quantize;
+  std::optional<stages::DequantizeParams> copy;
+};
+
+// With `always_reserve`, the scratch is the same whether or not x can be read in place.
+TokenJob make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe,
+                        bool always_reserve);
+void add_tokens(Plan& plan, TokenJob& job, stages::LaunchOrder order);
+
+}  // namespace narrowmm::cuda::support

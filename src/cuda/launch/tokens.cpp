@@ -1,0 +1,168 @@
+// Plans how tokens become a GEMM's operand: in place, copied, widened or quantised.
+#include <stdexcept>
+
+#include "cuda/launch/stage_support.h"
+#include "formats/format_list.h"
+
+namespace narrowmm::cuda {
+
+using namespace stages;
+using namespace support;
+
+namespace {
+
+// Rows of our own start on a 32-byte sector, whatever the element.
+constexpr int kStagedColumnMultiple = 32;
+
+RowSelection selection_of(const LiveRows& live) {
+  return {.total = live.total, .per_batch = live.per_batch, .row_batch = live.row_batch};
+}
+
+int64_t padded_columns(const Matrix& x) {
+  return divide_up(x.columns, kChunkValues) * kChunkValues;
+}
+
+// Scratch in the shape of x.
+Matrix reserve_elements(Plan& plan, const Matrix& x, Format element) {
+  Matrix staged{.format = element, .batches = x.batches, .rows = x.rows, .columns = x.columns};
+  staged.row_stride_bytes = divide_up(x.columns, kStagedColumnMultiple) * kStagedColumnMultiple *
+                            formats::format_info(element).bits / 8;
+  staged.batch_stride_bytes = x.rows * staged.row_stride_bytes;
+  staged.data = plan.scratch<char>(x.batches * staged.batch_stride_bytes);
+  return staged;
+}
+
+void reserve_scales(Plan& plan, Matrix& staged, int64_t per_row) {
+  staged.scale_row_stride = per_row;
+  staged.scale_batch_stride = staged.rows * per_row;
+  staged.scales = plan.scratch<float>(staged.batches * staged.scale_batch_stride);
+}
+
+TokenScales fp32_scales_of(Format format) {
+  const formats::FormatInfo info = formats::format_info(format);
+  if (info.scale_bytes != sizeof(float)) return TokenScales::kNone;
+  return info.group_size == formats::kWholeRow ? TokenScales::kPerRow : TokenScales::kPerGroup;
+}
+
+TokenOperand operand_of(const Matrix& matrix, Format element, TokenScales scale_kind) {
+  const bool batched = matrix.batches > 1;
+  return {.element = element,
+          .data = matrix.data,
+          .row_stride_bytes = matrix.row_stride_bytes,
+          .batch_stride_bytes = batched ? matrix.batch_stride_bytes : 0,
+          .scale_kind = scale_kind,
+          .scales = scale_kind == TokenScales::kNone ? nullptr : static_cast<float*>(matrix.scales),
+          .scale_column_stride = matrix.scale_column_stride,
+          .scale_row_stride = matrix.scale_row_stride,
+          .scale_batch_stride = batched ? matrix.scale_batch_stride : 0};
+}
+
+bool is_plain_e4m3(Format format) {
+  const formats::FormatInfo info = formats::format_info(format);
+  return info.bits == 8 && (info.scale_bytes == 0 || info.scale_bytes == sizeof(float));
+}
+
+void require_element(Format format, Format element) {
+  if (element != Format::kFp8 || is_plain_e4m3(format)) return;
+  throw std::logic_error(std::string(formats::format_info(format).name) +
+                         " tokens cannot run on FP8 tensor cores");
+}
+
+bool is_readable_in_place(const Matrix& x, Format element) {
+  const auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x.data)) |
+                            x.row_stride_bytes | (x.batches > 1 ? x.batch_stride_bytes : 0);
+  return (element == Format::kFp8 || x.format == element) && address_bits % 16 == 0 &&
+         x.layout == Layout::kRowMajor && x.row_map.step == 1 && x.row_map.shuffle == 0 &&
+         x.scale_layout == ScaleLayout::kLinear && formats::format_info(x.format).group_rows == 1;
+}
+
+TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
+  const formats::FormatInfo info = formats::format_info(*recipe.format);
+  if (info.group_rows > 1) {
+    throw std::invalid_argument(std::string("the activation format is ") + info.name +
+                                ", expected one whose scales stay in a row, such as fp8_group");
+  }
+  const bool measured = info.has_global_scale && !recipe.global_scale;
+  QuantizeParams params{.in = x,
+                        .out = reserve_elements(plan, x, recipe.element),
+                        .stored_columns = padded_columns(x),
+                        .live = selection_of(recipe.live)};
+  Matrix& out = params.out;
+  out.format = measured && info.scale_bytes == 0 ? Format::kFp8Row : *recipe.format;
+  if (info.group_size != formats::kWholeRow)
+    out.column_phase = recipe.column_phase % info.group_size;
+  require_element(out.format, recipe.element);
+
+  const TokenScales scale_kind = measured ? TokenScales::kPerRow : fp32_scales_of(out.format);
+  if (scale_kind != TokenScales::kNone) {
+    reserve_scales(plan, out, scale_kind == TokenScales::kPerRow ? 1 : formats::scale_columns(out));
+  }
+  if (measured && info.scale_bytes != 0) params.row_scales = static_cast<float*>(out.scales);
+  if (info.has_global_scale && !measured) {
+    params.global_scale = *recipe.global_scale;
+    if (x.batches == 1 && recipe.live.row_batch == nullptr) params.global_scale.stride = 0;
+  }
+  TokenJob job{
+      operand_of(out, recipe.element, scale_kind),
+      make_quantize_job(params, recipe.element == Format::kFp8 ? out.format : recipe.element)};
+  job.operand.global_scale = params.global_scale;
+  return job;
+}
+
+TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, bool always_reserve) {
+  require_element(x.format, recipe.element);
+  TokenScales scale_kind = fp32_scales_of(x.format);
+  const bool lined_up =
+      scale_kind != TokenScales::kPerGroup || x.column_phase == recipe.column_phase;
+  if (!lined_up && recipe.element == Format::kFp8) {
+    throw std::invalid_argument("x starts at column " + std::to_string(x.column_phase) +
+                                " of a scale block, expected " +
+                                std::to_string(recipe.column_phase) + " as the weights do");
+  }
+  if (!lined_up) scale_kind = TokenScales::kNone;
+
+  const bool in_place = is_readable_in_place(x, recipe.element);
+  Matrix staged;
+  if (!in_place || always_reserve) {
+    staged = reserve_elements(plan, x, recipe.element);
+    if (scale_kind != TokenScales::kNone) reserve_scales(plan, staged, formats::scale_columns(x));
+  }
+  TokenJob job{operand_of(in_place ? x : staged, recipe.element, scale_kind)};
+  if (formats::format_info(x.format).has_global_scale) {
+    job.operand.global_scale = {1, x.global_scale, x.batches > 1 ? x.global_scale_stride : 0};
+  }
+  if (!in_place) {
+    staged.columns = padded_columns(x);
+    job.copy = {x, staged, selection_of(recipe.live), lined_up, static_cast<float*>(staged.scales)};
+  }
+  return job;
+}
+
+}  // namespace
+
+TokenJob support::make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe,
+                                 bool always_reserve) {
+  const bool quantizes = recipe.format && formats::format_info(*recipe.format).is_quantized() &&
+                         !formats::format_info(x.format).is_quantized();
+  return quantizes ? quantize_tokens(plan, x, recipe)
+                   : pass_tokens(plan, x, recipe, always_reserve);
+}
+
+void support::add_tokens(Plan& plan, TokenJob& job, LaunchOrder order) {
+  if (job.quantize) {
+    job.quantize->params.order = order;
+    add_quantize(plan, *job.quantize);
+  } else if (job.copy) {
+    job.copy->order = order;
+    add_dequantize(plan, *job.copy);
+  }
+}
+
+TokenOperand plan_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
+  TokenJob job = make_token_job(plan, x, recipe, false);
+  const bool early = recipe.release_early && !plan.empty();
+  add_tokens(plan, job, early ? LaunchOrder::kReleaseFirst : LaunchOrder::kWaitFirst);
+  return job.operand;
+}
+
+}  // namespace narrowmm::cuda
