@@ -33,15 +33,6 @@ struct NibbleDecoder {
                      load_unaligned<Floats>(&kDecoded<typename F::Element>[kLanes])};
 };
 
-template <class F>
-void read_one_by_one(const Matrix& matrix, const Span& span, float* __restrict values) {
-  for (int i = 0; i < span.columns; ++i) {
-    const int64_t column = span.first_column + i;
-    values[i] = F::decode(formats::read_code<F>(matrix, span.batch, span.row, column)) *
-                F::Scale::decode(formats::read_scale<F>(matrix, span.batch, span.row, column));
-  }
-}
-
 // Decodes codes `first` to `end` of an array, which share a scale.
 template <class F>
 void decode_run(const uint8_t* codes, int64_t first, int64_t end, float scale,
@@ -58,13 +49,10 @@ void decode_run(const uint8_t* codes, int64_t first, int64_t end, float scale,
   }
 }
 
-// For a span whose codes are adjacent in memory.
+// Decodes a span whose codes are adjacent in an array, after `skipped` others.
 template <class F>
-void read_adjacent(const Matrix& matrix, const Span& span, float* __restrict values) {
-  const int64_t offset_bits =
-      formats::code_offset_bits(matrix, F::kBits, span.batch, span.row, span.first_column);
-  const uint8_t* codes = static_cast<const uint8_t*>(matrix.data) + offset_bits / 8;
-  const int64_t skipped = offset_bits % 8 / F::kBits;
+void decode_span(const Matrix& matrix, const Span& span, const uint8_t* codes, int64_t skipped,
+                 float* __restrict values) {
   if constexpr (F::kHasScales) {
     const int group = formats::group_size<F>(matrix);
     const int64_t scale_row = formats::scale_row_of<F>(matrix, span.row);
@@ -81,18 +69,47 @@ void read_adjacent(const Matrix& matrix, const Span& span, float* __restrict val
   }
 }
 
+// Makes the scattered codes of a span adjacent. A constant layout lets the addressing fold.
+template <class F, Layout kLayout>
+[[gnu::noinline, gnu::flatten]] void gather_codes(Matrix matrix, Span span,
+                                                  typename F::Element::Storage* __restrict codes) {
+  matrix.layout = kLayout;
+  for (int i = 0; i < span.columns; ++i) {
+    const uint32_t code =
+        formats::read_code<F>(matrix, span.batch, span.row, span.first_column + i);
+    if constexpr (F::kBits == 4) {
+      codes[i / 2] = static_cast<uint8_t>(i % 2 == 0 ? code : codes[i / 2] | code << 4);
+    } else {
+      formats::store_code<typename F::Element>(codes, i, code);
+    }
+  }
+}
+
 template <class F>
-void read_row_or_block_major(const Matrix& matrix, const Span& span, float* values) {
+void read_unpacked(const Matrix& matrix, const Span& span, float* values) {
   constexpr int kBlockColumns = formats::kBlockMajorBytes * 8 / F::kBits;
+  typename F::Element::Storage gathered[kSpanColumns];
   Span piece = span;
   for (int done = 0; done < span.columns; done += piece.columns) {
     piece.first_column = span.first_column + done;
-    piece.columns = span.columns - done;
+    piece.columns = std::min(span.columns - done, kSpanColumns);
     if (matrix.layout == Layout::kBlockMajor) {
       const auto within = static_cast<int>(piece.first_column % kBlockColumns);
       piece.columns = std::min(piece.columns, kBlockColumns - within);
     }
-    read_adjacent<F>(matrix, piece, values + done);
+    const void* base = gathered;
+    int64_t offset_bits = 0;
+    if (matrix.layout == Layout::kColumnMajor) {
+      gather_codes<F, Layout::kColumnMajor>(matrix, piece, gathered);
+    } else if (matrix.layout == Layout::kSparse) {
+      gather_codes<F, Layout::kSparse>(matrix, piece, gathered);
+    } else {
+      base = matrix.data;
+      offset_bits =
+          formats::code_offset_bits(matrix, F::kBits, span.batch, span.row, piece.first_column);
+    }
+    decode_span<F>(matrix, piece, static_cast<const uint8_t*>(base) + offset_bits / 8,
+                   offset_bits % 8 / F::kBits, values + done);
   }
 }
 
@@ -144,9 +161,6 @@ void read_packed(const Matrix& matrix, const Span& span, float* values) {
 
 template <class F>
 void read_in_format(const Matrix& matrix, const Span& span, float* values) {
-  if (matrix.layout == Layout::kRowMajor || matrix.layout == Layout::kBlockMajor) {
-    return vectorized([&] { read_row_or_block_major<F>(matrix, span, values); });
-  }
   if constexpr (F::kPackedScaleBytes != 0) {
     if (matrix.layout == Layout::kPacked16) {
       return vectorized([&] { read_packed<F, Layout::kPacked16>(matrix, span, values); });
@@ -157,7 +171,7 @@ void read_in_format(const Matrix& matrix, const Span& span, float* values) {
       return vectorized([&] { read_packed<F, Layout::kPacked8>(matrix, span, values); });
     }
   }
-  read_one_by_one<F>(matrix, span, values);
+  vectorized([&] { read_unpacked<F>(matrix, span, values); });
 }
 
 }  // namespace

@@ -58,6 +58,22 @@ TEST(Convert, ExpandsSparseExamples) {
   EXPECT_EQ(converted(pairs, {}).bytes, (std::vector<uint8_t>{0, 0x21, 0, 0x43, 0x65, 0, 0x17, 0}));
 }
 
+TEST(Dequantize, SparseEqualsItsExpansion) {
+  const uint8_t pairs[] = {0x4, 0x8, 0x9, 0xC, 0xD, 0xE};
+  std::vector<uint8_t> metadata(2 * 3 * 640 / 8);
+  for (size_t i = 0; i < metadata.size(); ++i) metadata[i] = pairs[i % 6] | pairs[i / 7 % 6] << 4;
+  for (const Format format : all_formats()) {
+    const Owned dense = random_matrix(format, {2, 3, 640}, 8);
+    Owned sparse(format, {2, 3, 640}, {Layout::kSparse});
+    std::copy_n(dense.bytes.begin(), sparse.bytes.size(), sparse.bytes.begin());
+    sparse.scales = dense.scales;
+    sparse.metadata = metadata.data();
+    const Owned decoded(Format::kFp32, {2, 3, 640});
+    cpu::dequantize({}, sparse, decoded);
+    EXPECT_EQ(values_of(decoded), values_of(converted(sparse, {}))) << name_of(format);
+  }
+}
+
 void expect_round_trip(const Owned& source, Storage storage) {
   const Owned other = converted(source, storage);
   const std::vector<float> values = values_of(source);
