@@ -140,12 +140,12 @@ void clear_scale_padding(const Matrix& matrix) {
     const int64_t rows = formats::scale_rows(matrix);
     const int64_t padded_rows = (rows + tile_rows - 1) / tile_rows * tile_rows;
     const int64_t columns = formats::scale_column_of<F>(matrix, matrix.columns - 1) + 1;
-    const int64_t padded_columns = (columns + 3) / 4 * 4;
+
     for (int64_t i = grid_thread(); i < matrix.batches * padded_rows; i += grid_threads()) {
       const int64_t batch = i / padded_rows;
       const int64_t row = i - batch * padded_rows;
 #pragma unroll 1
-      for (int64_t column = row < rows ? columns : 0; column < padded_columns; ++column) {
+      for (int64_t column = row < rows ? columns : 0; column < matrix.scale_row_stride; ++column) {
         const int64_t offset = formats::scale_offset(matrix, batch, row, column);
         formats::store_code<typename F::Scale>(matrix.scales, offset, 0);
       }

@@ -65,7 +65,7 @@ struct GivenSlots {
 
 // The local index of any id, or -1.
 inline int local_expert(const Placement& placement, int64_t id) {
-  if (id < 0 || id >= placement.num_experts) return -1;
+  if (id < 0 || (placement.expert_map && id >= placement.num_experts)) return -1;
   const int64_t local =
       placement.expert_map ? placement.expert_map[id] : id - placement.expert_offset;
   return local >= 0 && local < placement.local_experts ? static_cast<int>(local) : -1;

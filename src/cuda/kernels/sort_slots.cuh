@@ -5,6 +5,11 @@
 
 namespace narrowmm::stages {
 
+// A caller may leave an output null.
+inline void put(int32_t* output, int64_t index, int64_t value) {
+  if (output) output[index] = static_cast<int32_t>(value);
+}
+
 // One warp walks the share's slots in order.
 inline void place_in_order(const ManyTokensParams& params, const Share& share) {
   const SortedSlots& out = params.padded;
@@ -22,15 +27,18 @@ inline void place_in_order(const ManyTokensParams& params, const Share& share) {
     if (expert >= 0) {
       if (same >> lane_index() == 1) share.cursors[expert] = row + 1;
       out.slot_to_row[slot] = row;
-      out.row_to_slot[row] = static_cast<int32_t>(slot);
-      out.route[row] = static_cast<int32_t>(slot) / params.source.slots_per_token();
+      put(out.row_to_slot, row, slot);
+      put(out.route, row, static_cast<int32_t>(slot) / params.source.slots_per_token());
     }
     __syncwarp();
   }
 }
 
 inline void clear_rows(const SortedSlots& out, int64_t begin, int64_t end, int64_t step) {
-  for (int64_t row = begin; row < end; row += step) out.row_to_slot[row] = out.route[row] = -1;
+  for (int64_t row = begin; row < end; row += step) {
+    put(out.row_to_slot, row, -1);
+    put(out.route, row, -1);
+  }
 }
 
 // out.tiles.capacity is max_tiles. Blocks take turns over each expert's tiles and padding.
@@ -47,11 +55,10 @@ __global__ void __launch_bounds__(kThreads)
         const int64_t first_row = before.tiles * tile_rows;
         const int end_tile = before.tiles + tiles_for(rows, out.tile_rows);
         share.cursors[expert] += static_cast<int32_t>(first_row);
-        if (blockIdx.x == 0) out.counts[expert] = rows;
+        if (blockIdx.x == 0) put(out.counts, expert, rows);
         for (int64_t tile = before.tiles + blockIdx.x; tile < end_tile; tile += gridDim.x) {
-          out.tile_batch[tile] = expert;
-          out.tile_limit[tile] =
-              static_cast<int32_t>(at_most((tile + 1) * tile_rows, first_row + rows));
+          put(out.tile_batch, tile, expert);
+          put(out.tile_limit, tile, at_most((tile + 1) * tile_rows, first_row + rows));
         }
         clear_rows(out, first_row + rows + blockIdx.x, end_tile * tile_rows, gridDim.x);
       });
@@ -61,12 +68,12 @@ __global__ void __launch_bounds__(kThreads)
   const int max_tiles = params.out.tiles.capacity;
   clear_rows(out, totals.tiles * tile_rows + grid_thread(), max_tiles * tile_rows, grid_threads());
   for (int64_t tile = totals.tiles + grid_thread(); tile < max_tiles; tile += grid_threads()) {
-    out.tile_batch[tile] = 0;
-    out.tile_limit[tile] = 0;
+    put(out.tile_batch, tile, 0);
+    put(out.tile_limit, tile, 0);
   }
   if (grid_thread() == 0) {
-    *out.live_tiles = totals.tiles;
-    *out.padded_rows = totals.tiles * out.tile_rows;
+    put(out.live_tiles, 0, totals.tiles);
+    put(out.padded_rows, 0, totals.tiles * tile_rows);
   }
 }
 

@@ -110,10 +110,13 @@ void plan_sort(Plan& plan, const SortArgs& args) {
   ManyTokensParams params{
       .source = given_source(args.tokens, args.top_k, {args.choices.ids, args.choices.wide_ids},
                              args.placement),
-      .out = {.slot_to_row = args.out.slot_to_row},
       .padded = args.out};
-  params.out.tiles.capacity = static_cast<int32_t>(max_tiles(
-      args.tokens * params.source.slots_per_token(), params.source.batches(), args.out.tile_rows));
+  const int64_t slots = args.tokens * params.source.slots_per_token();
+  int32_t* spare = plan.scratch<int32_t>(slots);
+  if (args.out.slot_to_row == nullptr) params.padded.slot_to_row = spare;
+  params.out.slot_to_row = params.padded.slot_to_row;
+  params.out.tiles.capacity =
+      static_cast<int32_t>(max_tiles(slots, params.source.batches(), args.out.tile_rows));
   add_many_tokens(plan, params, "cuda/kernels/sort_slots.cuh", "sort_slots_kernel");
 }
 

@@ -88,7 +88,7 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
                         .stored_columns = padded_columns(x),
                         .live = selection_of(recipe.live)};
   Matrix& out = params.out;
-  out.format = measured && info.scale_bytes == 0 ? Format::kFp8Row : *recipe.format;
+  out.format = *recipe.format;
   if (info.group_size != formats::kWholeRow)
     out.column_phase = recipe.column_phase % info.group_size;
   require_element(out.format, recipe.element);
@@ -97,7 +97,7 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
   if (scale_kind != TokenScales::kNone) {
     reserve_scales(plan, out, scale_kind == TokenScales::kPerRow ? 1 : formats::scale_columns(out));
   }
-  if (measured && info.scale_bytes != 0) params.row_scales = static_cast<float*>(out.scales);
+  if (measured) params.row_scales = static_cast<float*>(out.scales);
   if (info.has_global_scale && !measured) {
     params.global_scale = *recipe.global_scale;
     if (x.batches == 1 && recipe.live.row_batch == nullptr) params.global_scale.stride = 0;
