@@ -35,6 +35,7 @@ struct Choices {
   const void* ids = nullptr;  // int32, or int64 if wide_ids
   bool wide_ids = false;
   Vector weights;
+  bool packed = false;  // each int32 of `ids` is (id << 16) | BF16 weight bits; no `weights`
 };
 
 // Which experts live here. Other ids, negative ones among them, contribute nothing.
