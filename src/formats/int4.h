@@ -39,6 +39,33 @@ struct Int4 : Trait<Signed4, BFloat16>, UnchangedScales {
   static constexpr uint32_t exponent_key(uint32_t scale, bool /*has_values*/) {
     return at_least((scale >> 7) & 255, 16U);
   }
+
+#ifdef __CUDA_ARCH__
+  // BF16 holds any scale. For FP16 the row's largest is moved to 2^11, where nothing overflows.
+  template <Format kElement>
+  static constexpr bool kDecodeReadsExponent = kElement == Format::kFp16;
+
+  template <Format kElement>
+  static float row_factor(uint32_t exponent) {
+    return kDecodeReadsExponent<kElement> ? E8M0::decode(exponent) * 0x1p-11F : 1.0F;
+  }
+
+  template <Format kElement>
+  static void decode_chunk(uint2 words, uint32_t scales, uint32_t exponent, uint32_t* out) {
+    using P = Pair<kElement>;
+    constexpr uint32_t kAnchor = kIntegerAnchor<kElement>;
+    if constexpr (kDecodeReadsExponent<kElement>) {
+      const float inverse = power_of_two(138 - static_cast<int>(exponent));
+      scales = P::of(from_bits(scales << 16) * inverse, from_bits(scales & 0xFFFF0000U) * inverse);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t word = (i < 4 ? words.x : words.y) >> (i % 4 * 4);
+      const uint32_t value = P::add(mask_and_flip(word, 0xF000FU, kAnchor), kAnchor | 0x80088008U);
+      out[i] = P::multiply(value, both_halves(scales, i / 4));
+    }
+  }
+#endif
 };
 
 }  // namespace narrowmm::formats

@@ -9,6 +9,7 @@
 // Padding takes code 0, a stored scale of 0 and exponent_key(0, false).
 #pragma once
 
+#include "formats/pairs.h"
 #include "formats/trait.h"
 
 namespace narrowmm::formats {
@@ -47,6 +48,26 @@ struct E2M1Words {
     }
     return codes;
   }
+
+#ifdef __CUDA_ARCH__
+  // Pair r of a kPacked16 word, times 2^(1 - bias).
+  template <Format kElement>
+  static uint32_t tiny_pair(uint32_t word, int r) {
+    constexpr uint32_t kSigns = 0x80008000U;
+    constexpr uint32_t kMagnitudes = 0x70007U << kE2M1Bit<kElement>;
+    const int sign_shift = 15 - sign_bit(2 * r, Layout::kPacked16);
+    const int shift = kE2M1Bit<kElement> - magnitude_bit(2 * r, Layout::kPacked16);
+    if (shift == sign_shift) return (word << shift) & (kSigns | kMagnitudes);
+    if (Pair<kElement>::kBf16 && r == 2) {  // one multiply does both shifts without a collision
+      return ((word & 0x40074007U) * 66) & (kSigns | kMagnitudes);
+    }
+    const uint32_t moved = shift >= 0 ? word << shift : word >> -shift;
+    return (moved & kMagnitudes) | ((word << sign_shift) & kSigns);
+  }
+
+  template <Format kElement>
+  static constexpr bool kDecodeReadsExponent = false;
+#endif
 };
 
 // For formats whose scales are packed as they are.

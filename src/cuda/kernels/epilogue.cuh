@@ -1,0 +1,179 @@
+// From a warp's sums to the output: scales, bias, activation and the store.
+#pragma once
+
+#include "cuda/kernels/epilogue_math.cuh"
+#include "cuda/kernels/epilogue_split.cuh"
+#include "cuda/kernels/epilogue_store.cuh"
+#include "cuda/kernels/gemm_tokens.cuh"
+
+namespace narrowmm {
+
+// A Vector's value as loaded. Converting it would stall the warp until it arrives.
+struct PendingValue {
+  void load(const Vector& vector, int batch, int64_t index) {
+    if (vector.data == nullptr) return;
+    index += batch * vector.batch_stride;
+    if (vector.format == Format::kFp32) {
+      bits = __ldcg(static_cast<const uint32_t*>(vector.data) + index);
+    } else {
+      asm volatile("ld.global.cg.u16 %0, [%1];"
+                   : "=r"(bits)
+                   : "l"(static_cast<const uint16_t*>(vector.data) + index));
+    }
+  }
+  float get(const Vector& vector, float if_absent) const {
+    if (vector.data == nullptr) return if_absent;
+    if (vector.format == Format::kFp16) return formats::Float16::decode(bits);
+    return __uint_as_float(vector.format == Format::kFp32 ? bits : bits << 16);
+  }
+
+  uint32_t bits = 0;
+};
+
+// The constructor starts every load before the main loop, one value per lane to spare registers;
+// finish() hands them round with shuffles.
+template <class G, class Source>
+class Epilogue {
+ public:
+  Epilogue(const GemmParams& params, const Work& work) : params_(params), work_(work) {
+    const WeightOperand& weights = lane_operand();
+    const int row = weight_row<G>(params, work, lane_row());
+    const int64_t stored = formats::stored_row(weights.matrix.row_map, row);
+    row_scale_ = Source::load_row_scale(weights.matrix, work.batch, row);
+    global_scale_ = formats::read_global_scale(weights.matrix, work.batch);
+    bias_.load(weights.bias, work.batch, stored);
+    channel_scale_.load(weights.channel_scale, work.batch, stored);
+    number_ = formats::read_per_batch(params.numbers[min(lane(), kEpilogueNumbers - 1)], work.batch);
+    if constexpr (kTokenFactors) load_token_factors();
+  }
+
+  void finish(const Sums<G>& sums) const {
+    using Writer = TileWriter<G>;
+    if constexpr (G::kSplit > 1) SplitSums<G>::publish(sums, work_.tokens);
+    const Factors factors = gather_factors();
+    const Writer writer(params_, work_);
+#pragma unroll
+    for (int first = 0; first < G::kTokens; first += Writer::kBatchTokens) {
+      if (first >= work_.tokens) break;
+      if (G::kSplit > 1 && !SplitSums<G>::is_mine(first / Writer::kBatchTokens)) continue;
+      float2 values[4] = {};
+#pragma unroll
+      for (int i = 0; i < Writer::kBatchTokens / 8; ++i) {
+        const int group = first / 8 + i;
+        if (group * 8 < G::kTokens) finish_group(values + i * Writer::kRuns, sums, group, factors);
+      }
+      writer.store(first, values);
+    }
+    if constexpr (G::kSplit > 1) SplitSums<G>::finish();
+  }
+
+ private:
+  static constexpr ActivationKind kActivation = G::kKind.activation;
+  static constexpr bool kTokenFactors = G::kKind.token_row_scales || G::kKind.token_vector;
+  static constexpr int kTokenPasses = (G::kTokens + 31) / 32;
+
+  struct Factors {
+    float scales[G::kSlabs][2];
+    float biases[G::kSlabs][2];
+    ActivationNumbers activation;
+    float output_scale;
+  };
+
+  // Lane 16 * slab + 8 * half + line loads for that row of its warp.
+  static int lane_row() {
+    return G::first_row(lane() % 8) + G::row_step(lane() / 16 % G::kSlabs, lane() / 8 % 2);
+  }
+  const WeightOperand& lane_operand() const {
+    return params_.weights[G::kGated ? lane() / 8 % 2 : 0];
+  }
+
+  void load_token_factors() {
+    const TokenOperand& tokens = params_.tokens;
+#pragma unroll
+    for (int pass = 0; pass < kTokenPasses; ++pass) {
+      const int output_row = work_.first_token + min(pass * 32 + lane(), work_.tokens - 1);
+      const int row = source_row(params_, output_row);
+      float& factor = token_factors_[pass];
+      factor = row < 0 ? 0 : 1;
+      if (row < 0) continue;
+      if constexpr (G::kKind.token_row_scales) {
+        factor = __ldcg(tokens.scales + work_.batch * tokens.scale_batch_stride +
+                        row * tokens.scale_row_stride);
+      }
+      if constexpr (G::kKind.token_vector) {
+        factor *= formats::read_vector(params_.token_vector, work_.batch,
+                                       params_.token_vector_follows_route ? row : output_row, 1);
+      }
+    }
+  }
+
+  Factors gather_factors() const {
+    const auto number = [&](EpilogueNumber index) { return __shfl_sync(~0U, number_, index); };
+    Factors factors;
+    factors.activation = {number(kAlpha), number(kBeta), number(kLimit), number(kActivationScale)};
+    factors.output_scale = number(kOutputScale);
+    if constexpr (G::kKind.out == Format::kFp8) factors.output_scale /= number(kOutGlobalScale);
+
+    const WeightOperand& weights = lane_operand();
+    float scale = Source::row_scale(row_scale_) * (global_scale_ * number(kTokenGlobalScale)) *
+                  channel_scale_.get(weights.channel_scale, 1);
+    float bias = bias_.get(weights.bias, 0);
+    if constexpr (kActivation == ActivationKind::kNone) {
+      scale *= factors.output_scale;
+      bias *= factors.output_scale;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * G::kSlabs; ++i) {
+      factors.scales[i / 2][i % 2] = __shfl_sync(~0U, scale, i * 8 + lane() / 4);
+      factors.biases[i / 2][i % 2] = __shfl_sync(~0U, bias, i * 8 + lane() / 4);
+    }
+    return factors;
+  }
+
+  // The warp's runs of 8 channels, for one group of 8 tokens.
+  void finish_group(float2* runs, const Sums<G>& sums, int group, const Factors& factors) const {
+    float token_factors[2] = {1, 1};
+    if constexpr (kTokenFactors) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        token_factors[i] =
+            __shfl_sync(~0U, token_factors_[group / 4], group % 4 * 8 + lane() % 4 * 2 + i);
+      }
+    }
+#pragma unroll
+    for (int slab = 0; slab < G::kSlabs; ++slab) {
+      const float* mine = sums[slab] + 4 * group;
+      float4 total{mine[0], mine[1], mine[2], mine[3]};
+      if constexpr (G::kSplit > 1) total = SplitSums<G>::total(slab, group);
+      float v[4] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        v[i] = __fmaf_rn(v[i] * token_factors[i % 2], factors.scales[slab][i / 2],
+                         factors.biases[slab][i / 2]);
+      }
+      if constexpr (G::kGated) {
+        runs[slab] = {
+            activate_gated<kActivation>(v[0], v[2], factors.activation) * factors.output_scale,
+            activate_gated<kActivation>(v[1], v[3], factors.activation) * factors.output_scale};
+      } else {
+        if constexpr (kActivation != ActivationKind::kNone) {
+#pragma unroll
+          for (float& x : v) x = activate<kActivation>(x, factors.activation) * factors.output_scale;
+        }
+        runs[2 * slab] = {v[0], v[1]};
+        runs[2 * slab + 1] = {v[2], v[3]};
+      }
+    }
+  }
+
+  const GemmParams& params_;
+  Work work_;
+  uint32_t row_scale_;
+  float global_scale_;
+  PendingValue bias_;
+  PendingValue channel_scale_;
+  float number_;
+  float token_factors_[kTokenPasses];
+};
+
+}  // namespace narrowmm

@@ -1,0 +1,89 @@
+// Writes a warp's results. The sums are [channel, token] and the output is [token, channel].
+//
+// The unit is a batch of four 8 x 8 matrices: all the warp's channels, in runs of 8, by as many
+// groups of 8 tokens as that leaves. Matrix i is run i % kRuns of group i / kRuns.
+#pragma once
+
+#include "cuda/kernels/gemm_schedule.cuh"
+#include "cuda/kernels/ptx_memory.cuh"
+#include "formats/addressing.h"
+#include "formats/pairs.h"
+
+namespace narrowmm {
+
+template <class G>
+class TileWriter {
+ public:
+  static constexpr int kRuns = G::kWarpChannels / 8;
+  static constexpr int kBatchTokens = 32 / kRuns;
+
+  TileWriter(const GemmParams& params, const Work& work)
+      : stride_(params.out_row_stride_bytes) {
+    const int token = kVectors ? lane() / kRuns : lane() % 4 * 2;
+    const int channel = work.channel_tile * G::kChannels +
+                        G::first_row(kVectors ? lane() % kRuns * 8 : lane() / 4);
+    tokens_left_ = work.tokens - token;
+    channels_left_ = static_cast<int>(params.weights[0].matrix.rows) - channel;
+    to_ = static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
+          (work.first_token + token) * stride_ + int64_t{channel} * kBytes;
+  }
+
+  // A lane holds two adjacent tokens of one channel in each matrix.
+  void store(int first_token, const float2 (&values)[4]) const {
+    if constexpr (kVectors) {
+      store_vectors(first_token, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int token = first_token + i / 2 / kRuns * 8 + i % 2;
+        const int channel = i / 2 % kRuns * 8;
+        if (token >= tokens_left_ || channel >= channels_left_) continue;
+        formats::store_code<Element>(to_ + token * stride_, channel,
+                                     Element::encode(i % 2 == 0 ? values[i / 2].x : values[i / 2].y));
+      }
+    }
+  }
+
+ private:
+  using Element = typename formats::TraitOf<G::kKind.out>::Element;
+  static constexpr int kBytes = Element::kBits / 8;
+  static constexpr bool kVectors = G::kKind.vector_stores;
+
+  // 16 bytes of the warp's staging area, placed so that neither writing nor reading conflicts.
+  static uint32_t staged(int token, int run) {
+    const int slot = token * kRuns + (run ^ token * kRuns / 8 % kRuns);
+    return shared_base() + G::kGeometry.staging_at + (threadIdx.x / 32 * 32 + slot) * 16;
+  }
+
+  void store_vectors(int first_token, const float2 (&values)[4]) const {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kBytes == 1) {
+        pairs[i] = formats::pick_bytes(Element::encode_pair(values[i].x, values[i].y), 0, 0x4140);
+      } else {
+        pairs[i] = formats::Pair<G::kKind.out>::of(values[i].x, values[i].y);
+      }
+    }
+    __syncwarp();
+    ptx::store_matrices_transposed(staged(lane() / 8 / kRuns * 8 + lane() % 8, lane() / 8 % kRuns),
+                                   pairs);
+    __syncwarp();
+    const uint4 run = ptx::load_shared16(staged(lane() / kRuns, lane() % kRuns));
+    if (first_token >= tokens_left_ || channels_left_ <= 0) return;
+    char* to = to_ + first_token * stride_;
+    if constexpr (kBytes == 1) {
+      *reinterpret_cast<uint2*>(to) = {formats::pick_bytes(run.x, run.y, 0x6420),
+                                       formats::pick_bytes(run.z, run.w, 0x6420)};
+    } else {
+      *reinterpret_cast<uint4*>(to) = run;
+    }
+  }
+
+  int64_t stride_;
+  int tokens_left_;
+  int channels_left_;
+  char* to_;
+};
+
+}  // namespace narrowmm

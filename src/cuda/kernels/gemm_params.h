@@ -1,0 +1,63 @@
+// The GEMM kernel's run-time arguments. Shared by host and device.
+#pragma once
+
+#include "cuda/kernels/gemm_operands.h"
+
+namespace narrowmm {
+
+struct WeightOperand {
+  Matrix matrix;
+  Vector bias;
+  Vector channel_scale;
+};
+
+// The epilogue's per-batch numbers, as indices into GemmParams::numbers.
+enum EpilogueNumber : int32_t {
+  kAlpha,
+  kBeta,
+  kLimit,
+  kActivationScale,
+  kOutputScale,
+  kTokenGlobalScale,
+  kOutGlobalScale,
+  kEpilogueNumbers,
+};
+
+struct alignas(64) GemmParams {
+  // Strided weights come as two boxes of half a tile's rows: gate and up, or, if `one_matrix`,
+  // consecutive stored rows.
+  uint64_t tensor_maps[2][16];
+  WeightOperand weights[2];  // gate and up; or the only projection first
+  bool one_matrix;
+  int32_t boxes_per_batch;  // the third coordinate's step from batch to batch
+
+  TokenOperand tokens;
+  const int32_t* route;  // output row -> row of tokens; null if they are the same
+  int32_t token_rows;    // routes outside [0, token_rows) read zeros
+  Vector token_vector;
+  bool token_vector_follows_route;
+
+  // Without entries, every batch has `uniform_rows` rows and there are tiles.capacity token tiles.
+  TileTable tiles;
+  int32_t uniform_rows;
+  int32_t channel_tiles;
+
+  // Chunks start `leading_columns` before column 0, on the border of a scale block.
+  int32_t columns;
+  int32_t leading_columns;
+  int32_t chunks;
+
+  PerBatch numbers[kEpilogueNumbers];
+  void* out;
+  int64_t out_row_stride_bytes;
+  int64_t out_batch_stride_bytes;
+
+  // The schedule and the weights are ready before the previous kernel ends.
+  bool weights_ready;
+  // Stages of weights that a block fetches, to shared memory or L2, before it waits for that kernel.
+  int32_t early_stages;
+  // Let the next kernel start when the last load is issued, not at once.
+  bool release_late;
+};
+
+}  // namespace narrowmm

@@ -1,0 +1,68 @@
+// The ring of stages between the warps that load and the warps that multiply.
+#pragma once
+
+#include "cuda/kernels/gemm_traits.cuh"
+#include "cuda/kernels/ptx_sync.cuh"
+
+namespace narrowmm {
+
+// A position in the ring. Each thread keeps its own.
+template <class G>
+class Stage {
+ public:
+  // A stage is full when every loader's copies and the copy engine's have landed, and empty when
+  // every math warp has let go of it. Syncs the block.
+  static void set_up_ring() {
+    if (threadIdx.x < G::kStages) {
+      Stage stage;
+      stage.index_ = threadIdx.x;
+      ptx::barrier_init(stage.full_barrier(), G::kLoaderThreads + NARROWMM_HOPPER);
+      ptx::barrier_init(stage.empty_barrier(), G::kMathThreads / 32);
+      ptx::fence_async_proxy();
+    }
+    __syncthreads();
+  }
+
+  void advance() {
+    if (++index_ == G::kStages) {
+      index_ = 0;
+      lap_parity_ ^= 1;
+    }
+  }
+
+  void wait_empty() const { ptx::barrier_wait(empty_barrier(), lap_parity_ ^ 1); }
+  void wait_full() const {
+    ptx::barrier_wait(full_barrier(), lap_parity_);
+    ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
+  }
+  void release() const { release(index_); }
+  void release_previous() const { release(index_ == 0 ? G::kStages - 1 : index_ - 1); }
+
+  uint32_t full_barrier() const { return at(G::kGeometry.barriers_at, 16); }
+  uint32_t tokens() const { return at(0, G::kGeometry.token_stage_bytes); }
+  uint32_t weights() const { return at(G::kGeometry.weights_at, G::kGeometry.weight_stage_bytes); }
+  uint32_t side() const { return at(G::kGeometry.side_at, G::kGeometry.side_stage_bytes); }
+  uint32_t token_scales() const {
+    return at(G::kGeometry.token_scales_at, G::kGeometry.token_scale_stage_bytes);
+  }
+
+ private:
+  uint32_t at(int array, int stage_bytes) const {
+    return shared_base() + array + index_ * stage_bytes;
+  }
+  uint32_t empty_barrier() const { return full_barrier() + 8; }
+  static void release(uint32_t index) {
+    __syncwarp();
+    if (lane() == 0) ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
+  }
+
+  uint32_t index_ = 0;
+  uint32_t lap_parity_ = 0;
+};
+
+template <class G>
+int loader_thread() {
+  return threadIdx.x - G::kMathThreads;
+}
+
+}  // namespace narrowmm

@@ -1,0 +1,128 @@
+// Everything that is fixed when a GEMM kernel is compiled, and the geometry that follows from it.
+// Shared by host and device, so that the two cannot disagree.
+//
+// A block computes tiles of weight rows by tokens. A chunk is 128 bytes of each token, 64 or 128
+// columns; a slab is the 64 weight rows that a warpgroup multiplies at once; a stage is the chunks
+// that are loaded together.
+#pragma once
+
+#include "formats/format_list.h"
+#include "narrowmm/activation.h"
+
+namespace narrowmm {
+
+inline constexpr int kChunkBytes = 128;
+
+enum class WeightSource : int32_t { kStrided, kPacked, kSparse };
+
+// What the problem decides.
+struct GemmKind {
+  Format weights = Format::kBf16;
+  WeightSource source = WeightSource::kStrided;
+  int group_size = 0;              // of the weights' scales
+  Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
+  bool fast_accum = false;
+  bool token_group_scales = false;
+  bool token_row_scales = false;
+  bool token_vector = false;
+  ActivationKind activation = ActivationKind::kNone;
+  Format out = Format::kBf16;
+  bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
+  bool hopper = true;
+};
+
+// What the cost model or the tuner decides.
+struct TileConfig {
+  int tokens = 8;
+  int warpgroups = 1;  // that multiply
+  int slabs = 1;       // per warpgroup
+  int chunks = 2;      // per stage
+  int stages = 4;
+  int blocks_per_sm = 1;
+  int split = 1;   // blocks of a cluster that share a tile's columns
+  int widths = 1;  // MMA widths to choose from, so that a tile fits its batch's rows
+};
+
+struct GemmGeometry {
+  constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile) {
+    const formats::FormatInfo weights = formats::format_info(kind.weights);
+    const bool fp8 = kind.element == Format::kFp8;
+    rows = 64 * tile.warpgroups * tile.slabs;
+    channels = is_gated(kind.activation) ? rows / 2 : rows;
+    chunk_columns = fp8 ? 128 : 64;
+    width_step = tile.tokens > 176 ? 32 : 16;
+
+    const int stage_columns = tile.chunks * chunk_columns;
+    row_chunk_bytes = chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
+    int row_bytes = tile.chunks * row_chunk_bytes;
+    box_bytes = row_bytes < 128 ? row_bytes : 128;
+    if (kind.source == WeightSource::kPacked) {
+      row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
+    } else if (kind.source == WeightSource::kSparse) {
+      side_bytes = stage_columns / 8;
+      side_words = (side_bytes / 4 + 1) | 1;
+    } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
+      side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
+      side_words = (side_bytes + 4 - weights.scale_bytes + 3) / 4;
+      // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
+      scales_after_mma = weights.scale_bytes == 4 ||
+                         (kind.element == Format::kFp16 && !weights.has_global_scale);
+    }
+    promotes = scales_after_mma || kind.token_group_scales || (fp8 && !kind.fast_accum);
+
+    math_threads = 128 * tile.warpgroups;
+    const bool light_loads = kind.hopper && tile.tokens <= 16 && side_words * rows <= 512;
+    loader_threads = light_loads ? 32 : 128;
+    threads = math_threads + loader_threads;
+    // Each of an SM's four schedulers has 512 registers a lane, handed to warps in eights.
+    const int warps_per_scheduler = (threads / 32 * tile.blocks_per_sm + 3) / 4;
+    math_registers = loader_registers = formats::at_most(512 / warps_per_scheduler / 8 * 8, 248);
+    if (kind.hopper && tile.blocks_per_sm == 1 && tile.warpgroups > 1 && tile.tokens > 32) {
+      const int pool = math_registers * (tile.warpgroups + 1);
+      math_registers = (pool - 56) / tile.warpgroups / 8 * 8;
+      loader_registers = pool - math_registers * tile.warpgroups;
+    }
+
+    token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
+    weight_stage_bytes = rows * row_bytes;
+    side_stage_bytes = rows * side_words * 4;
+    token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
+    weights_at = tile.stages * token_stage_bytes;
+    side_at = weights_at + tile.stages * weight_stage_bytes;
+    token_scales_at = side_at + tile.stages * side_stage_bytes;
+    staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
+    barriers_at = staging_at + math_threads * 16;
+    shared_bytes = barriers_at + tile.stages * 16;
+  }
+
+  int rows = 0;      // weight rows of a tile, gate and up together
+  int channels = 0;  // output columns of a tile
+  int chunk_columns = 0;
+  int width_step = 0;
+  int row_chunk_bytes = 0;  // codes of one weight row
+  int box_bytes = 0;        // of a strided row in one box, and its swizzle
+  int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
+  int side_words = 0;       // the aligned words that cover them
+  bool scales_after_mma = false;
+  bool promotes = false;  // partial sums are added to FP32 sums by ordinary instructions
+
+  int math_threads = 0;
+  int loader_threads = 0;
+  int threads = 0;
+  int math_registers = 0;
+  int loader_registers = 0;
+
+  // Shared memory. Each of the first four parts is an array of stages.
+  int token_stage_bytes = 0;
+  int weight_stage_bytes = 0;
+  int side_stage_bytes = 0;
+  int token_scale_stage_bytes = 0;
+  int weights_at = 0;
+  int side_at = 0;
+  int token_scales_at = 0;
+  int staging_at = 0;
+  int barriers_at = 0;
+  int shared_bytes = 0;
+};
+
+}  // namespace narrowmm

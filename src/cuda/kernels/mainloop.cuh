@@ -1,0 +1,143 @@
+// A math warp's walk along a tile's columns.
+#pragma once
+
+#include "cuda/kernels/gemm_ring.cuh"
+#include "cuda/kernels/gemm_schedule.cuh"
+#include "cuda/kernels/ptx_mma.cuh"
+
+namespace narrowmm {
+
+template <class G>
+using Sums = float[G::kSlabs][G::kTokens / 2];
+
+// The sums stay in the tensor cores. One slab's weights are decoded while the last one's multiply.
+template <class G, int kWidth, class Reader>
+void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRange<G> range) {
+  // The two sets of fragments alternate, so a lap of the loop takes an even number of them.
+  constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
+  // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
+  constexpr bool kReleaseAtOnce = G::kTokens <= 32 || !NARROWMM_HOPPER;
+  Fragments fragments[2];
+#pragma unroll 1
+  for (int lap = range.begin; lap < range.end; lap += kLap) {
+#pragma unroll
+    for (int i = 0; i < kLap; ++i) {
+      const int chunk = i % G::kChunks;
+      if (chunk == 0) stage.wait_full();
+#pragma unroll
+      for (int slab = 0; slab < G::kSlabs; ++slab) {
+        Fragments& next = fragments[(i * G::kSlabs + slab) % 2];
+        weights.read(next, stage, lap + i - chunk, chunk, slab);
+        ptx::start_mmas<G::kElement, G::kSparse, kWidth, true>(
+            sums[slab], next, stage.tokens() + chunk * G::kTokens * kChunkBytes);
+        ptx::wait_for_mmas<1>();
+        if (!kReleaseAtOnce && chunk == 0 && slab == 0 && lap + i != range.begin) {
+          stage.release_previous();
+        }
+      }
+      const bool last = lap + i + 1 == range.end;
+      if (chunk == G::kChunks - 1 || last) {
+        if (kReleaseAtOnce) {
+          ptx::wait_for_mmas<0>();
+          stage.release();
+        }
+        stage.advance();
+      }
+      if (last) break;
+    }
+  }
+  ptx::wait_for_mmas<0>();
+  if (!kReleaseAtOnce) stage.release_previous();
+#pragma unroll
+  for (auto& slab_sums : sums) ptx::pin_sums<kWidth / 2>(slab_sums);
+}
+
+// Multiplies MMAs [kFirst, kLast) of a chunk by kWidth tokens from `token`, and adds the result to
+// the sums under its scales. Other warpgroups use the tensor cores meanwhile.
+template <class G, int kWidth, int kFirst, int kLast, class Reader>
+void promote(float* sums, const Fragments& fragments, const Stage<G>& stage, const Reader& weights,
+             int first_chunk, int chunk, int slab, int token) {
+  float part[kWidth / 2];
+  const int position = chunk * G::kTokens + token;
+  ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(
+      part, fragments, stage.tokens() + position * kChunkBytes);
+  float row_scales[2] = {1, 1};
+  if constexpr (G::kGeometry.scales_after_mma) {
+    const int column = (4 * chunk + kFirst) * G::kGeometry.chunk_columns / 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      row_scales[half] = weights.scale(stage, first_chunk, slab, half, column);
+    }
+  }
+  uint2 token_scales[kWidth / 8];
+  if constexpr (G::kKind.token_group_scales) {
+#pragma unroll
+    for (int group = 0; group < kWidth / 8; ++group) {
+      token_scales[group] =
+          ptx::load_shared8(stage.token_scales() + (position + group * 8 + lane() % 4 * 2) * 4);
+    }
+  }
+  ptx::wait_for_mmas<0>();
+  ptx::pin_sums<kWidth / 2>(part);
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) {
+    float scale = row_scales[i / 2 % 2];
+    if constexpr (G::kKind.token_group_scales) {
+      scale *= __uint_as_float(i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y);
+    }
+    sums[token / 2 + i] += part[i] * scale;
+  }
+}
+
+// Each chunk's sums leave the tensor cores, which keep only 14 bits of FP8 sums and cannot scale.
+template <class G, int kWidth, class Reader>
+void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+                          ChunkRange<G> range) {
+  // Two slabs of wide sums leave registers for the partial sums of only half the tokens.
+  constexpr int kPart = G::kSlabs * kWidth > 192 ? kWidth / 2 : kWidth;
+  constexpr bool kTwoScales = G::kGeometry.scales_after_mma && G::kKind.group_size == 32;
+#pragma unroll 1
+  for (int first = range.begin; first < range.end; first += G::kChunks) {
+    stage.wait_full();
+#pragma unroll
+    for (int chunk = 0; chunk < G::kChunks; ++chunk) {
+      if (chunk > 0 && first + chunk >= range.end) break;
+#pragma unroll
+      for (int slab = 0; slab < G::kSlabs; ++slab) {
+        Fragments fragments;
+        weights.read(fragments, stage, first, chunk, slab);
+#pragma unroll
+        for (int token = 0; token < kWidth; token += kPart) {
+          promote<G, kPart, 0, kTwoScales ? 2 : 4>(sums[slab], fragments, stage, weights, first,
+                                                   chunk, slab, token);
+          if constexpr (kTwoScales) {
+            promote<G, kPart, 2, 4>(sums[slab], fragments, stage, weights, first, chunk, slab, token);
+          }
+        }
+      }
+    }
+    stage.release();
+    stage.advance();
+  }
+}
+
+// Runs the narrowest of the variant's MMA widths that holds the tile's tokens.
+template <class G, int kIndex = 0, class Reader>
+void multiply_tile(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRange<G> range,
+                   int tokens) {
+  constexpr int kWidth = G::kTokens - kIndex * G::kGeometry.width_step;
+  if constexpr (kIndex + 1 < G::kTile.widths) {
+    if (tokens <= kWidth - G::kGeometry.width_step) {
+      return multiply_tile<G, kIndex + 1>(sums, stage, weights, range, tokens);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < G::kSlabs * G::kTokens / 2; ++i) sums[i % G::kSlabs][i / G::kSlabs] = 0;
+  if constexpr (G::kGeometry.promotes) {
+    accumulate_promoting<G, kWidth>(sums, stage, weights, range);
+  } else {
+    accumulate<G, kWidth>(sums, stage, weights, range);
+  }
+}
+
+}  // namespace narrowmm

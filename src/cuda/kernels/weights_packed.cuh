@@ -1,0 +1,134 @@
+// Packed 4-bit weights: into a stage by one bulk copy per panel, then decoded in registers.
+//
+// A source of weights has a Loader, for the loading warps, and a Reader, for the math warps. Both
+// live for one tile.
+#pragma once
+
+#include "cuda/kernels/gemm_ring.cuh"
+#include "cuda/kernels/gemm_schedule.cuh"
+#include "cuda/kernels/ptx_mma.cuh"
+#include "formats/addressing.h"
+
+namespace narrowmm {
+
+template <class G>
+struct PackedWeights {
+  using F = typename G::Weights;
+  static constexpr int kScaleBytes = F::kPackedScaleBytes;
+  static constexpr int kBlockBytes = packed::block_bytes(kScaleBytes);
+  static constexpr int kBlocksPerChunk = G::kGeometry.chunk_columns / packed::kChunkColumns;
+  static constexpr int kPanelBytes = G::kChunks * kBlocksPerChunk * kBlockBytes;  // in a stage
+  static constexpr int kPanels = G::kRows / packed::kPanelRows;
+
+  static int row_blocks(const GemmParams& params) {
+    return (params.columns + params.leading_columns + packed::kChunkColumns - 1) /
+           packed::kChunkColumns;
+  }
+
+  // What the epilogue multiplies a row by, as it is stored and as a number.
+  static uint32_t load_row_scale(const Matrix& matrix, int batch, int row) {
+    return *formats::PackedRow<F>(matrix, batch, row).exponent;
+  }
+  static float row_scale(uint32_t stored) { return F::template row_factor<G::kElement>(stored); }
+
+  static void prefetch_descriptors(const GemmParams& /*params*/) {}
+
+  class Loader {
+   public:
+    Loader(const GemmParams& params, const Work& work) : params_(params), work_(work) {}
+
+    void load(const Stage<G>& stage, int first_chunk) const {
+      const int bytes = panel_bytes(first_chunk);
+#if NARROWMM_HOPPER
+      if (loader_thread<G>() >= 32) return;
+      if (lane() == 0) ptx::barrier_arrive_expecting(stage.full_barrier(), kPanels * bytes);
+      if (lane() < kPanels) {
+        ptx::copy_bulk(stage.weights() + lane() * kPanelBytes, source(lane(), first_chunk), bytes,
+                       stage.full_barrier(), ptx::cache_policy(work_.reads_weights_once));
+      }
+#else
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const char* from = source(panel, first_chunk);
+        for (int at = loader_thread<G>() * 16; at < bytes; at += G::kLoaderThreads * 16) {
+          ptx::copy_async<16>(stage.weights() + panel * kPanelBytes + at, from + at, 16);
+        }
+      }
+#endif
+    }
+
+    void prefetch(int first_chunk) const {
+      const int panel = loader_thread<G>();
+      if (panel < kPanels) ptx::prefetch_bulk(source(panel, first_chunk), panel_bytes(first_chunk));
+    }
+
+   private:
+    int panel_bytes(int first_chunk) const {
+      return min(kPanelBytes, (row_blocks(params_) - first_chunk * kBlocksPerChunk) * kBlockBytes);
+    }
+
+    const char* source(int panel, int first_chunk) const {
+      const int tile_row = panel * packed::kPanelRows;
+      const Matrix& matrix = params_.weights[G::projection_of(tile_row)].matrix;
+      const int64_t first_block =
+          int64_t{weight_row<G>(params_, work_, tile_row) / packed::kPanelRows} * row_blocks(params_);
+      return static_cast<const char*>(matrix.data) + work_.batch * matrix.batch_stride_bytes +
+             (first_block + first_chunk * kBlocksPerChunk) * kBlockBytes;
+    }
+
+    const GemmParams& params_;
+    Work work_;
+  };
+
+  class Reader {
+   public:
+    Reader(const GemmParams& params, const Work& work) : row_blocks_(row_blocks(params)) {
+      const int row = G::first_row(lane() / 4);
+      const int panel = row / packed::kPanelRows * kPanelBytes;
+      codes_ = panel + packed::word_offset(row % packed::kPanelRows, lane() % 4, 0);
+      scales_ = panel + packed::scales_offset(row % packed::kPanelRows, kScaleBytes);
+      if constexpr (F::template kDecodeReadsExponent<G::kElement>) {
+#pragma unroll
+        for (int i = 0; i < 2 * G::kSlabs; ++i) {
+          const int tile_row = row + G::row_step(i / 2, i % 2);
+          exponents_[i] = load_row_scale(params.weights[G::projection_of(tile_row)].matrix,
+                                         work.batch, weight_row<G>(params, work, tile_row));
+        }
+      }
+    }
+
+    // `chunk` counts from the stage's first, which is the row's `first_chunk`.
+    void read(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
+              int slab) const {
+      constexpr int kRegisters = 8 / kBlocksPerChunk;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int step = G::row_step(slab, half);
+        const int line = step % packed::kPanelRows;
+#pragma unroll
+        for (int block = 0; block < kBlocksPerChunk; ++block) {
+          // A row may end halfway through an FP8 chunk. The tokens are zero there, but stale bytes
+          // could decode to NaN, so the first block is read again.
+          const bool stale = block == 1 && (first_chunk + chunk) * 2 + 1 >= row_blocks_;
+          const uint32_t at = stage.weights() + step / packed::kPanelRows * kPanelBytes +
+                              (chunk * kBlocksPerChunk + (stale ? 0 : block)) * kBlockBytes;
+          uint32_t decoded[kRegisters];
+          F::template decode_chunk<G::kElement>(
+              ptx::load_shared8(at + codes_ + line * packed::kRowCodeBytes),
+              ptx::load_shared<kScaleBytes>(at + scales_ + line * kScaleBytes),
+              exponents_[2 * slab + half], decoded);
+#pragma unroll
+          for (int i = 0; i < kRegisters; ++i) fragments.at(half, block * kRegisters + i) = decoded[i];
+        }
+      }
+    }
+
+   private:
+    int row_blocks_;
+    uint32_t codes_;
+    uint32_t scales_;
+    uint32_t exponents_[2 * G::kSlabs] = {};
+  };
+};
+
+}  // namespace narrowmm

@@ -1,0 +1,124 @@
+// What lies beside strided weights: their block scales in any layout, or sparse metadata.
+//
+// Rows of these are too short and too loosely aligned for the copy engine. Each row's bytes for a
+// stage are copied as the aligned words that cover them, and the reader skips the surplus.
+#pragma once
+
+#include "cuda/kernels/gemm_ring.cuh"
+#include "cuda/kernels/gemm_schedule.cuh"
+#include "cuda/kernels/ptx_memory.cuh"
+#include "formats/addressing.h"
+
+namespace narrowmm {
+
+template <class G>
+struct SideData {
+  using F = typename G::Weights;
+  static constexpr bool kPresent = G::kGeometry.side_bytes != 0;
+  static constexpr int kWords = G::kGeometry.side_words;
+  // An item is one scale, or one byte of metadata.
+  static constexpr int kItemBytes = G::kSparse || !kPresent ? 1 : F::Scale::kBits / 8;
+  static constexpr int kItemColumns = G::kSparse || !kPresent ? 8 : G::kKind.group_size;
+  static constexpr bool kAligned = G::kSparse || kItemBytes == 4;
+
+  static const char* row_start(const GemmParams& params, const Work& work, int tile_row) {
+    const Matrix& matrix = params.weights[G::projection_of(tile_row)].matrix;
+    const int row = weight_row<G>(params, work, tile_row);
+    if constexpr (G::kSparse) {
+      return reinterpret_cast<const char*>(matrix.metadata) +
+             (work.batch * formats::stored_rows(matrix) + formats::stored_row(matrix.row_map, row)) *
+                 (params.columns / 8);
+    } else {
+      return static_cast<const char*>(matrix.scales) +
+             formats::scale_offset(matrix, work.batch, formats::scale_row_of<F>(matrix, row), 0) *
+                 kItemBytes;
+    }
+  }
+
+  static int first_item(const GemmParams& params, int first_chunk) {
+    const uint32_t phase = G::kSparse ? 0 : params.weights[0].matrix.column_phase;
+    return (first_chunk * G::kGeometry.chunk_columns + phase) / kItemColumns;
+  }
+
+  // Bytes from the first copied word to `item`.
+  static int surplus(uint32_t row_address, int item) {
+    return kAligned ? 0 : (row_address + item * kItemBytes) % 4;
+  }
+  static uint32_t low_bits(const char* address) { return reinterpret_cast<uint64_t>(address); }
+
+  class Loader {
+   public:
+    Loader(const GemmParams& params, const Work& work) : params_(params) {
+      if constexpr (kPresent) {
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          starts_[pass] = row_start(params, work, min(tile_row(pass), G::kRows - 1));
+        }
+      }
+    }
+
+    void load(const Stage<G>& stage, int first_chunk) const {
+      if constexpr (kPresent) {
+        const int item = first_item(params_, first_chunk);
+        const uint32_t phase = G::kSparse ? 0 : params_.weights[0].matrix.column_phase;
+        const int items = (params_.columns + phase + kItemColumns - 1) / kItemColumns;
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (tile_row(pass) >= G::kRows) continue;
+          const int first = item - surplus(low_bits(starts_[pass]), item) / kItemBytes;
+#pragma unroll
+          for (int word = 0; word < kWords; ++word) {
+            const int at = first + word * (4 / kItemBytes);
+            const int valid = min(max(items - at, 0) * kItemBytes, 4);
+            ptx::copy_async<4>(stage.side() + (tile_row(pass) * kWords + word) * 4,
+                               starts_[pass] + offset(valid == 0 ? first : at) * kItemBytes, valid);
+          }
+        }
+      }
+    }
+
+   private:
+    static constexpr int kPasses = (G::kRows + G::kLoaderThreads - 1) / G::kLoaderThreads;
+    static int tile_row(int pass) { return pass * G::kLoaderThreads + loader_thread<G>(); }
+
+    int64_t offset(int item) const {
+      const Matrix& matrix = params_.weights[0].matrix;
+      if (G::kSparse) return item;
+      if (matrix.scale_layout == ScaleLayout::kLinear) {
+        return kItemBytes == 4 ? item * matrix.scale_column_stride : item;
+      }
+      return (item >> 2) * (matrix.scale_layout == ScaleLayout::k128x4 ? 512 : 32) + (item & 3);
+    }
+
+    const GemmParams& params_;
+    const char* starts_[kPasses];
+  };
+
+  class Reader {
+   public:
+    Reader(const GemmParams& params, const Work& work) : params_(params) {
+      if constexpr (kPresent && !kAligned) {
+#pragma unroll
+        for (int i = 0; i < 2 * G::kSlabs; ++i) {
+          starts_[i] = low_bits(row_start(params, work, tile_row(i / 2, i % 2)));
+        }
+      }
+    }
+
+    // Where the item of a column, counted from the stage's first, is.
+    uint32_t address(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
+      return stage.side() + tile_row(slab, half) * kWords * 4 + column / kItemColumns * kItemBytes +
+             surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
+    }
+
+   private:
+    static int tile_row(int slab, int half) {
+      return G::first_row(lane() / 4) + G::row_step(slab, half);
+    }
+
+    const GemmParams& params_;
+    uint32_t starts_[2 * G::kSlabs] = {};
+  };
+};
+
+}  // namespace narrowmm

@@ -1,0 +1,224 @@
+// Weights read in place: row-major or block-major, dense or 2:4 sparse, in any row order.
+//
+// A stage holds boxes of [tile rows, box_bytes], swizzled as the copy engine does it. Since weights
+// reach the tensor cores through registers, a shuffled or interleaved order only changes addresses.
+#pragma once
+
+#include "cuda/kernels/ptx_mma.cuh"
+#include "cuda/kernels/weights_side.cuh"
+#include "formats/pairs.h"
+
+namespace narrowmm {
+
+template <class G>
+struct StridedWeights {
+  using F = typename G::Weights;
+  using Side = SideData<G>;
+  static constexpr int kBoxBytes = G::kGeometry.box_bytes;
+  static constexpr int kRowChunkBytes = G::kGeometry.row_chunk_bytes;
+  static constexpr int kChunkColumns = G::kGeometry.chunk_columns;
+  static constexpr int kBoxes = G::kChunks * kRowChunkBytes / kBoxBytes;
+  static constexpr int kHalfRows = G::kRows / 2;
+  // The codes are the MMA's own type, and need no decoding.
+  static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
+  static constexpr bool kRowScales = F::kHasScales && F::kGroupSize == formats::kWholeRow;
+
+  static uint32_t load_row_scale(const Matrix& matrix, int batch, int row) {
+    return kRowScales ? formats::read_scale<F>(matrix, batch, row, 0) : 0;
+  }
+  static float row_scale(uint32_t stored) { return kRowScales ? F::Scale::decode(stored) : 1.0F; }
+
+  static void prefetch_descriptors(const GemmParams& params) {
+#if NARROWMM_HOPPER
+    if (loader_thread<G>() < 2) ptx::prefetch_tensor_map(params.tensor_maps[loader_thread<G>()]);
+#endif
+  }
+
+  // The first byte of a row of a box, after the swizzle. XOR it with a byte's index in the row.
+  static uint32_t swizzled(int stored_row) {
+    const uint32_t offset = stored_row * kBoxBytes;
+    return offset ^ (offset >> 3 & (kBoxBytes - 16));
+  }
+
+  class Loader {
+   public:
+    Loader(const GemmParams& params, const Work& work)
+        : params_(params), work_(work), side_(params, work) {}
+
+    void load(const Stage<G>& stage, int first_chunk) const {
+#if NARROWMM_HOPPER
+      if (loader_thread<G>() == 0) {
+        const uint64_t policy = ptx::cache_policy(work_.reads_weights_once);
+        ptx::barrier_arrive_expecting(stage.full_barrier(), G::kGeometry.weight_stage_bytes);
+#pragma unroll
+        for (int i = 0; i < 2 * kBoxes; ++i) {
+          ptx::copy_box(stage.weights() + i * kHalfRows * kBoxBytes, params_.tensor_maps[i % 2],
+                        corner(first_chunk, i / 2, i % 2), stage.full_barrier(), policy);
+        }
+      }
+#else
+#pragma unroll
+      for (int i = 0; i < 2 * kBoxes; ++i) {
+        copy_box(stage.weights() + i * kHalfRows * kBoxBytes, first_chunk, i / 2, i % 2);
+      }
+#endif
+      side_.load(stage, first_chunk);
+    }
+
+    void prefetch(int first_chunk) const {
+      if (loader_thread<G>() != 0) return;
+#pragma unroll
+      for (int i = 0; i < 2 * kBoxes; ++i) {
+        ptx::prefetch_box(params_.tensor_maps[i % 2], corner(first_chunk, i / 2, i % 2));
+      }
+    }
+
+   private:
+    int first_byte(int first_chunk, int box) const {
+      return first_chunk * kRowChunkBytes + box * kBoxBytes - params_.leading_columns * F::kBits / 8;
+    }
+    int first_stored_row(int half) const {
+      return (params_.one_matrix ? 2 * work_.channel_tile + half : work_.channel_tile) * kHalfRows;
+    }
+
+    int3 corner(int first_chunk, int box, int half) const {
+      const int byte = first_byte(first_chunk, box);
+      const int batch = work_.batch * params_.boxes_per_batch;
+      if (params_.weights[0].matrix.layout == Layout::kBlockMajor) {
+        return {byte & 127, first_stored_row(half), batch + (byte >> 7)};
+      }
+      return {byte, first_stored_row(half), batch};
+    }
+
+    // What the copy engine does, for cards without one.
+    void copy_box(uint32_t to, int first_chunk, int box, int half) const {
+      constexpr int kPieces = kBoxBytes / 16;
+      constexpr int kRowsPerPass = G::kLoaderThreads / kPieces;
+      const Matrix& matrix = params_.weights[G::kGated ? half : 0].matrix;
+      const bool blocks = matrix.layout == Layout::kBlockMajor;
+      const int piece = loader_thread<G>() % kPieces * 16;
+      const int byte = first_byte(first_chunk, box) + piece;
+      const int valid = byte < 0 ? 0 : min(max(params_.columns * F::kBits / 8 - byte, 0), 16);
+      const int64_t column = blocks ? (byte >> 7) * matrix.row_stride_bytes + (byte & 127) : byte;
+      const char* from = static_cast<const char*>(matrix.data) +
+                         work_.batch * matrix.batch_stride_bytes + (valid == 0 ? 0 : column);
+      const uint32_t stride = blocks ? 128 : matrix.row_stride_bytes;
+      const uint32_t last_row = formats::stored_rows(matrix) - 1;
+#pragma unroll
+      for (int first = 0; first < kHalfRows; first += kRowsPerPass) {
+        const int row = first + loader_thread<G>() / kPieces;
+        if (row >= kHalfRows) continue;
+        ptx::copy_async<16>(to + (swizzled(row) ^ piece),
+                            from + uint64_t{min(first_stored_row(half) + row, last_row)} * stride,
+                            valid);
+      }
+    }
+
+    const GemmParams& params_;
+    Work work_;
+    typename Side::Loader side_;
+  };
+
+  class Reader {
+   public:
+    Reader(const GemmParams& params, const Work& work) : side_(params, work) {
+#pragma unroll
+      for (int slab = 0; slab < G::kSlabs; ++slab) {
+        if constexpr (kNative) {  // each lane gives ldmatrix one row of one matrix
+          const int row = G::first_row(lane() % 8) + G::row_step(slab, lane() / 8 % 2);
+          rows_[slab][0] = row_offset(params, row) ^ lane() / 16 * 16;
+        } else {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const int row = G::first_row(lane() / 4) + G::row_step(slab, half);
+            rows_[slab][half] = row_offset(params, row) + lane() % 4 * kPairBytes;
+          }
+        }
+      }
+    }
+
+    void read(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
+              int slab) const {
+      if constexpr (kNative) {
+#pragma unroll
+        for (int j = 0; j < kRowChunkBytes / 32; ++j) {
+          ptx::load_matrices(fragments.a[j],
+                             address(stage, rows_[slab][0], chunk * kRowChunkBytes + j * 32));
+        }
+        if constexpr (G::kSparse) read_metadata(fragments, stage, chunk, slab);
+      } else {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) decode(fragments, stage, first_chunk, chunk, slab, half);
+      }
+    }
+
+    // A block scale that is applied to sums, for a column counted from the stage's first.
+    float scale(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
+      return F::Scale::decode(scale_code(stage, first_chunk, slab, half, column));
+    }
+
+   private:
+    static constexpr int kPairBytes = F::kBits / 4;
+
+    static uint32_t row_offset(const GemmParams& params, int tile_row) {
+      const int projection = G::projection_of(tile_row);
+      const RowMap& map = params.weights[projection].matrix.row_map;
+      return swizzled(formats::stored_row(map, tile_row % G::kChannels) +
+                      (params.one_matrix ? 0 : projection * kHalfRows));
+    }
+
+    static uint32_t address(const Stage<G>& stage, uint32_t row, int byte) {
+      const int within = byte % kBoxBytes;
+      return ((stage.weights() + row) ^ (within & ~15)) + within % 16 +
+             byte / kBoxBytes * G::kRows * kBoxBytes;
+    }
+
+    uint32_t scale_code(const Stage<G>& stage, int first_chunk, int slab, int half,
+                        int column) const {
+      return ptx::load_shared<Side::kItemBytes>(
+          side_.address(stage, first_chunk, slab, half, column));
+    }
+
+    void decode(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk, int slab,
+                int half) const {
+      constexpr bool kScaled = Side::kPresent && !G::kGeometry.scales_after_mma;
+      uint32_t scale = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int column = chunk * kChunkColumns + i * 8;
+        const uint32_t codes =
+            ptx::load_shared<kPairBytes>(address(stage, rows_[slab][half], column * F::kBits / 8));
+        uint32_t pair = formats::widen_pair<G::kElement>(typename F::Element{}, codes);
+        if constexpr (kScaled) {
+          if (i * 8 % Side::kItemColumns == 0) {
+            scale = formats::scale_pair<G::kElement>(
+                typename F::Scale{}, scale_code(stage, first_chunk, slab, half, column));
+          }
+          pair = formats::Pair<G::kElement>::multiply(pair, scale);
+        }
+        fragments.at(half, i) = pair;
+      }
+    }
+
+    // With 16-bit values a lane gives 16 columns of both its rows, and the MMA picks two lanes of
+    // the four. With FP8 it gives 32 columns of one row, for each MMA.
+    void read_metadata(Fragments& fragments, const Stage<G>& stage, int chunk, int slab) const {
+      const int column = chunk * kChunkColumns;
+      if constexpr (G::kElement == Format::kFp8) {
+        const uint32_t at = side_.address(stage, 0, slab, lane() % 2, column) + lane() / 2 % 2 * 4;
+        fragments.metadata[0] = ptx::load_shared<4>(at);
+        fragments.metadata[1] = ptx::load_shared<4>(at + 8);
+      } else {
+        const uint32_t top = side_.address(stage, 0, slab, 0, column) + lane() % 4 * 2;
+        const uint32_t bottom = side_.address(stage, 0, slab, 1, column) + lane() % 4 * 2;
+        fragments.metadata[0] = ptx::load_shared<2>(top) | ptx::load_shared<2>(bottom) << 16;
+        fragments.metadata[1] = fragments.metadata[0];
+      }
+    }
+
+    typename Side::Reader side_;
+    uint32_t rows_[G::kSlabs][2];
+  };
+};
+
+}  // namespace narrowmm
