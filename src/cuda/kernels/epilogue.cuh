@@ -36,31 +36,34 @@ template <class G, class Source>
 class Epilogue {
  public:
   Epilogue(const GemmParams& params, const Work& work) : params_(params), work_(work) {
-    const WeightOperand& weights = lane_operand();
-    const int row = weight_row<G>(params, work, lane_row());
+    const Thread thread;
+    const WeightOperand& weights = lane_operand(thread);
+    const int row = weight_row<G>(params, work, lane_row(thread));
     const int64_t stored = formats::stored_row(weights.matrix.row_map, row);
     row_scale_ = Source::load_row_scale(weights.matrix, work.batch, row);
     global_scale_ = formats::read_global_scale(weights.matrix, work.batch);
     bias_.load(weights.bias, work.batch, stored);
     channel_scale_.load(weights.channel_scale, work.batch, stored);
-    number_ = formats::read_per_batch(params.numbers[min(lane(), kEpilogueNumbers - 1)], work.batch);
-    if constexpr (kTokenFactors) load_token_factors();
+    number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)], work.batch);
+    if constexpr (kTokenFactors) load_token_factors(thread);
   }
 
-  void finish(const Sums<G>& sums) const {
+  template <int kWidth>
+  void finish(const Sums<G, kWidth>& sums) const {
     using Writer = TileWriter<G>;
     if constexpr (G::kSplit > 1) SplitSums<G>::publish(sums, work_.tokens);
-    const Factors factors = gather_factors();
+    const Thread thread;
+    const Factors factors = gather_factors(thread);
     const Writer writer(params_, work_);
 #pragma unroll
-    for (int first = 0; first < G::kTokens; first += Writer::kBatchTokens) {
+    for (int first = 0; first < kWidth; first += Writer::kBatchTokens) {
       if (first >= work_.tokens) break;
       if (G::kSplit > 1 && !SplitSums<G>::is_mine(first / Writer::kBatchTokens)) continue;
       float2 values[4] = {};
 #pragma unroll
       for (int i = 0; i < Writer::kBatchTokens / 8; ++i) {
         const int group = first / 8 + i;
-        if (group * 8 < G::kTokens) finish_group(values + i * Writer::kRuns, sums, group, factors);
+        if (group * 8 < kWidth) finish_group(values + i * Writer::kRuns, sums, group, factors, thread);
       }
       writer.store(first, values);
     }
@@ -80,22 +83,23 @@ class Epilogue {
   };
 
   // Lane 16 * slab + 8 * half + line loads for that row of its warp.
-  static int lane_row() {
-    return G::first_row(lane() % 8) + G::row_step(lane() / 16 % G::kSlabs, lane() / 8 % 2);
+  static int lane_row(Thread thread) {
+    return G::first_row(thread, thread.lane % 8) + G::row_step(thread.lane / 16 % G::kSlabs, thread.lane / 8 % 2);
   }
-  const WeightOperand& lane_operand() const {
-    return params_.weights[G::kGated ? lane() / 8 % 2 : 0];
+  const WeightOperand& lane_operand(Thread thread) const {
+    return params_.weights[G::kGated ? thread.lane / 8 % 2 : 0];
   }
 
-  void load_token_factors() {
+  void load_token_factors(Thread thread) {
     const TokenOperand& tokens = params_.tokens;
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass) {
-      const int output_row = work_.first_token + min(pass * 32 + lane(), work_.tokens - 1);
-      const int row = source_row(params_, output_row);
+      const int output_row = work_.first_token + min(pass * 32 + thread.lane, work_.tokens - 1U);
+      const uint32_t row = source_row(params_, output_row);
+      const bool outside = G::kKind.token_vector && row >= params_.token_rows;
       float& factor = token_factors_[pass];
-      factor = row < 0 ? 0 : 1;
-      if (row < 0) continue;
+      factor = outside ? 0 : 1;
+      if (outside) continue;
       if constexpr (G::kKind.token_row_scales) {
         factor = __ldcg(tokens.scales + work_.batch * tokens.scale_batch_stride +
                         row * tokens.scale_row_stride);
@@ -107,14 +111,14 @@ class Epilogue {
     }
   }
 
-  Factors gather_factors() const {
+  Factors gather_factors(Thread thread) const {
     const auto number = [&](EpilogueNumber index) { return __shfl_sync(~0U, number_, index); };
     Factors factors;
     factors.activation = {number(kAlpha), number(kBeta), number(kLimit), number(kActivationScale)};
     factors.output_scale = number(kOutputScale);
     if constexpr (G::kKind.out == Format::kFp8) factors.output_scale /= number(kOutGlobalScale);
 
-    const WeightOperand& weights = lane_operand();
+    const WeightOperand& weights = lane_operand(thread);
     float scale = Source::row_scale(row_scale_) * (global_scale_ * number(kTokenGlobalScale)) *
                   channel_scale_.get(weights.channel_scale, 1);
     float bias = bias_.get(weights.bias, 0);
@@ -124,25 +128,26 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < 2 * G::kSlabs; ++i) {
-      factors.scales[i / 2][i % 2] = __shfl_sync(~0U, scale, i * 8 + lane() / 4);
-      factors.biases[i / 2][i % 2] = __shfl_sync(~0U, bias, i * 8 + lane() / 4);
+      factors.scales[i / 2][i % 2] = __shfl_sync(~0U, scale, i * 8 + thread.lane / 4);
+      factors.biases[i / 2][i % 2] = __shfl_sync(~0U, bias, i * 8 + thread.lane / 4);
     }
     return factors;
   }
 
   // The warp's runs of 8 channels, for one group of 8 tokens.
-  void finish_group(float2* runs, const Sums<G>& sums, int group, const Factors& factors) const {
+  template <int kWidth>
+  void finish_group(float2* runs, const Sums<G, kWidth>& sums, int group, const Factors& factors, Thread thread) const {
     float token_factors[2] = {1, 1};
     if constexpr (kTokenFactors) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         token_factors[i] =
-            __shfl_sync(~0U, token_factors_[group / 4], group % 4 * 8 + lane() % 4 * 2 + i);
+            __shfl_sync(~0U, token_factors_[group / 4], group % 4 * 8 + thread.lane % 4 * 2 + i);
       }
     }
 #pragma unroll
     for (int slab = 0; slab < G::kSlabs; ++slab) {
-      const float* mine = sums[slab] + 4 * group;
+      const float* mine = sums.slabs[slab] + 4 * group;
       float4 total{mine[0], mine[1], mine[2], mine[3]};
       if constexpr (G::kSplit > 1) total = SplitSums<G>::total(slab, group);
       float v[4] = {total.x, total.y, total.z, total.w};

@@ -12,14 +12,15 @@ struct SplitSums {
     return shared_base() + ((group * G::kSlabs + slab) * G::kMathThreads + threadIdx.x) * 16;
   }
 
-  static void publish(const Sums<G>& sums, int tokens) {
+  template <int kWidth>
+  static void publish(const Sums<G, kWidth>& sums, int tokens) {
     ptx::sync_first_threads<G::kMathThreads>();  // nobody reads the stages any more
 #pragma unroll
-    for (int group = 0; group < G::kTokens / 8; ++group) {
+    for (int group = 0; group < kWidth / 8; ++group) {
       if (group * 8 >= tokens) break;
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
-        ptx::store_shared16(address(slab, group), sums[slab] + 4 * group);
+        ptx::store_shared16(address(slab, group), sums.slabs[slab] + 4 * group);
       }
     }
     ptx::cluster_arrive();

@@ -19,9 +19,12 @@ class TileWriter {
 
   TileWriter(const GemmParams& params, const Work& work)
       : stride_(params.out_row_stride_bytes) {
-    const int token = kVectors ? lane() / kRuns : lane() % 4 * 2;
+    const Thread thread;
+    write_at_ = staged(thread, thread.lane / 8 / kRuns * 8 + thread.lane % 8, thread.lane / 8 % kRuns);
+    read_at_ = staged(thread, thread.lane / kRuns, thread.lane % kRuns);
+    const int token = kVectors ? thread.lane / kRuns : thread.lane % 4 * 2;
     const int channel = work.channel_tile * G::kChannels +
-                        G::first_row(kVectors ? lane() % kRuns * 8 : lane() / 4);
+                        G::first_row(thread, kVectors ? thread.lane % kRuns * 8 : thread.lane / 4);
     tokens_left_ = work.tokens - token;
     channels_left_ = static_cast<int>(params.weights[0].matrix.rows) - channel;
     to_ = static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
@@ -50,9 +53,9 @@ class TileWriter {
   static constexpr bool kVectors = G::kKind.vector_stores;
 
   // 16 bytes of the warp's staging area, placed so that neither writing nor reading conflicts.
-  static uint32_t staged(int token, int run) {
+  static uint32_t staged(Thread thread, uint32_t token, uint32_t run) {
     const int slot = token * kRuns + (run ^ token * kRuns / 8 % kRuns);
-    return shared_base() + G::kGeometry.staging_at + (threadIdx.x / 32 * 32 + slot) * 16;
+    return shared_base() + G::kGeometry.staging_at + (thread.warp * 32 + slot) * 16;
   }
 
   void store_vectors(int first_token, const float2 (&values)[4]) const {
@@ -66,10 +69,9 @@ class TileWriter {
       }
     }
     __syncwarp();
-    ptx::store_matrices_transposed(staged(lane() / 8 / kRuns * 8 + lane() % 8, lane() / 8 % kRuns),
-                                   pairs);
+    ptx::store_matrices_transposed(write_at_, pairs);
     __syncwarp();
-    const uint4 run = ptx::load_shared16(staged(lane() / kRuns, lane() % kRuns));
+    const uint4 run = ptx::load_shared16(read_at_);
     if (first_token >= tokens_left_ || channels_left_ <= 0) return;
     char* to = to_ + first_token * stride_;
     if constexpr (kBytes == 1) {
@@ -81,6 +83,8 @@ class TileWriter {
   }
 
   int64_t stride_;
+  uint32_t write_at_;
+  uint32_t read_at_;
   int tokens_left_;
   int channels_left_;
   char* to_;

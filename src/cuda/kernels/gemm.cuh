@@ -65,17 +65,33 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
   ptx::wait_for_copies();
 }
 
+// Runs the narrowest of the variant's MMA widths that holds the tile's tokens.
+template <class G, class Source, int kIndex = 0>
+void multiply_tile(const GemmParams& params, const Work& work, TileSchedule<G>& tiles,
+                   Stage<G>& stage, const Epilogue<G, Source>& epilogue) {
+  constexpr int kWidth = G::kTokens - kIndex * G::kGeometry.width_step;
+  if constexpr (kIndex + 1 < G::kTile.widths) {
+    if (work.tokens <= kWidth - G::kGeometry.width_step) {
+      return multiply_tile<G, Source, kIndex + 1>(params, work, tiles, stage, epilogue);
+    }
+  }
+  const typename Source::Reader weights(params, work);
+  Sums<G, kWidth> sums;
+  if constexpr (G::kGeometry.promotes) {
+    accumulate_promoting(sums, stage, weights, ChunkRange<G>(params));
+  } else {
+    accumulate(sums, stage, weights, ChunkRange<G>(params));
+  }
+  tiles.advance();
+  epilogue.finish(sums);
+}
+
 template <class G, class Source>
 void multiply_tiles(const GemmParams& params, TileSchedule<G> tiles) {
   Stage<G> stage;
   while (!tiles.done()) {
     const Work work = tiles.work();
-    const Epilogue<G, Source> epilogue(params, work);
-    const typename Source::Reader weights(params, work);
-    Sums<G> sums;
-    multiply_tile<G>(sums, stage, weights, ChunkRange<G>(params), work.tokens);
-    tiles.advance();
-    epilogue.finish(sums);
+    multiply_tile(params, work, tiles, stage, Epilogue<G, Source>(params, work));
   }
 }
 

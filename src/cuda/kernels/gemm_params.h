@@ -33,7 +33,7 @@ struct alignas(64) GemmParams {
 
   TokenOperand tokens;
   const int32_t* route;  // output row -> row of tokens; null if they are the same
-  int32_t token_rows;    // routes outside [0, token_rows) read zeros
+  uint32_t token_rows;
   Vector token_vector;
   bool token_vector_follows_route;
 

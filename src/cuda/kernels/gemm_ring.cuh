@@ -33,10 +33,14 @@ class Stage {
   void wait_empty() const { ptx::barrier_wait(empty_barrier(), lap_parity_ ^ 1); }
   void wait_full() const {
     ptx::barrier_wait(full_barrier(), lap_parity_);
+#ifndef NM_NO_FENCE
     ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
+#endif
   }
-  void release() const { release(index_); }
-  void release_previous() const { release(index_ == 0 ? G::kStages - 1 : index_ - 1); }
+  void release() const {
+    __syncwarp();
+    if (lane() == 0) ptx::barrier_arrive(empty_barrier());
+  }
 
   uint32_t full_barrier() const { return at(G::kGeometry.barriers_at, 16); }
   uint32_t tokens() const { return at(0, G::kGeometry.token_stage_bytes); }
@@ -51,10 +55,6 @@ class Stage {
     return shared_base() + array + index_ * stage_bytes;
   }
   uint32_t empty_barrier() const { return full_barrier() + 8; }
-  static void release(uint32_t index) {
-    __syncwarp();
-    if (lane() == 0) ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
-  }
 
   uint32_t index_ = 0;
   uint32_t lap_parity_ = 0;
@@ -62,7 +62,7 @@ class Stage {
 
 template <class G>
 int loader_thread() {
-  return threadIdx.x - G::kMathThreads;
+  return threadIdx.x % G::kLoaderThreads;
 }
 
 }  // namespace narrowmm

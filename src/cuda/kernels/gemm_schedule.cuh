@@ -16,7 +16,7 @@ struct Work {
 // The view row behind a tile's row. Rows past the end repeat the last one, and are not stored.
 template <class G>
 int weight_row(const GemmParams& params, const Work& work, int tile_row) {
-  return min(work.channel_tile * G::kChannels + tile_row % G::kChannels,
+  return min(work.channel_tile * G::kChannels + int(uint32_t(tile_row) % G::kChannels),
              static_cast<int>(params.weights[0].matrix.rows) - 1);
 }
 

@@ -7,11 +7,9 @@
 
 namespace narrowmm {
 
-// The row of tokens behind an output row, or -1 for a route that leads outside them.
-inline int source_row(const GemmParams& params, int output_row) {
-  if (params.route == nullptr) return output_row;
-  const int row = __ldcg(params.route + output_row);
-  return static_cast<uint32_t>(row) < static_cast<uint32_t>(params.token_rows) ? row : -1;
+// The row of tokens behind an output row. A caller's route may lead anywhere.
+inline uint32_t source_row(const GemmParams& params, int output_row) {
+  return params.route == nullptr ? output_row : __ldcg(params.route + output_row);
 }
 
 // Eight threads copy one token's chunk. Tokens past the tile's last are left as they are: an MMA
@@ -24,13 +22,13 @@ class TokenLoader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int token = min(pass * kTokensPerPass + thread() / 8, tokens_ - 1);
-      rows_[pass] = source_row(params, work.first_token + token);
+      rows_[pass] = safe_row(work.first_token + token);
     }
     if constexpr (G::kKind.token_group_scales) {
 #pragma unroll
       for (int pass = 0; pass < kScalePasses; ++pass) {
         const int token = min(pass * G::kLoaderThreads + thread(), tokens_ - 1);
-        scale_rows_[pass] = source_row(params, work.first_token + token);
+        scale_rows_[pass] = safe_row(work.first_token + token);
       }
     }
   }
@@ -50,10 +48,12 @@ class TokenLoader {
       for (int pass = 0; pass < kPasses; ++pass) {
         const int first = pass * kTokensPerPass;
         if (first + line >= tokens_) continue;
-        const int row = rows_[pass];
-        ptx::copy_async<16>((to ^ first % 8 * 16) + (chunk * G::kTokens + first) * kChunkBytes,
-                            from + uint64_t{static_cast<uint32_t>(max(row, 0))} * stride,
-                            row < 0 ? 0 : valid);
+        const uint32_t at = (to ^ first % 8 * 16) + (chunk * G::kTokens + first) * kChunkBytes;
+        if constexpr (G::kKind.vector_loads) {
+          ptx::gather_async(at, from, rows_[pass], stride, valid != 0);
+        } else {
+          ptx::copy_async<16>(at, from + uint64_t{rows_[pass]} * stride, valid);
+        }
       }
     }
     if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
@@ -67,6 +67,12 @@ class TokenLoader {
 
   static int thread() { return loader_thread<G>(); }
 
+  // The epilogue zeroes the sums of a row that this had to move.
+  uint32_t safe_row(int output_row) const {
+    const uint32_t row = source_row(params_, output_row);
+    return G::kKind.token_vector && row >= params_.token_rows ? 0 : row;
+  }
+
   void load_scales(const Stage<G>& stage, int first_chunk) const {
     const TokenOperand& tokens = params_.tokens;
 #pragma unroll
@@ -74,12 +80,12 @@ class TokenLoader {
       const int token = pass * G::kLoaderThreads + thread();
       if (token >= tokens_) continue;
       const float* row = tokens.scales + batch_ * tokens.scale_batch_stride +
-                         max(scale_rows_[pass], 0) * tokens.scale_row_stride;
+                         scale_rows_[pass] * tokens.scale_row_stride;
 #pragma unroll
       for (int chunk = 0; chunk < G::kChunks; ++chunk) {
         const int group = min(first_chunk + chunk, params_.chunks - 1) * G::kGeometry.chunk_columns / 128;
         ptx::copy_async<4>(stage.token_scales() + (chunk * G::kTokens + token) * 4,
-                           row + group * tokens.scale_column_stride, scale_rows_[pass] < 0 ? 0 : 4);
+                           row + group * tokens.scale_column_stride, 4);
       }
     }
   }
@@ -87,8 +93,8 @@ class TokenLoader {
   const GemmParams& params_;
   int batch_;
   int tokens_;
-  int rows_[kPasses];
-  int scale_rows_[kScalePasses];
+  uint32_t rows_[kPasses];
+  uint32_t scale_rows_[kScalePasses];
 };
 
 }  // namespace narrowmm

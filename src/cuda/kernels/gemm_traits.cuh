@@ -6,6 +6,20 @@
 
 namespace narrowmm {
 
+// Reads the thread's index anew. Otherwise the compiler computes everything that depends on it once,
+// before the first tile, and holds the results in registers that the sums need.
+struct Thread {
+  Thread() {
+    uint32_t index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    warp = index / 32;
+    lane = index % 32;
+  }
+
+  uint32_t warp;
+  uint32_t lane;
+};
+
 template <GemmKind kKindValue, TileConfig kTileValue>
 struct GemmTraits {
   static constexpr GemmKind kKind = kKindValue;
@@ -32,8 +46,8 @@ struct GemmTraits {
   static constexpr int row_step(int slab, int half) {
     return kGated ? half * kChannels + slab * 8 : slab * 16 + half * 8;
   }
-  static int first_row(int line) { return threadIdx.x / 32 * kWarpChannels + line; }
-  static constexpr int projection_of(int row) { return kGated ? row / kChannels : 0; }
+  static int first_row(Thread thread, int line) { return thread.warp * kWarpChannels + line; }
+  static constexpr int projection_of(uint32_t row) { return kGated ? row / kChannels : 0; }
 };
 
 inline int lane() { return threadIdx.x % 32; }

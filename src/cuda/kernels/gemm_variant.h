@@ -7,6 +7,7 @@
 #pragma once
 
 #include "formats/format_list.h"
+#include "formats/packed_layout.h"
 #include "narrowmm/activation.h"
 
 namespace narrowmm {
@@ -24,9 +25,10 @@ struct GemmKind {
   bool fast_accum = false;
   bool token_group_scales = false;
   bool token_row_scales = false;
-  bool token_vector = false;
+  bool token_vector = false;  // a scale per token, or a route that must be checked
   ActivationKind activation = ActivationKind::kNone;
   Format out = Format::kBf16;
+  bool vector_loads = true;   // token rows are whole runs of 16 bytes
   bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
 };
@@ -79,7 +81,7 @@ struct GemmGeometry {
     math_registers = loader_registers = formats::at_most(512 / warps_per_scheduler / 8 * 8, 248);
     if (kind.hopper && tile.blocks_per_sm == 1 && tile.warpgroups > 1 && tile.tokens > 32) {
       const int pool = math_registers * (tile.warpgroups + 1);
-      math_registers = (pool - 56) / tile.warpgroups / 8 * 8;
+      math_registers = (pool - (side_words > 1 ? 56 : 40)) / tile.warpgroups / 8 * 8;
       loader_registers = pool - math_registers * tile.warpgroups;
     }
 

@@ -7,49 +7,60 @@
 
 namespace narrowmm {
 
-template <class G>
-using Sums = float[G::kSlabs][G::kTokens / 2];
+template <class G, int kWidth>
+struct Sums {
+  float slabs[G::kSlabs][kWidth / 2] = {};
+};
 
-// The sums stay in the tensor cores. One slab's weights are decoded while the last one's multiply.
+// The sums stay in the tensor cores. The next slab's weights are decoded while this one's multiply.
+//
+// No MMA is in flight when the loop repeats. Another warpgroup fills the short gap, and ptxas would
+// otherwise reserve each width's fragments for the whole kernel.
 template <class G, int kWidth, class Reader>
-void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRange<G> range) {
+void accumulate(Sums<G, kWidth>& sums, Stage<G>& stage, const Reader& weights,
+                ChunkRange<G> range) {
   // The two sets of fragments alternate, so a lap of the loop takes an even number of them.
   constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
-  // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
-  constexpr bool kReleaseAtOnce = G::kTokens <= 32 || !NARROWMM_HOPPER;
+  // Narrow tiles wait for memory, and must not hold a stage while they wait for the next.
+  constexpr bool kLookAhead = G::kTokens > 64 && NARROWMM_HOPPER;
+  const auto finish_stage = [&] {
+    ptx::wait_for_mmas<0>();
+    stage.release();
+    stage.advance();
+  };
   Fragments fragments[2];
+  stage.wait_full();
+  weights.read(fragments[0], stage, range.begin, 0, 0);
 #pragma unroll 1
-  for (int lap = range.begin; lap < range.end; lap += kLap) {
+  for (int lap = range.begin;; lap += kLap) {
 #pragma unroll
-    for (int i = 0; i < kLap; ++i) {
-      const int chunk = i % G::kChunks;
-      if (chunk == 0) stage.wait_full();
+    for (int i = 0; i < kLap * G::kSlabs; ++i) {
+      const int slab = i % G::kSlabs;
+      const int chunk = i / G::kSlabs % G::kChunks;
+      const int position = lap + i / G::kSlabs;
+      Fragments& next = fragments[(i + 1) % 2];
+      ptx::start_mmas<G::kElement, G::kSparse, kWidth, true>(
+          sums.slabs[slab], fragments[i % 2], stage.tokens() + chunk * G::kTokens * kChunkBytes);
+      ptx::wait_for_mmas<1>();
+      if (slab + 1 < G::kSlabs) {
+        weights.read(next, stage, position - chunk, chunk, slab + 1);
+      } else if (position + 1 == range.end) {
+        finish_stage();
 #pragma unroll
-      for (int slab = 0; slab < G::kSlabs; ++slab) {
-        Fragments& next = fragments[(i * G::kSlabs + slab) % 2];
-        weights.read(next, stage, lap + i - chunk, chunk, slab);
-        ptx::start_mmas<G::kElement, G::kSparse, kWidth, true>(
-            sums[slab], next, stage.tokens() + chunk * G::kTokens * kChunkBytes);
-        ptx::wait_for_mmas<1>();
-        if (!kReleaseAtOnce && chunk == 0 && slab == 0 && lap + i != range.begin) {
-          stage.release_previous();
-        }
+        for (auto& slab_sums : sums.slabs) ptx::pin_sums<kWidth / 2>(slab_sums);
+        return;
+      } else if (chunk + 1 < G::kChunks) {
+        weights.read(next, stage, position - chunk, chunk + 1, 0);
+      } else {
+        Stage<G> following = stage;
+        following.advance();
+        if (!kLookAhead) finish_stage();
+        following.wait_full();
+        weights.read(next, following, position + 1, 0, 0);
+        if (kLookAhead) finish_stage();
       }
-      const bool last = lap + i + 1 == range.end;
-      if (chunk == G::kChunks - 1 || last) {
-        if (kReleaseAtOnce) {
-          ptx::wait_for_mmas<0>();
-          stage.release();
-        }
-        stage.advance();
-      }
-      if (last) break;
     }
   }
-  ptx::wait_for_mmas<0>();
-  if (!kReleaseAtOnce) stage.release_previous();
-#pragma unroll
-  for (auto& slab_sums : sums) ptx::pin_sums<kWidth / 2>(slab_sums);
 }
 
 // Multiplies MMAs [kFirst, kLast) of a chunk by kWidth tokens from `token`, and adds the result to
@@ -69,29 +80,27 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage, con
       row_scales[half] = weights.scale(stage, first_chunk, slab, half, column);
     }
   }
-  uint2 token_scales[kWidth / 8];
-  if constexpr (G::kKind.token_group_scales) {
-#pragma unroll
-    for (int group = 0; group < kWidth / 8; ++group) {
-      token_scales[group] =
-          ptx::load_shared8(stage.token_scales() + (position + group * 8 + lane() % 4 * 2) * 4);
-    }
-  }
   ptx::wait_for_mmas<0>();
   ptx::pin_sums<kWidth / 2>(part);
 #pragma unroll
-  for (int i = 0; i < kWidth / 2; ++i) {
-    float scale = row_scales[i / 2 % 2];
+  for (int group = 0; group < kWidth / 8; ++group) {
+    float2 token_scales{1, 1};
     if constexpr (G::kKind.token_group_scales) {
-      scale *= __uint_as_float(i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y);
+      const uint2 bits =
+          ptx::load_shared8(stage.token_scales() + (position + group * 8 + lane() % 4 * 2) * 4);
+      token_scales = {__uint_as_float(bits.x), __uint_as_float(bits.y)};
     }
-    sums[token / 2 + i] += part[i] * scale;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float scale = row_scales[i / 2] * (i % 2 == 0 ? token_scales.x : token_scales.y);
+      sums[token / 2 + 4 * group + i] += part[4 * group + i] * scale;
+    }
   }
 }
 
 // Each chunk's sums leave the tensor cores, which keep only 14 bits of FP8 sums and cannot scale.
 template <class G, int kWidth, class Reader>
-void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+void accumulate_promoting(Sums<G, kWidth>& sums, Stage<G>& stage, const Reader& weights,
                           ChunkRange<G> range) {
   // Two slabs of wide sums leave registers for the partial sums of only half the tokens.
   constexpr int kPart = G::kSlabs * kWidth > 192 ? kWidth / 2 : kWidth;
@@ -108,35 +117,16 @@ void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
         weights.read(fragments, stage, first, chunk, slab);
 #pragma unroll
         for (int token = 0; token < kWidth; token += kPart) {
-          promote<G, kPart, 0, kTwoScales ? 2 : 4>(sums[slab], fragments, stage, weights, first,
+          promote<G, kPart, 0, kTwoScales ? 2 : 4>(sums.slabs[slab], fragments, stage, weights, first,
                                                    chunk, slab, token);
           if constexpr (kTwoScales) {
-            promote<G, kPart, 2, 4>(sums[slab], fragments, stage, weights, first, chunk, slab, token);
+            promote<G, kPart, 2, 4>(sums.slabs[slab], fragments, stage, weights, first, chunk, slab, token);
           }
         }
       }
     }
     stage.release();
     stage.advance();
-  }
-}
-
-// Runs the narrowest of the variant's MMA widths that holds the tile's tokens.
-template <class G, int kIndex = 0, class Reader>
-void multiply_tile(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRange<G> range,
-                   int tokens) {
-  constexpr int kWidth = G::kTokens - kIndex * G::kGeometry.width_step;
-  if constexpr (kIndex + 1 < G::kTile.widths) {
-    if (tokens <= kWidth - G::kGeometry.width_step) {
-      return multiply_tile<G, kIndex + 1>(sums, stage, weights, range, tokens);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < G::kSlabs * G::kTokens / 2; ++i) sums[i % G::kSlabs][i / G::kSlabs] = 0;
-  if constexpr (G::kGeometry.promotes) {
-    accumulate_promoting<G, kWidth>(sums, stage, weights, range);
-  } else {
-    accumulate<G, kWidth>(sums, stage, weights, range);
   }
 }
 

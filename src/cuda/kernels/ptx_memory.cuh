@@ -19,6 +19,16 @@ inline void copy_async(uint32_t to, const void* from, int valid_bytes) {
   }
 }
 
+// The same for 16 bytes at from + row * stride, all or none valid. It is the inner loop of a gather,
+// and the compiler must not keep a 64-bit address per row.
+inline void gather_async(uint32_t to, const void* from, uint32_t row, uint32_t stride, bool valid) {
+  asm volatile(
+      "{.reg .u64 at; .reg .pred zero; mad.wide.u32 at, %2, %3, %1; setp.eq.u32 zero, %4, 0;"
+      " cp.async.cg.shared.global [%0], [at], 16, zero;}" ::"r"(to),
+      "l"(from), "r"(row), "r"(stride), "r"(uint32_t{valid})
+      : "memory");
+}
+
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // An L2 policy. Data that is read once should not push out what the next kernel needs.

@@ -21,6 +21,13 @@ struct Fragments {
 
   // Register i of one row, in column order.
   uint32_t& at(int half, int i) { return a[i / 2][i % 2 * 2 + half]; }
+
+  // Keeps the compiler from putting off the decoding until the MMA that needs it.
+  template <int kMmas>
+  void pin() {
+#pragma unroll
+    for (int i = 0; i < 4 * kMmas; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
+  }
 };
 
 namespace ptx {

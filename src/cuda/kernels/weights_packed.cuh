@@ -83,9 +83,10 @@ struct PackedWeights {
   class Reader {
    public:
     Reader(const GemmParams& params, const Work& work) : row_blocks_(row_blocks(params)) {
-      const int row = G::first_row(lane() / 4);
+      const Thread thread;
+      const int row = G::first_row(thread, thread.lane / 4);
       const int panel = row / packed::kPanelRows * kPanelBytes;
-      codes_ = panel + packed::word_offset(row % packed::kPanelRows, lane() % 4, 0);
+      codes_ = panel + packed::word_offset(row % packed::kPanelRows, thread.lane % 4, 0);
       scales_ = panel + packed::scales_offset(row % packed::kPanelRows, kScaleBytes);
       if constexpr (F::template kDecodeReadsExponent<G::kElement>) {
 #pragma unroll
@@ -121,6 +122,7 @@ struct PackedWeights {
           for (int i = 0; i < kRegisters; ++i) fragments.at(half, block * kRegisters + i) = decoded[i];
         }
       }
+      fragments.pin<4>();
     }
 
    private:

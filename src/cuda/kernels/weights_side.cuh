@@ -97,26 +97,26 @@ struct SideData {
   class Reader {
    public:
     Reader(const GemmParams& params, const Work& work) : params_(params) {
+      const Thread thread;
+      row_ = G::first_row(thread, thread.lane / 4);
       if constexpr (kPresent && !kAligned) {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
-          starts_[i] = low_bits(row_start(params, work, tile_row(i / 2, i % 2)));
+          starts_[i] = low_bits(row_start(params, work, row_ + G::row_step(i / 2, i % 2)));
         }
       }
     }
 
     // Where the item of a column, counted from the stage's first, is.
     uint32_t address(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
-      return stage.side() + tile_row(slab, half) * kWords * 4 + column / kItemColumns * kItemBytes +
-             surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
+      const int skipped = kAligned ? 0 : surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
+      return stage.side() + (row_ + G::row_step(slab, half)) * kWords * 4 +
+             column / kItemColumns * kItemBytes + skipped;
     }
 
    private:
-    static int tile_row(int slab, int half) {
-      return G::first_row(lane() / 4) + G::row_step(slab, half);
-    }
-
     const GemmParams& params_;
+    int row_;
     uint32_t starts_[2 * G::kSlabs] = {};
   };
 };

@@ -122,16 +122,17 @@ struct StridedWeights {
   class Reader {
    public:
     Reader(const GemmParams& params, const Work& work) : side_(params, work) {
+      const Thread thread;
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
         if constexpr (kNative) {  // each lane gives ldmatrix one row of one matrix
-          const int row = G::first_row(lane() % 8) + G::row_step(slab, lane() / 8 % 2);
-          rows_[slab][0] = row_offset(params, row) ^ lane() / 16 * 16;
+          const int row = G::first_row(thread, thread.lane % 8) + G::row_step(slab, thread.lane / 8 % 2);
+          rows_[slab][0] = row_offset(params, row) ^ thread.lane / 16 * 16;
         } else {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
-            const int row = G::first_row(lane() / 4) + G::row_step(slab, half);
-            rows_[slab][half] = row_offset(params, row) + lane() % 4 * kPairBytes;
+            const int row = G::first_row(thread, thread.lane / 4) + G::row_step(slab, half);
+            rows_[slab][half] = row_offset(params, row) + thread.lane % 4 * kPairBytes;
           }
         }
       }
@@ -149,6 +150,7 @@ struct StridedWeights {
       } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half) decode(fragments, stage, first_chunk, chunk, slab, half);
+        fragments.pin<4>();
       }
     }
 
