@@ -39,7 +39,7 @@ class Epilogue {
     const Thread thread;
     const WeightOperand& weights = lane_operand(thread);
     const int row = weight_row<G>(params, work, lane_row(thread));
-    const int64_t stored = formats::stored_row(weights.matrix.row_map, row);
+    const int64_t stored = formats::stored_row(weights.vector_map, row);
     row_scale_ = Source::load_row_scale(weights.matrix, work.batch, row);
     global_scale_ = formats::read_global_scale(weights.matrix, work.batch);
     bias_.load(weights.bias, work.batch, stored);
@@ -48,22 +48,21 @@ class Epilogue {
     if constexpr (kTokenFactors) load_token_factors(thread);
   }
 
-  template <int kWidth>
-  void finish(const Sums<G, kWidth>& sums) const {
+  void finish(const Sums<G>& sums) const {
     using Writer = TileWriter<G>;
     if constexpr (G::kSplit > 1) SplitSums<G>::publish(sums, work_.tokens);
     const Thread thread;
     const Factors factors = gather_factors(thread);
     const Writer writer(params_, work_);
 #pragma unroll
-    for (int first = 0; first < kWidth; first += Writer::kBatchTokens) {
+    for (int first = 0; first < G::kTokens; first += Writer::kBatchTokens) {
       if (first >= work_.tokens) break;
       if (G::kSplit > 1 && !SplitSums<G>::is_mine(first / Writer::kBatchTokens)) continue;
       float2 values[4] = {};
 #pragma unroll
       for (int i = 0; i < Writer::kBatchTokens / 8; ++i) {
         const int group = first / 8 + i;
-        if (group * 8 < kWidth) finish_group(values + i * Writer::kRuns, sums, group, factors, thread);
+        if (group * 8 < G::kTokens) finish_group(values + i * Writer::kRuns, sums, group, factors, thread);
       }
       writer.store(first, values);
     }
@@ -135,8 +134,7 @@ class Epilogue {
   }
 
   // The warp's runs of 8 channels, for one group of 8 tokens.
-  template <int kWidth>
-  void finish_group(float2* runs, const Sums<G, kWidth>& sums, int group, const Factors& factors, Thread thread) const {
+  void finish_group(float2* runs, const Sums<G>& sums, int group, const Factors& factors, Thread thread) const {
     float token_factors[2] = {1, 1};
     if constexpr (kTokenFactors) {
 #pragma unroll

@@ -12,11 +12,10 @@ struct SplitSums {
     return shared_base() + ((group * G::kSlabs + slab) * G::kMathThreads + threadIdx.x) * 16;
   }
 
-  template <int kWidth>
-  static void publish(const Sums<G, kWidth>& sums, int tokens) {
+  static void publish(const Sums<G>& sums, int tokens) {
     ptx::sync_first_threads<G::kMathThreads>();  // nobody reads the stages any more
 #pragma unroll
-    for (int group = 0; group < kWidth / 8; ++group) {
+    for (int group = 0; group < G::kTokens / 8; ++group) {
       if (group * 8 >= tokens) break;
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {

@@ -65,33 +65,23 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
   ptx::wait_for_copies();
 }
 
-// Runs the narrowest of the variant's MMA widths that holds the tile's tokens.
-template <class G, class Source, int kIndex = 0>
-void multiply_tile(const GemmParams& params, const Work& work, TileSchedule<G>& tiles,
-                   Stage<G>& stage, const Epilogue<G, Source>& epilogue) {
-  constexpr int kWidth = G::kTokens - kIndex * G::kGeometry.width_step;
-  if constexpr (kIndex + 1 < G::kTile.widths) {
-    if (work.tokens <= kWidth - G::kGeometry.width_step) {
-      return multiply_tile<G, Source, kIndex + 1>(params, work, tiles, stage, epilogue);
-    }
-  }
-  const typename Source::Reader weights(params, work);
-  Sums<G, kWidth> sums;
-  if constexpr (G::kGeometry.promotes) {
-    accumulate_promoting(sums, stage, weights, ChunkRange<G>(params));
-  } else {
-    accumulate(sums, stage, weights, ChunkRange<G>(params));
-  }
-  tiles.advance();
-  epilogue.finish(sums);
-}
-
 template <class G, class Source>
 void multiply_tiles(const GemmParams& params, TileSchedule<G> tiles) {
+  const ChunkRange<G> range(params);
   Stage<G> stage;
   while (!tiles.done()) {
     const Work work = tiles.work();
-    multiply_tile(params, work, tiles, stage, Epilogue<G, Source>(params, work));
+    const Epilogue<G, Source> epilogue(params, work);
+    const typename Source::Reader weights(params, work);
+    const int tokens = __shfl_sync(~0U, work.tokens, 0);  // tells ptxas that the warp agrees
+    Sums<G> sums;
+    if constexpr (G::kGeometry.promotes) {
+      accumulate_promoting(sums, stage, weights, range, tokens);
+    } else {
+      accumulate(sums, stage, weights, range, tokens);
+    }
+    tiles.advance();
+    epilogue.finish(sums);
   }
 }
 
@@ -122,7 +112,7 @@ void run_gemm(const GemmParams& params) {
 }
 
 template <GemmKind kKind, TileConfig kTile>
-__global__ void __launch_bounds__(GemmGeometry(kKind, kTile).threads, kTile.blocks_per_sm)
+__global__ void __launch_bounds__(GemmGeometry(kKind, kTile).threads, GemmGeometry(kKind, kTile).resident_blocks)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   using G = GemmTraits<kKind, kTile>;
   if constexpr (kKind.source == WeightSource::kPacked) {

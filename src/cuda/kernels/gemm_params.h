@@ -9,6 +9,7 @@ struct WeightOperand {
   Matrix matrix;
   Vector bias;
   Vector channel_scale;
+  RowMap vector_map;  // the two vectors' order
 };
 
 // The epilogue's per-batch numbers, as indices into GemmParams::numbers.

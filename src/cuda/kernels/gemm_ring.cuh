@@ -37,10 +37,8 @@ class Stage {
     ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
 #endif
   }
-  void release() const {
-    __syncwarp();
-    if (lane() == 0) ptx::barrier_arrive(empty_barrier());
-  }
+  void release() const { release(index_); }
+  void release_previous() const { release(index_ == 0 ? G::kStages - 1 : index_ - 1); }
 
   uint32_t full_barrier() const { return at(G::kGeometry.barriers_at, 16); }
   uint32_t tokens() const { return at(0, G::kGeometry.token_stage_bytes); }
@@ -55,6 +53,10 @@ class Stage {
     return shared_base() + array + index_ * stage_bytes;
   }
   uint32_t empty_barrier() const { return full_barrier() + 8; }
+  static void release(uint32_t index) {
+    __syncwarp();
+    if (lane() == 0) ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
+  }
 
   uint32_t index_ = 0;
   uint32_t lap_parity_ = 0;

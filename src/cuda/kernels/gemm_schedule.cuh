@@ -42,7 +42,7 @@ class TileSchedule {
   bool done() const { return index_ >= total_; }
 
   Work work() const {
-    constexpr uint32_t kGrain = G::kTokens < 16 ? 8 : 16;
+    constexpr uint32_t kGrain = 8;
     const uint32_t tiles = (entry_.rows + G::kTokens - 1) / G::kTokens;
     const uint32_t first = index_ / params_.channel_tiles - entry_.index;
     const uint32_t within = index_ - first * params_.channel_tiles;

@@ -30,6 +30,7 @@ struct GemmKind {
   Format out = Format::kBf16;
   bool vector_loads = true;   // token rows are whole runs of 16 bytes
   bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
+  bool whole_tiles = false;   // every tile is full, so one MMA width will do
   bool hopper = true;
 };
 
@@ -42,75 +43,37 @@ struct TileConfig {
   int stages = 4;
   int blocks_per_sm = 1;
   int split = 1;   // blocks of a cluster that share a tile's columns
-  int widths = 1;  // MMA widths to choose from, so that a tile fits its batch's rows
 };
 
 struct GemmGeometry {
-  constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile) {
-    const formats::FormatInfo weights = formats::format_info(kind.weights);
-    const bool fp8 = kind.element == Format::kFp8;
-    rows = 64 * tile.warpgroups * tile.slabs;
-    channels = is_gated(kind.activation) ? rows / 2 : rows;
-    chunk_columns = fp8 ? 128 : 64;
-    width_step = tile.tokens > 176 ? 32 : 16;
-
-    const int stage_columns = tile.chunks * chunk_columns;
-    row_chunk_bytes = chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
-    int row_bytes = tile.chunks * row_chunk_bytes;
-    box_bytes = row_bytes < 128 ? row_bytes : 128;
-    if (kind.source == WeightSource::kPacked) {
-      row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
-    } else if (kind.source == WeightSource::kSparse) {
-      side_bytes = stage_columns / 8;
-      side_words = (side_bytes / 4 + 1) | 1;
-    } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
-      side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
-      side_words = (side_bytes + 4 - weights.scale_bytes + 3) / 4;
-      // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
-      scales_after_mma = weights.scale_bytes == 4 ||
-                         (kind.element == Format::kFp16 && !weights.has_global_scale);
-    }
-    promotes = scales_after_mma || kind.token_group_scales || (fp8 && !kind.fast_accum);
-
-    math_threads = 128 * tile.warpgroups;
-    const bool light_loads = kind.hopper && tile.tokens <= 16 && side_words * rows <= 512;
-    loader_threads = light_loads ? 32 : 128;
-    threads = math_threads + loader_threads;
-    // Each of an SM's four schedulers has 512 registers a lane, handed to warps in eights.
-    const int warps_per_scheduler = (threads / 32 * tile.blocks_per_sm + 3) / 4;
-    math_registers = loader_registers = formats::at_most(512 / warps_per_scheduler / 8 * 8, 248);
-    if (kind.hopper && tile.blocks_per_sm == 1 && tile.warpgroups > 1 && tile.tokens > 32) {
-      const int pool = math_registers * (tile.warpgroups + 1);
-      math_registers = (pool - (side_words > 1 ? 56 : 40)) / tile.warpgroups / 8 * 8;
-      loader_registers = pool - math_registers * tile.warpgroups;
-    }
-
-    token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
-    weight_stage_bytes = rows * row_bytes;
-    side_stage_bytes = rows * side_words * 4;
-    token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
-    weights_at = tile.stages * token_stage_bytes;
-    side_at = weights_at + tile.stages * weight_stage_bytes;
-    token_scales_at = side_at + tile.stages * side_stage_bytes;
-    staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
-    barriers_at = staging_at + math_threads * 16;
-    shared_bytes = barriers_at + tile.stages * 16;
+  constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile)
+      : rows(64 * tile.warpgroups * tile.slabs),
+        channels(is_gated(kind.activation) ? rows / 2 : rows),
+        chunk_columns(kind.element == Format::kFp8 ? 128 : 64) {
+    size_weights(kind, tile);
+    choose_widths(kind, tile);
+    share_registers(kind, tile);
+    place_stages(kind, tile);
   }
 
   int rows = 0;      // weight rows of a tile, gate and up together
   int channels = 0;  // output columns of a tile
   int chunk_columns = 0;
-  int width_step = 0;
   int row_chunk_bytes = 0;  // codes of one weight row
   int box_bytes = 0;        // of a strided row in one box, and its swizzle
   int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
   int side_words = 0;       // the aligned words that cover them
   bool scales_after_mma = false;
   bool promotes = false;  // partial sums are added to FP32 sums by ordinary instructions
+  int part_tokens = 0;    // of one partial sum
+  int widths[10] = {};    // of the MMA, widest first, so that a tile can fit its batch's rows
+  int width_count = 0;
 
   int math_threads = 0;
   int loader_threads = 0;
   int threads = 0;
+  int resident_blocks = 0;  // that an SM has registers for
+  int needed_registers = 0;
   int math_registers = 0;
   int loader_registers = 0;
 
@@ -125,6 +88,89 @@ struct GemmGeometry {
   int staging_at = 0;
   int barriers_at = 0;
   int shared_bytes = 0;
+
+ private:
+  constexpr void size_weights(const GemmKind& kind, const TileConfig& tile) {
+    const formats::FormatInfo weights = formats::format_info(kind.weights);
+    const int stage_columns = tile.chunks * chunk_columns;
+    row_chunk_bytes = chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
+    int row_bytes = tile.chunks * row_chunk_bytes;
+    box_bytes = formats::at_most(row_bytes, 128);
+    if (kind.source == WeightSource::kPacked) {
+      row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
+    } else if (kind.source == WeightSource::kSparse) {
+      side_bytes = stage_columns / 8;
+      side_words = side_bytes / 4;
+    } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
+      side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
+      side_words = (side_bytes + 4 - weights.scale_bytes + 3) / 4;
+      // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
+      scales_after_mma = weights.scale_bytes == 4 ||
+                         (kind.element == Format::kFp16 && !weights.has_global_scale);
+    }
+    weight_stage_bytes = rows * row_bytes;
+    promotes = scales_after_mma || kind.token_group_scales ||
+               (kind.element == Format::kFp8 && !kind.fast_accum);
+  }
+
+  constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
+    part_tokens = tile.slabs * tile.tokens > 192 ? tile.tokens / 2 : tile.tokens;
+    widths[width_count++] = tile.tokens;
+    if (kind.whole_tiles || tile.tokens <= 32) return;
+    // Fine steps near the top, where most tiles fall, then two coarse ones for small batches.
+    const int step = kind.hopper && !promotes && tile.tokens > 64 && tile.tokens <= 160 ? 8 : 16;
+    const int fine = step == 8 || tile.tokens > 160 ? 8 : 4;
+    int width = tile.tokens;
+    while (width_count < fine && width - step >= 32) widths[width_count++] = width -= step;
+    if (width > 64) widths[width_count++] = 64;
+    if (width > 40) widths[width_count++] = 32;
+  }
+
+  // Each of an SM's four schedulers has 512 registers a lane, handed to warps in eights.
+  constexpr int registers_with(int blocks) const {
+    return formats::at_most(512 / ((threads / 32 * blocks + 3) / 4) / 8 * 8, 248);
+  }
+
+  constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
+    math_threads = 128 * tile.warpgroups;
+    const bool light_loads = kind.hopper && tile.tokens <= 16 && side_words * rows <= 512;
+    loader_threads = light_loads ? 32 : 128;
+    threads = math_threads + loader_threads;
+
+    // Sums, fragments, and about 32 for addresses and decoding.
+    needed_registers = tile.slabs * tile.tokens / 2 + (promotes ? 16 + part_tokens / 2 : 32) + 32;
+    if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) needed_registers += 16;
+    if (!kind.hopper) needed_registers += 24;
+    needed_registers = formats::at_least(needed_registers, 72);
+
+    // A narrow tile leaves room for the next kernel's blocks, which start loading early.
+    resident_blocks = tile.blocks_per_sm;
+    while (tile.tokens <= 16 && resident_blocks < 2 * tile.blocks_per_sm &&
+           registers_with(resident_blocks + 1) >= needed_registers) {
+      ++resident_blocks;
+    }
+    math_registers = loader_registers = registers_with(resident_blocks);
+    // A wide tile takes the registers that the loading warpgroup can spare.
+    const int spare = side_words > 2 || !kind.vector_loads ? 56 : 40;
+    if (kind.hopper && tile.tokens > 32 && needed_registers + 8 > math_registers &&
+        loader_registers > spare) {
+      const int pool = math_registers * (tile.warpgroups + 1);
+      math_registers = formats::at_most((pool - spare) / tile.warpgroups / 8 * 8, 248);
+      loader_registers = pool - math_registers * tile.warpgroups;
+    }
+  }
+
+  constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
+    token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
+    side_stage_bytes = rows * side_words * 4;
+    token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
+    weights_at = tile.stages * token_stage_bytes;
+    side_at = weights_at + tile.stages * weight_stage_bytes;
+    token_scales_at = side_at + tile.stages * side_stage_bytes;
+    staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
+    barriers_at = staging_at + math_threads * 16;
+    shared_bytes = barriers_at + tile.stages * 16;
+  }
 };
 
 }  // namespace narrowmm

@@ -7,57 +7,67 @@
 
 namespace narrowmm {
 
-template <class G, int kWidth>
+template <class G>
 struct Sums {
-  float slabs[G::kSlabs][kWidth / 2] = {};
+  float slabs[G::kSlabs][G::kTokens / 2] = {};
 };
 
-// The sums stay in the tensor cores. The next slab's weights are decoded while this one's multiply.
-//
-// No MMA is in flight when the loop repeats. Another warpgroup fills the short gap, and ptxas would
-// otherwise reserve each width's fragments for the whole kernel.
-template <class G, int kWidth, class Reader>
-void accumulate(Sums<G, kWidth>& sums, Stage<G>& stage, const Reader& weights,
-                ChunkRange<G> range) {
+// Calls visitor.operator()<width>() with the narrowest MMA width that holds `tokens`, by bisection.
+template <class G, int kFirst = 0, int kEnd = G::kGeometry.width_count, class Visitor>
+void with_width(int tokens, Visitor&& visitor) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  constexpr int kWidth = G::kGeometry.widths[kMiddle];
+  if constexpr (kMiddle == kFirst) {
+    visitor.template operator()<kWidth>();
+  } else if (tokens > kWidth) {
+    with_width<G, kFirst, kMiddle>(tokens, visitor);
+  } else {
+    with_width<G, kMiddle, kEnd>(tokens, visitor);
+  }
+}
+
+// The sums stay in the tensor cores. One slab's weights are decoded while the last one's multiply.
+template <class G, class Reader>
+void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+                ChunkRange<G> range, int tokens) {
   // The two sets of fragments alternate, so a lap of the loop takes an even number of them.
   constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
-  // Narrow tiles wait for memory, and must not hold a stage while they wait for the next.
-  constexpr bool kLookAhead = G::kTokens > 64 && NARROWMM_HOPPER;
-  const auto finish_stage = [&] {
-    ptx::wait_for_mmas<0>();
-    stage.release();
-    stage.advance();
-  };
+  // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
+  constexpr bool kReleaseAtOnce = G::kTokens <= 32 || !NARROWMM_HOPPER;
   Fragments fragments[2];
-  stage.wait_full();
-  weights.read(fragments[0], stage, range.begin, 0, 0);
 #pragma unroll 1
   for (int lap = range.begin;; lap += kLap) {
 #pragma unroll
-    for (int i = 0; i < kLap * G::kSlabs; ++i) {
-      const int slab = i % G::kSlabs;
-      const int chunk = i / G::kSlabs % G::kChunks;
-      const int position = lap + i / G::kSlabs;
-      Fragments& next = fragments[(i + 1) % 2];
-      ptx::start_mmas<G::kElement, G::kSparse, kWidth, true>(
-          sums.slabs[slab], fragments[i % 2], stage.tokens() + chunk * G::kTokens * kChunkBytes);
-      ptx::wait_for_mmas<1>();
-      if (slab + 1 < G::kSlabs) {
-        weights.read(next, stage, position - chunk, chunk, slab + 1);
-      } else if (position + 1 == range.end) {
-        finish_stage();
+    for (int i = 0; i < kLap; ++i) {
+      const int chunk = i % G::kChunks;
+      if (chunk == 0) stage.wait_full();
 #pragma unroll
-        for (auto& slab_sums : sums.slabs) ptx::pin_sums<kWidth / 2>(slab_sums);
+      for (int slab = 0; slab < G::kSlabs; ++slab) {
+        Fragments& next = fragments[(i * G::kSlabs + slab) % 2];
+        weights.read(next, stage, lap + i - chunk, chunk, slab);
+        with_width<G>(tokens, [&]<int kWidth>() {
+          ptx::start_mmas<G::kElement, G::kSparse, kWidth, true>(
+              sums.slabs[slab], next, stage.tokens() + chunk * G::kTokens * kChunkBytes);
+        });
+        ptx::wait_for_mmas<1>();
+        if (!kReleaseAtOnce && chunk == 0 && slab == 0 && lap + i != range.begin) {
+          stage.release_previous();
+        }
+      }
+      if (lap + i + 1 == range.end) {
+        ptx::wait_for_mmas<0>();
+        stage.release();
+        stage.advance();
+#pragma unroll
+        for (auto& slab_sums : sums.slabs) ptx::pin_sums<G::kTokens / 2>(slab_sums);
         return;
-      } else if (chunk + 1 < G::kChunks) {
-        weights.read(next, stage, position - chunk, chunk + 1, 0);
-      } else {
-        Stage<G> following = stage;
-        following.advance();
-        if (!kLookAhead) finish_stage();
-        following.wait_full();
-        weights.read(next, following, position + 1, 0, 0);
-        if (kLookAhead) finish_stage();
+      }
+      if (chunk == G::kChunks - 1) {
+        if (kReleaseAtOnce) {
+          ptx::wait_for_mmas<0>();
+          stage.release();
+        }
+        stage.advance();
       }
     }
   }
@@ -99,11 +109,9 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage, con
 }
 
 // Each chunk's sums leave the tensor cores, which keep only 14 bits of FP8 sums and cannot scale.
-template <class G, int kWidth, class Reader>
-void accumulate_promoting(Sums<G, kWidth>& sums, Stage<G>& stage, const Reader& weights,
-                          ChunkRange<G> range) {
-  // Two slabs of wide sums leave registers for the partial sums of only half the tokens.
-  constexpr int kPart = G::kSlabs * kWidth > 192 ? kWidth / 2 : kWidth;
+template <class G, class Reader>
+void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+                          ChunkRange<G> range, int tokens) {
   constexpr bool kTwoScales = G::kGeometry.scales_after_mma && G::kKind.group_size == 32;
 #pragma unroll 1
   for (int first = range.begin; first < range.end; first += G::kChunks) {
@@ -115,14 +123,17 @@ void accumulate_promoting(Sums<G, kWidth>& sums, Stage<G>& stage, const Reader& 
       for (int slab = 0; slab < G::kSlabs; ++slab) {
         Fragments fragments;
         weights.read(fragments, stage, first, chunk, slab);
+        with_width<G>(tokens, [&]<int kWidth>() {
+          constexpr int kPart = kWidth > G::kGeometry.part_tokens ? kWidth / 2 : kWidth;
 #pragma unroll
-        for (int token = 0; token < kWidth; token += kPart) {
-          promote<G, kPart, 0, kTwoScales ? 2 : 4>(sums.slabs[slab], fragments, stage, weights, first,
-                                                   chunk, slab, token);
-          if constexpr (kTwoScales) {
-            promote<G, kPart, 2, 4>(sums.slabs[slab], fragments, stage, weights, first, chunk, slab, token);
+          for (int token = 0; token < kWidth; token += kPart) {
+            float* to = sums.slabs[slab];
+            promote<G, kPart, 0, kTwoScales ? 2 : 4>(to, fragments, stage, weights, first, chunk, slab, token);
+            if constexpr (kTwoScales) {
+              promote<G, kPart, 2, 4>(to, fragments, stage, weights, first, chunk, slab, token);
+            }
           }
-        }
+        });
       }
     }
     stage.release();

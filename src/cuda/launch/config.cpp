@@ -1,0 +1,165 @@
+#include "cuda/launch/config.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <tuple>
+
+#include "cuda/backend.h"
+#include "cuda/launch/config_cost.h"
+
+namespace narrowmm::cuda {
+namespace {
+
+constexpr int kReservedSharedBytes = 1024;  // per block, by the driver
+constexpr int kMostStages = 16;
+constexpr std::array kTokenTiles{8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256};
+
+bool is_among(int value, std::initializer_list<int> values) {
+  return std::ranges::find(values, value) != values.end();
+}
+
+// Null if the config is valid.
+const char* fault_of(const TileConfig& config, const Card& card, const GemmProblem& problem) {
+  if (std::ranges::find(kTokenTiles, config.tokens) == kTokenTiles.end() ||
+      !is_among(config.warpgroups, {1, 2, 3, 4}) || !is_among(config.slabs, {1, 2}) ||
+      !is_among(config.chunks, {1, 2, 4}) || !is_among(config.blocks_per_sm, {1, 2, 3, 4}) ||
+      !is_among(config.split, {1, 2, 3, 4, 6, 8}) || config.stages < 2 ||
+      config.stages > kMostStages) {
+    return "there is no such tile";
+  }
+  const GemmGeometry geometry(problem.kind, config);
+  if (geometry.needed_registers > geometry.math_registers) return "it needs too many registers";
+  if (geometry.shared_bytes > card.block_shared_bytes ||
+      (geometry.shared_bytes + kReservedSharedBytes) * config.blocks_per_sm > card.sm_shared_bytes) {
+    return "it needs too much shared memory";
+  }
+  if (config.split == 1) return nullptr;
+  if (!card.hopper) return "this card has no clusters to split K over";
+  if (problem.batch_invariant) return "splitting K changes the order of sums under batch_invariant";
+  if (config.split * config.chunks > problem.chunks) return "K is too short to split so";
+  if (geometry.rows * config.tokens * 4 > geometry.staging_at) return "its sums outgrow its stages";
+  return nullptr;
+}
+
+// As many stages as fit `shared_bytes` of each SM.
+TileConfig with_stages(TileConfig config, const GemmKind& kind, int shared_bytes) {
+  config.stages = 0;
+  const int fixed_bytes = GemmGeometry(kind, config).shared_bytes;
+  config.stages = 1;
+  const int stage_bytes = GemmGeometry(kind, config).shared_bytes - fixed_bytes;
+  const int room = shared_bytes / config.blocks_per_sm - kReservedSharedBytes - fixed_bytes;
+  config.stages = std::min(room / stage_bytes, kMostStages);
+  return config;
+}
+
+auto fields(const TileConfig& c) {
+  return std::tuple(c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages, c.blocks_per_sm, c.split);
+}
+
+using ChoiceKey = std::vector<int64_t>;
+
+ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
+  ChoiceKey key;
+  key.reserve(32);
+  key.insert(key.end(), {plan.context().device, plan.sms()});
+  for (const GemmProblem& p : problems) {
+    const GemmKind& k = p.kind;
+    int64_t flags = 0;
+    for (const bool flag : {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform,
+                            p.batch_invariant, p.chained, is_gated(k.activation)}) {
+      flags = flags * 2 + (flag ? 1 : 0);
+    }
+    key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
+                           k.group_size, static_cast<int64_t>(k.element), static_cast<int64_t>(k.out),
+                           p.batches, p.channels, p.chunks, static_cast<int64_t>(p.rows * 1024)});
+  }
+  return key;
+}
+
+std::vector<TileConfig> best_together(const Plan& plan, const std::vector<GemmProblem>& problems) {
+  struct Choice {
+    std::vector<TileConfig> configs;
+    double microseconds = 0;
+  };
+  std::map<int, Choice> by_tokens;
+  for (size_t i = 0; i < problems.size(); ++i) {
+    for (const RankedConfig& ranked : rank_configs(plan, problems[i])) {
+      Choice& choice = by_tokens[ranked.config.tokens];
+      if (choice.configs.size() != i) continue;
+      choice.configs.push_back(ranked.config);
+      choice.microseconds += ranked.microseconds;
+    }
+  }
+  const Choice* best = &by_tokens.at(kTokenTiles[0]);
+  for (const auto& [tokens, choice] : by_tokens) {
+    if (choice.configs.size() == problems.size() && choice.microseconds < best->microseconds) {
+      best = &choice;
+    }
+  }
+  return best->configs;
+}
+
+}  // namespace
+
+std::string config_name(const TileConfig& c) {
+  return fmt::format("t{}w{}s{}c{}d{}b{}k{}", c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+                     c.blocks_per_sm, c.split);
+}
+
+TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem) {
+  TileConfig c;
+  const char* at = name.data();
+  const char* end = at + name.size();
+  for (int* field :
+       {&c.tokens, &c.warpgroups, &c.slabs, &c.chunks, &c.stages, &c.blocks_per_sm, &c.split}) {
+    if (at != end) at = std::from_chars(at + 1, end, *field).ptr;
+  }
+  const char* fault = config_name(c) == name ? fault_of(c, card, problem) : "that is no config's name";
+  if (fault != nullptr) {
+    throw std::invalid_argument(fmt::format(
+        "config is \"{}\", expected one of those listed for this problem: {}", name, fault));
+  }
+  return c;
+}
+
+std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& problem) {
+  const Card& card = plan.card();
+  std::vector<RankedConfig> ranked;
+  for (const int tokens : kTokenTiles) {
+    for (TileConfig config : tile_shapes(tokens, problem)) {
+      config = with_stages(config, problem.kind, card.sm_shared_bytes / sm_shares(config, problem, card));
+      if (fault_of(config, card, problem) != nullptr) continue;
+      ranked.push_back({config, estimate_microseconds(config, problem, plan.sms())});
+    }
+  }
+  std::ranges::sort(ranked, {}, [](const RankedConfig& r) {
+    return std::tuple(r.microseconds, fields(r.config));
+  });
+  return ranked;
+}
+
+std::vector<TileConfig> choose_configs(const Plan& plan, const std::vector<GemmProblem>& problems) {
+  static std::mutex mutex;
+  static std::map<ChoiceKey, std::vector<TileConfig>> choices;
+  ChoiceKey key = key_of(plan, problems);
+  const std::lock_guard lock(mutex);
+  auto found = choices.find(key);
+  if (found == choices.end()) {
+    found = choices.emplace(std::move(key), best_together(plan, problems)).first;
+  }
+  return found->second;
+}
+
+int64_t row_bucket(int64_t rows) {
+  int64_t step = 1;
+  while (rows > 8 * step) step *= 2;
+  return (rows + step - 1) / step * step;
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,44 @@
+// The GEMM's tile configs: their names, which are valid, and which is best.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cuda/kernels/gemm_variant.h"
+#include "cuda/runtime/plan.h"
+
+namespace narrowmm::cuda {
+
+// What the choice of a config depends on. It holds no address.
+struct GemmProblem {
+  GemmKind kind;
+  int64_t batches = 1;
+  int64_t channels = 0;
+  int64_t chunks = 0;
+  // Of one batch if `uniform`. Else of all batches, and expected: only the device knows.
+  double rows = 0;
+  bool uniform = true;
+  bool batch_invariant = false;
+  // Another GEMM runs just before or after, and the two should fit an SM together.
+  bool chained = false;
+};
+
+// "t64w2s1c2d4b1k1": tokens, warpgroups, slabs, chunks, depth in stages, blocks per SM, K split.
+std::string config_name(const TileConfig& config);
+// Throws unless `name` is a config that can run the problem.
+TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem);
+
+struct RankedConfig {
+  TileConfig config;
+  double microseconds;
+};
+
+// The valid configs that are worth trying, best first. There is always one with 8 tokens.
+std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& problem);
+
+// The best configs for GEMMs that must share a token tile. Cached.
+std::vector<TileConfig> choose_configs(const Plan& plan, const std::vector<GemmProblem>& problems);
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,128 @@
+#include "cuda/launch/gemm_launch.h"
+
+#include <fmt/compile.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+
+namespace narrowmm::cuda {
+namespace {
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+double knob(const char* name, double fallback) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? fallback : std::atof(text);
+}
+
+bool takes_vector_stores(const Matrix& out, int64_t channels) {
+  const int run_bytes = formats::format_info(out.format).bits;
+  return out.format != Format::kFp32 && channels % 8 == 0 &&
+         reinterpret_cast<uintptr_t>(out.data) % run_bytes == 0 &&
+         out.row_stride_bytes % run_bytes == 0 &&
+         (out.batches == 1 || out.batch_stride_bytes % run_bytes == 0);
+}
+
+KernelName kernel_name(const GemmKind& k, const TileConfig& c) {
+  const auto number = [](auto value) { return static_cast<int>(value); };
+  return {"cuda/kernels/gemm.cuh",
+          fmt::format(FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
+                                  "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},"
+                                  "narrowmm::ActivationKind({}),narrowmm::Format({}),{},{},{},{}}},"
+                                  "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
+                      number(k.weights), number(k.source), k.group_size, number(k.element),
+                      k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector,
+                      number(k.activation), number(k.out), k.vector_loads, k.vector_stores,
+                      k.whole_tiles, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+                      c.blocks_per_sm, c.split)};
+}
+
+void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
+  const Matrix& out = launch.out;
+  params.numbers[kAlpha] = launch.activation.alpha;
+  params.numbers[kBeta] = launch.activation.beta;
+  params.numbers[kLimit] = launch.activation.limit;
+  params.numbers[kActivationScale] = launch.activation.input_scale;
+  params.numbers[kOutputScale] = launch.output_scale;
+  params.numbers[kTokenGlobalScale] = launch.tokens.global_scale;
+  params.numbers[kOutGlobalScale] = launch.out_global_scale;
+  params.token_vector = launch.token_vector;
+  params.token_vector_follows_route = launch.token_vector_follows_route;
+  params.out = out.data;
+  params.out_row_stride_bytes = out.row_stride_bytes;
+  params.out_batch_stride_bytes = out.batches == 1 ? 0 : out.batch_stride_bytes;
+}
+
+}  // namespace
+
+TokenScales token_scales_of(Format format, bool scale_per_row) {
+  const formats::FormatInfo info = formats::format_info(format);
+  if (info.has_global_scale) return scale_per_row ? TokenScales::kPerRow : TokenScales::kNone;
+  if (info.scale_bytes != 4) return TokenScales::kNone;
+  return info.group_size == formats::kWholeRow ? TokenScales::kPerRow : TokenScales::kPerGroup;
+}
+
+GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
+  const Matrix& weights = launch.weights.matrix();
+  GemmProblem problem;
+  GemmKind& kind = problem.kind;
+  kind.weights = weights.format;
+  kind.source = launch.weights.source;
+  kind.group_size = kind.source == WeightSource::kPacked ? 0 : formats::group_size(weights);
+  kind.element = launch.tokens.element;
+  kind.fast_accum = launch.fast_accum && kind.element == Format::kFp8;
+  kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
+  kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;
+  kind.token_vector = launch.token_vector.data != nullptr || launch.route_is_foreign;
+  kind.activation = launch.activation.kind;
+  kind.out = launch.out.format;
+  kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
+  kind.vector_stores = takes_vector_stores(launch.out, weights.rows);
+  kind.hopper = plan.card().hopper;
+  problem.batches = weights.batches;
+  problem.channels = weights.rows;
+  problem.chunks = divide_up(weights.columns + launch.weights.leading_columns,
+                             GemmGeometry(kind, {}).chunk_columns);
+  return problem;
+}
+
+int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
+  const GemmProblem problem = problem_of(plan, launch);
+  const GemmGeometry geometry(problem.kind, config);
+  GemmParams params{};
+  describe_weights(plan, launch.weights, geometry, params);
+  describe_epilogue(launch, params);
+  params.tokens = launch.tokens;
+  params.route = launch.route;
+  params.token_rows = static_cast<uint32_t>(launch.token_rows);
+  params.chunks = static_cast<int32_t>(problem.chunks);
+
+  const bool uniform = launch.tiles.entries == nullptr;
+  const int64_t token_tiles =
+      uniform ? launch.out.batches * divide_up(launch.out.rows, config.tokens) : launch.tiles.capacity;
+  const int64_t channel_tiles = divide_up(problem.channels, geometry.channels);
+  if (token_tiles * channel_tiles >= INT32_MAX) {
+    throw std::invalid_argument("the problem has 2^31 tiles or more; split it into several calls");
+  }
+  params.tiles = launch.tiles;
+  params.tiles.capacity = static_cast<int32_t>(token_tiles);
+  params.uniform_rows = static_cast<int32_t>(launch.out.rows);
+  params.channel_tiles = static_cast<int32_t>(channel_tiles);
+
+  const int64_t clusters = std::clamp<int64_t>(plan.sms() * config.blocks_per_sm / config.split, 1,
+                                               token_tiles * channel_tiles);
+  const int64_t blocks = clusters * config.split;
+  params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
+  params.release_late = knob(launch.gemm_follows ? "NM_LATE1" : "NM_LATE2", 0) != 0;
+  if (plan.card().hopper && plan.context().dependent_launch) {
+    const double bytes = 1e6 * (params.weights_ready ? knob("NM_EARLY", 0) : uniform ? knob("NM_EARLYD", 8) : 0);
+    params.early_stages = static_cast<int32_t>(bytes / static_cast<double>(blocks * geometry.weight_stage_bytes) + 0.5);
+    if (params.weights_ready) params.early_stages += config.stages;
+  }
+  plan.add(kernel_name(problem.kind, config),
+           {blocks, geometry.threads, geometry.shared_bytes, config.split}, params);
+  return blocks;
+}
+
+}  // namespace narrowmm::cuda

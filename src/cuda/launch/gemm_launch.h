@@ -1,0 +1,39 @@
+// One launch of the GEMM kernel, for a lone GEMM and for both of a layer's.
+#pragma once
+
+#include "cuda/launch/config.h"
+#include "cuda/launch/gemm_weights.h"
+
+namespace narrowmm::cuda {
+
+struct GemmLaunch {
+  GemmWeights weights;
+  Activation activation;
+  PerBatch output_scale{1};
+  Matrix out;  // FP32, BF16, FP16 or kFp8
+  PerBatch out_global_scale{1};
+  bool fast_accum = false;
+
+  TokenOperand tokens;
+  int64_t token_rows = 0;
+  const int32_t* route = nullptr;
+  bool route_is_foreign = false;  // the caller's, so it may lead anywhere
+  Vector token_vector;
+  bool token_vector_follows_route = true;
+
+  TileTable tiles;  // without entries, every batch of `out` is full
+  // The tile table was complete before the previous kernel of this call started.
+  bool tiles_are_settled = false;
+  bool gemm_follows = false;
+};
+
+// Needs of `launch` only what precedes `tokens`, and tokens.element and tokens.scale_kind.
+GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch);
+
+// The scale kind that plan_tokens() gives tokens in this format.
+TokenScales token_scales_of(Format format, bool scale_per_row);
+
+// Returns the number of blocks.
+int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config);
+
+}  // namespace narrowmm::cuda

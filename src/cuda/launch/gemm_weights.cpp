@@ -1,0 +1,175 @@
+#include "cuda/launch/gemm_weights.h"
+
+#include <cstring>
+
+#include "cuda/launch/stages.h"
+#include "formats/addressing.h"
+
+namespace narrowmm::cuda {
+namespace {
+
+using formats::format_info;
+
+bool is_aligned(const void* address, int bytes) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+int64_t row_bytes(const Matrix& m) {
+  return m.columns * format_info(m.format).bits / (m.layout == Layout::kSparse ? 16 : 8);
+}
+
+bool scales_run_along_rows(const Matrix& m) {
+  const formats::FormatInfo info = format_info(m.format);
+  return info.scale_bytes != 0 && info.group_size != formats::kWholeRow;
+}
+
+int32_t leading_columns(const Matrix& m) {
+  if (formats::is_packed(m.layout)) return packed::leading_columns(m.column_phase);
+  return scales_run_along_rows(m) ? m.column_phase % formats::group_size(m) : 0;
+}
+
+bool is_readable(const Card& card, const Matrix& m, Format element) {
+  const formats::FormatInfo info = format_info(m.format);
+  if (!is_aligned(m.data, 16) || m.batch_stride_bytes % 16 != 0) return false;
+  if (formats::is_packed(m.layout)) {
+    return (m.layout == Layout::kPacked8) == (element == Format::kFp8) && m.row_map.step == 1 &&
+           m.row_map.shuffle == 0;
+  }
+  if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
+      m.batch_stride_bytes < 0 || leading_columns(m) * info.bits % 128 != 0) {
+    return false;
+  }
+  if (m.layout == Layout::kSparse) {
+    return card.hopper && info.bits == format_info(element).bits && !scales_run_along_rows(m) &&
+           m.columns % 32 == 0 && is_aligned(m.metadata, 4);
+  }
+  if (m.layout == Layout::kBlockMajor &&
+      (row_bytes(m) % formats::kBlockMajorBytes != 0 || leading_columns(m) != 0 ||
+       (m.batches > 1 && m.batch_stride_bytes % m.row_stride_bytes != 0))) {
+    return false;
+  }
+  if (!scales_run_along_rows(m)) return true;
+  if (m.scale_layout != ScaleLayout::kLinear) {
+    return is_aligned(m.scales, 4) && m.scale_batch_stride % 4 == 0;
+  }
+  return info.scale_bytes == 4 || m.scale_column_stride == 1 || formats::scale_columns(m) == 1;
+}
+
+// The loader finds both projections' rows and scales by the first one's rules.
+bool are_alike(const Matrix& a, const Matrix& b) {
+  const bool same_blocks = a.layout != Layout::kBlockMajor ||
+                           (a.row_stride_bytes == b.row_stride_bytes &&
+                            a.batch_stride_bytes == b.batch_stride_bytes);
+  const bool same_steps = a.row_map.step == b.row_map.step &&
+                          (a.row_map.step == 1 ||
+                           (a.data == b.data && a.row_stride_bytes == b.row_stride_bytes &&
+                            a.batch_stride_bytes == b.batch_stride_bytes));
+  return a.layout == b.layout && same_blocks && same_steps && a.scale_layout == b.scale_layout &&
+         a.scale_column_stride == b.scale_column_stride &&
+         (a.batch_stride_bytes == 0) == (b.batch_stride_bytes == 0);
+}
+
+// A copy in scratch that the kernel can read: packed if it can be, else row-major and aligned.
+Matrix plan_copy(Plan& plan, const Matrix& in, Format element) {
+  const formats::FormatInfo info = format_info(in.format);
+  Matrix out = in;
+  out.row_map = {};
+  out.scale_layout = ScaleLayout::kLinear;
+  out.metadata = nullptr;
+  if (info.packed_scale_bytes != 0) {
+    out.layout = element == Format::kFp8 ? Layout::kPacked8 : Layout::kPacked16;
+    out.batch_stride_bytes =
+        packed::matrix_bytes(packed::panels(in.rows), packed::chunks(in.columns, in.column_phase),
+                             info.packed_scale_bytes);
+  } else {
+    out.layout = Layout::kRowMajor;
+    out.row_stride_bytes = (row_bytes(out) + 15) / 16 * 16;
+    out.batch_stride_bytes = out.rows * out.row_stride_bytes;
+    out.scale_column_stride = 1;
+    out.scale_row_stride = formats::scale_columns(out);
+    out.scale_batch_stride = formats::scale_rows(out) * out.scale_row_stride;
+    out.scales = plan.scratch<std::byte>(out.batches * out.scale_batch_stride * info.scale_bytes);
+  }
+  out.data = plan.scratch<std::byte>(out.batches * out.batch_stride_bytes);
+  plan_convert(plan, in, out);
+  if (in.batches == 1) out.batch_stride_bytes = out.scale_batch_stride = 0;
+  return out;
+}
+
+WeightOperand operand_of(const Projection& projection) {
+  WeightOperand operand{projection.weights, projection.bias, projection.channel_scale,
+                        projection.weights.row_map};
+  Matrix& m = operand.matrix;
+  if (m.batches == 1) m.batch_stride_bytes = m.scale_batch_stride = 0;
+  return operand;
+}
+
+TensorMapShape box_shape(const Matrix& m, const GemmGeometry& geometry) {
+  const int64_t batches = m.batch_stride_bytes == 0 ? 1 : m.batches;
+  TensorMapShape shape{m.data,
+                       {row_bytes(m), formats::stored_rows(m), batches},
+                       {m.row_stride_bytes, batches == 1 ? m.row_stride_bytes : m.batch_stride_bytes},
+                       {geometry.box_bytes, geometry.rows / 2, 1},
+                       geometry.box_bytes};
+  if (m.layout == Layout::kBlockMajor) {  // the third dimension counts the blocks of all batches
+    constexpr int kBytes = formats::kBlockMajorBytes;
+    shape.sizes[0] = kBytes;
+    shape.sizes[2] = (batches - 1) * m.batch_stride_bytes / m.row_stride_bytes + row_bytes(m) / kBytes;
+    shape.strides_bytes = {kBytes, m.row_stride_bytes};
+  }
+  return shape;
+}
+
+}  // namespace
+
+Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
+  if (!format_info(tokens).is_quantized()) return tokens;
+  // FP8 arithmetic takes FP32 scales or none: others have to be multiplied into 16-bit values.
+  const auto is_plain_fp8 = [](Format format) {
+    return format_info(format).bits == 8 && format_info(format).scale_bytes % 4 == 0;
+  };
+  const bool fp8 = card.fp8_mma && is_plain_fp8(tokens) &&
+                   (is_plain_fp8(weights.format) || weights.layout == Layout::kPacked8);
+  return fp8 ? Format::kFp8 : Format::kBf16;
+}
+
+GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& up, Format element) {
+  GemmWeights weights;
+  weights.operands[0] = operand_of(gate != nullptr ? *gate : up);
+  weights.operands[1] = operand_of(up);
+  Matrix& first = weights.operands[0].matrix;
+  Matrix& second = weights.operands[1].matrix;
+  weights.converted = !is_readable(plan.card(), first, element) ||
+                      !is_readable(plan.card(), second, element) || !are_alike(first, second) ||
+                      (gate == nullptr && first.row_map.step != 1);
+  if (weights.converted) {
+    second = plan_copy(plan, second, element);
+    first = gate != nullptr ? plan_copy(plan, first, element) : second;
+  }
+  weights.one_matrix = gate == nullptr || first.row_map.step == 2;
+  weights.leading_columns = leading_columns(first);
+  if (formats::is_packed(first.layout)) weights.source = WeightSource::kPacked;
+  if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
+  return weights;
+}
+
+void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGeometry& geometry,
+                      GemmParams& params) {
+  const Matrix& m = weights.matrix();
+  params.one_matrix = weights.one_matrix;
+  params.leading_columns = weights.leading_columns;
+  params.columns = static_cast<int32_t>(m.columns);
+  params.boxes_per_batch = m.batch_stride_bytes == 0 ? 0 : 1;
+  if (m.layout == Layout::kBlockMajor) {
+    params.boxes_per_batch = static_cast<int32_t>(m.batch_stride_bytes / m.row_stride_bytes);
+  }
+  TensorMap map{};
+  for (int i = 0; i < 2; ++i) {
+    params.weights[i] = weights.operands[i];
+    if (weights.source == WeightSource::kPacked) continue;
+    if (i == 0 || !weights.one_matrix) map = plan.tensor_map(box_shape(weights.operands[i].matrix, geometry));
+    std::memcpy(params.tensor_maps[i], &map, sizeof map);
+  }
+}
+
+}  // namespace narrowmm::cuda
