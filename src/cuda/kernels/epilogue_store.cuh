@@ -26,7 +26,7 @@ class TileWriter {
     const int channel = work.channel_tile * G::kChannels +
                         G::first_row(thread, kVectors ? thread.lane % kRuns * 8 : thread.lane / 4);
     tokens_left_ = work.tokens - token;
-    channels_left_ = static_cast<int>(params.weights[0].matrix.rows) - channel;
+    channels_left_ = params.channels - channel;
     to_ = static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
           (work.first_token + token) * stride_ + int64_t{channel} * kBytes;
   }

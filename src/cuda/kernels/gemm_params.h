@@ -41,6 +41,7 @@ struct alignas(64) GemmParams {
   // Without entries, every batch has `uniform_rows` rows and there are tiles.capacity token tiles.
   TileTable tiles;
   int32_t uniform_rows;
+  int32_t channels;  // of the output; the weights may have more
   int32_t channel_tiles;
 
   // Chunks start `leading_columns` before column 0, on the border of a scale block.

@@ -16,9 +16,9 @@ double knob(const char* name, double fallback) {
   return text == nullptr ? fallback : std::atof(text);
 }
 
-bool takes_vector_stores(const Matrix& out, int64_t channels) {
+bool takes_vector_stores(const Matrix& out) {
   const int run_bytes = formats::format_info(out.format).bits;
-  return out.format != Format::kFp32 && channels % 8 == 0 &&
+  return out.format != Format::kFp32 && out.columns % 8 == 0 &&
          reinterpret_cast<uintptr_t>(out.data) % run_bytes == 0 &&
          out.row_stride_bytes % run_bytes == 0 &&
          (out.batches == 1 || out.batch_stride_bytes % run_bytes == 0);
@@ -63,6 +63,14 @@ TokenScales token_scales_of(Format format, bool scale_per_row) {
   return info.group_size == formats::kWholeRow ? TokenScales::kPerRow : TokenScales::kPerGroup;
 }
 
+Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int64_t columns) {
+  Matrix matrix{.format = format, .batches = batches, .rows = rows, .columns = columns};
+  matrix.row_stride_bytes = divide_up(columns * formats::format_info(format).bits, 256) * 32;
+  matrix.batch_stride_bytes = rows * matrix.row_stride_bytes;
+  matrix.data = plan.scratch<std::byte>(batches * matrix.batch_stride_bytes);
+  return matrix;
+}
+
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   const Matrix& weights = launch.weights.matrix();
   GemmProblem problem;
@@ -78,27 +86,29 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.activation = launch.activation.kind;
   kind.out = launch.out.format;
   kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
-  kind.vector_stores = takes_vector_stores(launch.out, weights.rows);
+  kind.vector_stores = takes_vector_stores(launch.out);
   kind.hopper = plan.card().hopper;
   problem.batches = weights.batches;
-  problem.channels = weights.rows;
+  problem.channels = launch.out.columns;
   problem.chunks = divide_up(weights.columns + launch.weights.leading_columns,
                              GemmGeometry(kind, {}).chunk_columns);
   return problem;
 }
 
 int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
-  const GemmProblem problem = problem_of(plan, launch);
+  const bool uniform = launch.tiles.entries == nullptr;
+  GemmProblem problem = problem_of(plan, launch);
+  problem.kind.whole_tiles = uniform && launch.out.rows % config.tokens == 0;
   const GemmGeometry geometry(problem.kind, config);
   GemmParams params{};
   describe_weights(plan, launch.weights, geometry, params);
   describe_epilogue(launch, params);
+  params.channels = static_cast<int32_t>(launch.out.columns);
   params.tokens = launch.tokens;
   params.route = launch.route;
   params.token_rows = static_cast<uint32_t>(launch.token_rows);
   params.chunks = static_cast<int32_t>(problem.chunks);
 
-  const bool uniform = launch.tiles.entries == nullptr;
   const int64_t token_tiles =
       uniform ? launch.out.batches * divide_up(launch.out.rows, config.tokens) : launch.tiles.capacity;
   const int64_t channel_tiles = divide_up(problem.channels, geometry.channels);

@@ -6,6 +6,9 @@
 
 namespace narrowmm::cuda {
 
+// How full masked batches are taken to be: their capacity is for the worst case.
+inline constexpr double kMaskedFill = 0.25;
+
 struct GemmLaunch {
   GemmWeights weights;
   Activation activation;
@@ -32,6 +35,9 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch);
 
 // The scale kind that plan_tokens() gives tokens in this format.
 TokenScales token_scales_of(Format format, bool scale_per_row);
+
+// An uninitialised row-major matrix in scratch, with aligned rows and no scales.
+Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int64_t columns);
 
 // Returns the number of blocks.
 int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config);
