@@ -25,7 +25,8 @@ enum class Layout : int32_t {
   kBlockMajor,   // [row bytes / 128, stored rows, 128 bytes]; row_stride_bytes separates blocks
   kPacked16,     // private, from pack(): 4-bit codes and scales for 16-bit arithmetic
   kPacked8,      // private, from pack(): the same for FP8 arithmetic
-  kSparse,       // 2:4 (pairwise 4:8 in 4 bits); row-major rows of columns / 2 kept values, and `metadata`
+  kSparse,       // 2:4 (pairwise 4:8 in 4 bits); row-major rows of columns / 2 kept values, and
+                 // `metadata`
 };
 
 enum class ScaleLayout : int32_t { kLinear, k128x4, k8x4 };
@@ -69,7 +70,8 @@ struct Matrix {
   float* global_scale = nullptr;    // null means 1
   int64_t global_scale_stride = 1;  // between batches; 0 shares one value
 
-  uint8_t* metadata = nullptr;  // kSparse only: contiguous [batches, rows, columns / 8 (16 in 4 bits)]
+  uint8_t* metadata =
+      nullptr;  // kSparse only: contiguous [batches, rows, columns / 8 (16 in 4 bits)]
 };
 
 // One FP32, BF16 or FP16 value per row of each batch. Absent if `data` is null.

@@ -44,7 +44,8 @@ class Epilogue {
     global_scale_ = formats::read_global_scale(weights.matrix, work.batch);
     bias_.load(weights.bias, work.batch, stored);
     channel_scale_.load(weights.channel_scale, work.batch, stored);
-    number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)], work.batch);
+    number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)],
+                                      work.batch);
     if constexpr (kTokenFactors) load_token_factors(thread);
   }
 
@@ -62,7 +63,8 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < Writer::kBatchTokens / 8; ++i) {
         const int group = first / 8 + i;
-        if (group * 8 < G::kTokens) finish_group(values + i * Writer::kRuns, sums, group, factors, thread);
+        if (group * 8 < G::kTokens)
+          finish_group(values + i * Writer::kRuns, sums, group, factors, thread);
       }
       writer.store(first, values);
     }
@@ -83,7 +85,8 @@ class Epilogue {
 
   // Lane 16 * slab + 8 * half + line loads for that row of its warp.
   static int lane_row(Thread thread) {
-    return G::first_row(thread, thread.lane % 8) + G::row_step(thread.lane / 16 % G::kSlabs, thread.lane / 8 % 2);
+    return G::first_row(thread, thread.lane % 8) +
+           G::row_step(thread.lane / 16 % G::kSlabs, thread.lane / 8 % 2);
   }
   const WeightOperand& lane_operand(Thread thread) const {
     return params_.weights[G::kGated ? thread.lane / 8 % 2 : 0];
@@ -134,7 +137,8 @@ class Epilogue {
   }
 
   // The warp's runs of 8 channels, for one group of 8 tokens.
-  void finish_group(float2* runs, const Sums<G>& sums, int group, const Factors& factors, Thread thread) const {
+  void finish_group(float2* runs, const Sums<G>& sums, int group, const Factors& factors,
+                    Thread thread) const {
     float token_factors[2] = {1, 1};
     if constexpr (kTokenFactors) {
 #pragma unroll
@@ -161,7 +165,8 @@ class Epilogue {
       } else {
         if constexpr (kActivation != ActivationKind::kNone) {
 #pragma unroll
-          for (float& x : v) x = activate<kActivation>(x, factors.activation) * factors.output_scale;
+          for (float& x : v)
+            x = activate<kActivation>(x, factors.activation) * factors.output_scale;
         }
         runs[2 * slab] = {v[0], v[1]};
         runs[2 * slab + 1] = {v[2], v[3]};

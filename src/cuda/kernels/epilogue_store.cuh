@@ -17,10 +17,10 @@ class TileWriter {
   static constexpr int kRuns = G::kWarpChannels / 8;
   static constexpr int kBatchTokens = 32 / kRuns;
 
-  TileWriter(const GemmParams& params, const Work& work)
-      : stride_(params.out_row_stride_bytes) {
+  TileWriter(const GemmParams& params, const Work& work) : stride_(params.out_row_stride_bytes) {
     const Thread thread;
-    write_at_ = staged(thread, thread.lane / 8 / kRuns * 8 + thread.lane % 8, thread.lane / 8 % kRuns);
+    write_at_ =
+        staged(thread, thread.lane / 8 / kRuns * 8 + thread.lane % 8, thread.lane / 8 % kRuns);
     read_at_ = staged(thread, thread.lane / kRuns, thread.lane % kRuns);
     const int token = kVectors ? thread.lane / kRuns : thread.lane % 4 * 2;
     const int channel = work.channel_tile * G::kChannels +
@@ -41,8 +41,9 @@ class TileWriter {
         const int token = first_token + i / 2 / kRuns * 8 + i % 2;
         const int channel = i / 2 % kRuns * 8;
         if (token >= tokens_left_ || channel >= channels_left_) continue;
-        formats::store_code<Element>(to_ + token * stride_, channel,
-                                     Element::encode(i % 2 == 0 ? values[i / 2].x : values[i / 2].y));
+        formats::store_code<Element>(
+            to_ + token * stride_, channel,
+            Element::encode(i % 2 == 0 ? values[i / 2].x : values[i / 2].y));
       }
     }
   }

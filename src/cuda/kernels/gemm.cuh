@@ -112,7 +112,8 @@ void run_gemm(const GemmParams& params) {
 }
 
 template <GemmKind kKind, TileConfig kTile>
-__global__ void __launch_bounds__(GemmGeometry(kKind, kTile).threads, GemmGeometry(kKind, kTile).resident_blocks)
+__global__ void __launch_bounds__(GemmGeometry(kKind, kTile).threads,
+                                  GemmGeometry(kKind, kTile).resident_blocks)
     gemm_kernel(const __grid_constant__ GemmParams params) {
   using G = GemmTraits<kKind, kTile>;
   if constexpr (kKind.source == WeightSource::kPacked) {

@@ -56,7 +56,8 @@ struct alignas(64) GemmParams {
 
   // The schedule and the weights are ready before the previous kernel ends.
   bool weights_ready;
-  // Stages of weights that a block fetches, to shared memory or L2, before it waits for that kernel.
+  // Stages of weights that a block fetches, to shared memory or L2, before it waits for that
+  // kernel.
   int32_t early_stages;
   // Let the next kernel start when the last load is issued, not at once.
   bool release_late;

@@ -83,7 +83,8 @@ class TokenLoader {
                          scale_rows_[pass] * tokens.scale_row_stride;
 #pragma unroll
       for (int chunk = 0; chunk < G::kChunks; ++chunk) {
-        const int group = min(first_chunk + chunk, params_.chunks - 1) * G::kGeometry.chunk_columns / 128;
+        const int group =
+            min(first_chunk + chunk, params_.chunks - 1) * G::kGeometry.chunk_columns / 128;
         ptx::copy_async<4>(stage.token_scales() + (chunk * G::kTokens + token) * 4,
                            row + group * tokens.scale_column_stride, 4);
       }

@@ -6,8 +6,8 @@
 
 namespace narrowmm {
 
-// Reads the thread's index anew. Otherwise the compiler computes everything that depends on it once,
-// before the first tile, and holds the results in registers that the sums need.
+// Reads the thread's index anew. Otherwise the compiler computes everything that depends on it
+// once, before the first tile, and holds the results in registers that the sums need.
 struct Thread {
   Thread() {
     uint32_t index;

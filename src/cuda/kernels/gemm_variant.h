@@ -42,7 +42,7 @@ struct TileConfig {
   int chunks = 2;      // per stage
   int stages = 4;
   int blocks_per_sm = 1;
-  int split = 1;   // blocks of a cluster that share a tile's columns
+  int split = 1;  // blocks of a cluster that share a tile's columns
 };
 
 struct GemmGeometry {
@@ -93,7 +93,8 @@ struct GemmGeometry {
   constexpr void size_weights(const GemmKind& kind, const TileConfig& tile) {
     const formats::FormatInfo weights = formats::format_info(kind.weights);
     const int stage_columns = tile.chunks * chunk_columns;
-    row_chunk_bytes = chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
+    row_chunk_bytes =
+        chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
     int row_bytes = tile.chunks * row_chunk_bytes;
     box_bytes = formats::at_most(row_bytes, 128);
     if (kind.source == WeightSource::kPacked) {
@@ -105,8 +106,8 @@ struct GemmGeometry {
       side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
       side_words = (side_bytes + 4 - weights.scale_bytes + 3) / 4;
       // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
-      scales_after_mma = weights.scale_bytes == 4 ||
-                         (kind.element == Format::kFp16 && !weights.has_global_scale);
+      scales_after_mma =
+          weights.scale_bytes == 4 || (kind.element == Format::kFp16 && !weights.has_global_scale);
     }
     weight_stage_bytes = rows * row_bytes;
     promotes = scales_after_mma || kind.token_group_scales ||

@@ -28,8 +28,8 @@ void with_width(int tokens, Visitor&& visitor) {
 
 // The sums stay in the tensor cores. One slab's weights are decoded while the last one's multiply.
 template <class G, class Reader>
-void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
-                ChunkRange<G> range, int tokens) {
+void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRange<G> range,
+                int tokens) {
   // The two sets of fragments alternate, so a lap of the loop takes an even number of them.
   constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
   // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
@@ -128,7 +128,8 @@ void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
 #pragma unroll
           for (int token = 0; token < kWidth; token += kPart) {
             float* to = sums.slabs[slab];
-            promote<G, kPart, 0, kTwoScales ? 2 : 4>(to, fragments, stage, weights, first, chunk, slab, token);
+            promote<G, kPart, 0, kTwoScales ? 2 : 4>(to, fragments, stage, weights, first, chunk,
+                                                     slab, token);
             if constexpr (kTwoScales) {
               promote<G, kPart, 2, 4>(to, fragments, stage, weights, first, chunk, slab, token);
             }

@@ -19,8 +19,8 @@ inline void copy_async(uint32_t to, const void* from, int valid_bytes) {
   }
 }
 
-// The same for 16 bytes at from + row * stride, all or none valid. It is the inner loop of a gather,
-// and the compiler must not keep a 64-bit address per row.
+// The same for 16 bytes at from + row * stride, all or none valid. It is the inner loop of a
+// gather, and the compiler must not keep a 64-bit address per row.
 inline void gather_async(uint32_t to, const void* from, uint32_t row, uint32_t stride, bool valid) {
   asm volatile(
       "{.reg .u64 at; .reg .pred zero; mad.wide.u32 at, %2, %3, %1; setp.eq.u32 zero, %4, 0;"

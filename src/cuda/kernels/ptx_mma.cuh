@@ -2,7 +2,8 @@
 //
 // Both multiply a warp's 16 weight rows, held in registers, by a chunk of tokens in shared memory:
 // 128 bytes per token, its 16-byte pieces XORed with the token's index modulo 8. Both leave lane l
-// with sums[4 * group + 2 * half + i] for weight row 8 * half + l / 4, token 8 * group + 2 * (l % 4) + i.
+// with sums[4 * group + 2 * half + i] for weight row 8 * half + l / 4, token 8 * group + 2 * (l %
+// 4) + i.
 #pragma once
 
 #include "cuda/kernels/ptx_memory.cuh"

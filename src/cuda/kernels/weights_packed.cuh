@@ -71,7 +71,8 @@ struct PackedWeights {
       const int tile_row = panel * packed::kPanelRows;
       const Matrix& matrix = params_.weights[G::projection_of(tile_row)].matrix;
       const int64_t first_block =
-          int64_t{weight_row<G>(params_, work_, tile_row) / packed::kPanelRows} * row_blocks(params_);
+          int64_t{weight_row<G>(params_, work_, tile_row) / packed::kPanelRows} *
+          row_blocks(params_);
       return static_cast<const char*>(matrix.data) + work_.batch * matrix.batch_stride_bytes +
              (first_block + first_chunk * kBlocksPerChunk) * kBlockBytes;
     }
@@ -119,7 +120,8 @@ struct PackedWeights {
               ptx::load_shared<kScaleBytes>(at + scales_ + line * kScaleBytes),
               exponents_[2 * slab + half], decoded);
 #pragma unroll
-          for (int i = 0; i < kRegisters; ++i) fragments.at(half, block * kRegisters + i) = decoded[i];
+          for (int i = 0; i < kRegisters; ++i)
+            fragments.at(half, block * kRegisters + i) = decoded[i];
         }
       }
       fragments.pin<4>();

@@ -26,7 +26,8 @@ struct SideData {
     const int row = weight_row<G>(params, work, tile_row);
     if constexpr (G::kSparse) {
       return reinterpret_cast<const char*>(matrix.metadata) +
-             (work.batch * formats::stored_rows(matrix) + formats::stored_row(matrix.row_map, row)) *
+             (work.batch * formats::stored_rows(matrix) +
+              formats::stored_row(matrix.row_map, row)) *
                  (params.columns / 8);
     } else {
       return static_cast<const char*>(matrix.scales) +
@@ -109,7 +110,8 @@ struct SideData {
 
     // Where the item of a column, counted from the stage's first, is.
     uint32_t address(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
-      const int skipped = kAligned ? 0 : surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
+      const int skipped =
+          kAligned ? 0 : surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
       return stage.side() + (row_ + G::row_step(slab, half)) * kWords * 4 +
              column / kItemColumns * kItemBytes + skipped;
     }

@@ -75,7 +75,8 @@ struct StridedWeights {
 
    private:
     int first_byte(int first_chunk, int box) const {
-      return first_chunk * kRowChunkBytes + box * kBoxBytes - params_.leading_columns * F::kBits / 8;
+      return first_chunk * kRowChunkBytes + box * kBoxBytes -
+             params_.leading_columns * F::kBits / 8;
     }
     int first_stored_row(int half) const {
       return (params_.one_matrix ? 2 * work_.channel_tile + half : work_.channel_tile) * kHalfRows;
@@ -126,7 +127,8 @@ struct StridedWeights {
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
         if constexpr (kNative) {  // each lane gives ldmatrix one row of one matrix
-          const int row = G::first_row(thread, thread.lane % 8) + G::row_step(slab, thread.lane / 8 % 2);
+          const int row =
+              G::first_row(thread, thread.lane % 8) + G::row_step(slab, thread.lane / 8 % 2);
           rows_[slab][0] = row_offset(params, row) ^ thread.lane / 16 * 16;
         } else {
 #pragma unroll
@@ -149,7 +151,8 @@ struct StridedWeights {
         if constexpr (G::kSparse) read_metadata(fragments, stage, chunk, slab);
       } else {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) decode(fragments, stage, first_chunk, chunk, slab, half);
+        for (int half = 0; half < 2; ++half)
+          decode(fragments, stage, first_chunk, chunk, slab, half);
         fragments.pin<4>();
       }
     }

@@ -36,7 +36,8 @@ const char* fault_of(const TileConfig& config, const Card& card, const GemmProbl
   const GemmGeometry geometry(problem.kind, config);
   if (geometry.needed_registers > geometry.math_registers) return "it needs too many registers";
   if (geometry.shared_bytes > card.block_shared_bytes ||
-      (geometry.shared_bytes + kReservedSharedBytes) * config.blocks_per_sm > card.sm_shared_bytes) {
+      (geometry.shared_bytes + kReservedSharedBytes) * config.blocks_per_sm >
+          card.sm_shared_bytes) {
     return "it needs too much shared memory";
   }
   if (config.split == 1) return nullptr;
@@ -75,9 +76,10 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
                             p.batch_invariant, p.chained, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
-    key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
-                           k.group_size, static_cast<int64_t>(k.element), static_cast<int64_t>(k.out),
-                           p.batches, p.channels, p.chunks, static_cast<int64_t>(p.rows * 1024)});
+    key.insert(key.end(),
+               {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
+                k.group_size, static_cast<int64_t>(k.element), static_cast<int64_t>(k.out),
+                p.batches, p.channels, p.chunks, static_cast<int64_t>(p.rows * 1024)});
   }
   return key;
 }
@@ -120,7 +122,8 @@ TileConfig parse_config(std::string_view name, const Card& card, const GemmProbl
        {&c.tokens, &c.warpgroups, &c.slabs, &c.chunks, &c.stages, &c.blocks_per_sm, &c.split}) {
     if (at != end) at = std::from_chars(at + 1, end, *field).ptr;
   }
-  const char* fault = config_name(c) == name ? fault_of(c, card, problem) : "that is no config's name";
+  const char* fault =
+      config_name(c) == name ? fault_of(c, card, problem) : "that is no config's name";
   if (fault != nullptr) {
     throw std::invalid_argument(fmt::format(
         "config is \"{}\", expected one of those listed for this problem: {}", name, fault));
@@ -133,7 +136,8 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
   std::vector<RankedConfig> ranked;
   for (const int tokens : kTokenTiles) {
     for (TileConfig config : tile_shapes(tokens, problem)) {
-      config = with_stages(config, problem.kind, card.sm_shared_bytes / sm_shares(config, problem, card));
+      config = with_stages(config, problem.kind,
+                           card.sm_shared_bytes / sm_shares(config, problem, card));
       if (fault_of(config, card, problem) != nullptr) continue;
       ranked.push_back({config, estimate_microseconds(config, problem, plan.sms())});
     }

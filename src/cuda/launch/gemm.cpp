@@ -33,7 +33,8 @@ GemmLaunch plan_operands(Plan& plan, const GemmArgs& args) {
   launch.output_scale = args.output_scale;
   launch.fast_accum = args.options.fast_accum;
 
-  launch.tokens = plan_tokens(plan, args.x, {.element = element, .column_phase = weights.column_phase});
+  launch.tokens =
+      plan_tokens(plan, args.x, {.element = element, .column_phase = weights.column_phase});
   launch.token_rows = args.x.rows;
   launch.token_vector = args.token_scale;
   launch.route_is_foreign = args.batches.route != nullptr || args.batches.shared_x;
@@ -44,7 +45,8 @@ GemmLaunch plan_operands(Plan& plan, const GemmArgs& args) {
 
   launch.out = args.out;
   if (formats::format_info(args.out.format).scale_bytes != 0) {
-    launch.out = plan_matrix(plan, Format::kFp32, args.out.batches, args.out.rows, args.out.columns);
+    launch.out =
+        plan_matrix(plan, Format::kFp32, args.out.batches, args.out.rows, args.out.columns);
   } else if (args.out.format == Format::kFp8) {
     launch.out_global_scale = {1, args.out.global_scale, args.out.global_scale_stride};
   }
@@ -58,7 +60,8 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch, const GemmArg
   problem.batch_invariant = args.options.batch_invariant;
   problem.rows = static_cast<double>(row_bucket(args.out.rows));
   if (kind == BatchKind::kUniform || kind == BatchKind::kMasked) problem.batches = args.out.batches;
-  if (kind == BatchKind::kMasked) problem.rows *= kMaskedFill * static_cast<double>(problem.batches);
+  if (kind == BatchKind::kMasked)
+    problem.rows *= kMaskedFill * static_cast<double>(problem.batches);
   return problem;
 }
 
@@ -74,7 +77,8 @@ int64_t plan_gemm(Plan& plan, const GemmArgs& args, bool launch_gemm = true) {
   if (args.batches.kind != BatchKind::kUniform) {
     const int64_t batches =
         args.batches.kind == BatchKind::kMasked ? args.out.batches : args.up.weights.batches;
-    const BatchSchedule schedule = plan_batches(plan, args.batches, batches, launch.out, config.tokens);
+    const BatchSchedule schedule =
+        plan_batches(plan, args.batches, batches, launch.out, config.tokens);
     launch.tiles = schedule.tiles;
     launch.route = schedule.route;
   }
@@ -122,8 +126,9 @@ std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& ar
 
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
   if (uses_blas(context, args)) {
-    throw std::invalid_argument("gemm: this call goes to cuBLASLt, whose grid is unknown; "
-                                "expected a config of our own");
+    throw std::invalid_argument(
+        "gemm: this call goes to cuBLASLt, whose grid is unknown; "
+        "expected a config of our own");
   }
   Plan plan(context);
   return plan_gemm(plan, args);

@@ -109,8 +109,9 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   params.token_rows = static_cast<uint32_t>(launch.token_rows);
   params.chunks = static_cast<int32_t>(problem.chunks);
 
-  const int64_t token_tiles =
-      uniform ? launch.out.batches * divide_up(launch.out.rows, config.tokens) : launch.tiles.capacity;
+  const int64_t token_tiles = uniform
+                                  ? launch.out.batches * divide_up(launch.out.rows, config.tokens)
+                                  : launch.tiles.capacity;
   const int64_t channel_tiles = divide_up(problem.channels, geometry.channels);
   if (token_tiles * channel_tiles >= INT32_MAX) {
     throw std::invalid_argument("the problem has 2^31 tiles or more; split it into several calls");
@@ -126,8 +127,11 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
   params.release_late = knob(launch.gemm_follows ? "NM_LATE1" : "NM_LATE2", 0) != 0;
   if (plan.card().hopper && plan.context().dependent_launch) {
-    const double bytes = 1e6 * (params.weights_ready ? knob("NM_EARLY", 0) : uniform ? knob("NM_EARLYD", 8) : 0);
-    params.early_stages = static_cast<int32_t>(bytes / static_cast<double>(blocks * geometry.weight_stage_bytes) + 0.5);
+    const double bytes = 1e6 * (params.weights_ready ? knob("NM_EARLY", 0)
+                                : uniform            ? knob("NM_EARLYD", 8)
+                                                     : 0);
+    params.early_stages = static_cast<int32_t>(
+        bytes / static_cast<double>(blocks * geometry.weight_stage_bytes) + 0.5);
     if (params.weights_ready) params.early_stages += config.stages;
   }
   plan.add(kernel_name(problem.kind, config),

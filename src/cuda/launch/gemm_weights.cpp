@@ -57,13 +57,13 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
 
 // The loader finds both projections' rows and scales by the first one's rules.
 bool are_alike(const Matrix& a, const Matrix& b) {
-  const bool same_blocks = a.layout != Layout::kBlockMajor ||
-                           (a.row_stride_bytes == b.row_stride_bytes &&
-                            a.batch_stride_bytes == b.batch_stride_bytes);
-  const bool same_steps = a.row_map.step == b.row_map.step &&
-                          (a.row_map.step == 1 ||
-                           (a.data == b.data && a.row_stride_bytes == b.row_stride_bytes &&
-                            a.batch_stride_bytes == b.batch_stride_bytes));
+  const bool same_blocks =
+      a.layout != Layout::kBlockMajor ||
+      (a.row_stride_bytes == b.row_stride_bytes && a.batch_stride_bytes == b.batch_stride_bytes);
+  const bool same_steps =
+      a.row_map.step == b.row_map.step &&
+      (a.row_map.step == 1 || (a.data == b.data && a.row_stride_bytes == b.row_stride_bytes &&
+                               a.batch_stride_bytes == b.batch_stride_bytes));
   return a.layout == b.layout && same_blocks && same_steps && a.scale_layout == b.scale_layout &&
          a.scale_column_stride == b.scale_column_stride &&
          (a.batch_stride_bytes == 0) == (b.batch_stride_bytes == 0);
@@ -106,15 +106,17 @@ WeightOperand operand_of(const Projection& projection) {
 
 TensorMapShape box_shape(const Matrix& m, const GemmGeometry& geometry) {
   const int64_t batches = m.batch_stride_bytes == 0 ? 1 : m.batches;
-  TensorMapShape shape{m.data,
-                       {row_bytes(m), formats::stored_rows(m), batches},
-                       {m.row_stride_bytes, batches == 1 ? m.row_stride_bytes : m.batch_stride_bytes},
-                       {geometry.box_bytes, geometry.rows / 2, 1},
-                       geometry.box_bytes};
+  TensorMapShape shape{
+      m.data,
+      {row_bytes(m), formats::stored_rows(m), batches},
+      {m.row_stride_bytes, batches == 1 ? m.row_stride_bytes : m.batch_stride_bytes},
+      {geometry.box_bytes, geometry.rows / 2, 1},
+      geometry.box_bytes};
   if (m.layout == Layout::kBlockMajor) {  // the third dimension counts the blocks of all batches
     constexpr int kBytes = formats::kBlockMajorBytes;
     shape.sizes[0] = kBytes;
-    shape.sizes[2] = (batches - 1) * m.batch_stride_bytes / m.row_stride_bytes + row_bytes(m) / kBytes;
+    shape.sizes[2] =
+        (batches - 1) * m.batch_stride_bytes / m.row_stride_bytes + row_bytes(m) / kBytes;
     shape.strides_bytes = {kBytes, m.row_stride_bytes};
   }
   return shape;
@@ -167,7 +169,8 @@ void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGe
   for (int i = 0; i < 2; ++i) {
     params.weights[i] = weights.operands[i];
     if (weights.source == WeightSource::kPacked) continue;
-    if (i == 0 || !weights.one_matrix) map = plan.tensor_map(box_shape(weights.operands[i].matrix, geometry));
+    if (i == 0 || !weights.one_matrix)
+      map = plan.tensor_map(box_shape(weights.operands[i].matrix, geometry));
     std::memcpy(params.tensor_maps[i], &map, sizeof map);
   }
 }

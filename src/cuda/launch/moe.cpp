@@ -36,8 +36,8 @@ class LayerPlanner {
     prepare(second_, intermediate_, nullptr, args.down, args.intermediate_scale, true);
 
     // A calibrated FP8 intermediate is a plain cast, which the first GEMM's epilogue can do.
-    casts_intermediate_ = format == Format::kFp8 && args.intermediate_scale &&
-                          intermediate_.element == Format::kFp8;
+    casts_intermediate_ =
+        format == Format::kFp8 && args.intermediate_scale && intermediate_.element == Format::kFp8;
     const Format wide = args.x.format == Format::kFp16 ? Format::kFp16 : Format::kBf16;
     const int64_t rows = masked_ ? args.x.rows : args.x.rows * slots_per_token();
     first_.out = plan_matrix(plan, casts_intermediate_ ? Format::kFp8 : wide, args.x.batches, rows,
@@ -46,8 +46,8 @@ class LayerPlanner {
     first_.activation = args.activation;
     first_.output_scale = args.up_output_scale;
     first_.gemm_follows = true;
-    second_.out = masked_ ? args.out
-                          : plan_matrix(plan, args.out.format, 1, rows, args.out.columns);
+    second_.out =
+        masked_ ? args.out : plan_matrix(plan, args.out.format, 1, rows, args.out.columns);
     second_.output_scale = args.down_output_scale;
     second_.tiles_are_settled = true;
   }
