@@ -10,6 +10,9 @@ from narrowmm._packing import pack
 from narrowmm._qtensor import QTensor, stack
 from narrowmm._quantize import quantize
 from narrowmm._routing import Routing, route
+from narrowmm._system import version as _version
+
+__version__ = _version()
 
 __all__ = [
     "Activation",

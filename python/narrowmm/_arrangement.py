@@ -12,7 +12,6 @@ MATRIX_DIMS = {
     "packed16": 1,
     "packed8": 1,
     "sparse": 2,
-    "sparse_pairs": 2,
 }
 SCALE_TILE_ROWS = {"linear": 1, "128x4": 128, "8x4": 8}
 

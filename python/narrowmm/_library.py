@@ -24,8 +24,16 @@ FLOAT_FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "
 FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
 
+def _refuse_mixed_meta(tensors: list[Tensor]) -> None:
+    """One meta tensor sends a call here, where the others' results would be left unwritten."""
+    devices = {tensor.device.type for tensor in tensors}
+    if "meta" in devices and len(devices) > 1:
+        raise ValueError(f"narrowmm: the tensors are on {sorted(devices)}, expected one device")
+
+
 def _fake_result(inputs: list[Tensor], spec: str, weights: str) -> Tensor:
     """The shape of x, with one column for each row of the operand called `weights`."""
+    _refuse_mixed_meta(inputs)
     tensors = iter(inputs)
     values: dict[str, Any] = {}
     for entry in spec.split():
@@ -44,7 +52,9 @@ def _fake_result(inputs: list[Tensor], spec: str, weights: str) -> Tensor:
 _registrations = torch.library.Library("narrowmm", "FRAGMENT")
 torch.library.register_fake(gemm_op, lambda inputs, spec: _fake_result(inputs, spec, "up"))
 torch.library.register_fake(moe_op, lambda inputs, spec: _fake_result(inputs, spec, "down"))
-torch.library.register_fake(run_op, lambda inputs, outputs, spec, function: None)
+torch.library.register_fake(
+    run_op, lambda inputs, outputs, spec, function: _refuse_mixed_meta(inputs + outputs)
+)
 # An autograd kernel would cost every call microseconds; refuse_backward() stands in for it.
 for _name in ("_gemm", "_moe", "_run", "_query"):
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")

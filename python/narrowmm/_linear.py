@@ -42,7 +42,7 @@ class Linear(PackedModule):
         info = None if act_format is None else quantized_format("Linear", "act_format", act_format)
         if info is None or not info.has_global_scale:
             refuse_unused("Linear", f"with act_format={act_format!r}", input_scale=input_scale)
-        self._hold_weight("weight", w)
+        self._hold_weights({"weight": w})
         if bias is not None:
             check_type("Linear", "bias", bias, Tensor)
             float_format("Linear", "the type of bias", bias.dtype)

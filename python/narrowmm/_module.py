@@ -33,11 +33,19 @@ class PackedModule(torch.nn.Module):
     def _changed(self) -> None:
         """Called once the weights' layout or type may have changed."""
 
-    def _hold_weight(self, name: str, w: QTensor) -> None:
-        w = packed(w._map(Tensor.detach), self.act_format)
+    def _hold_weights(self, weights: Mapping[str, QTensor]) -> None:
+        """Packs `weights`, and makes them buffers."""
+        held = {name: packed(w._map(Tensor.detach), self.act_format) for name, w in weights.items()}
+        pair = [name for name in ("gate", "up") if name in held]
+        # Gate and up share a kernel, so both take the FP8 layout or neither does.
+        if {held[name]._arrangement.layout for name in pair} == {"packed8", "packed16"}:
+            held |= {name: packed(held[name], None) for name in pair}
+        for name, w in held.items():
+            self._hold_packed(name, w)
+
+    def _hold_packed(self, name: str, w: QTensor) -> None:
         keys = {part: _key(name, part) for part in w._parts}
         for part, key in keys.items():
-            self._buffers.pop(key, None)
             self._hold(key, w._parts[part], keep_strides=part == "data" or w._is_single)
         self._weights[name] = (w._arrangement, keys)
 
@@ -84,7 +92,7 @@ class PackedModule(torch.nn.Module):
                 pairs = [(source[index], target[expert]) for index, expert in enumerate(experts)]
             for source, target in pairs:
                 if isinstance(source, QTensor):
-                    check_loadable(function, name, source, target, self.act_format)
+                    check_loadable(function, name, source, target)
                 else:
                     check_shape(function, name, source.shape, target.shape)
             copies += pairs
@@ -171,10 +179,9 @@ class PackedModule(torch.nn.Module):
         for name, value in given.items():
             old = self._weight(name) if name in self._weights else self._buffers[name]
             check_shape("load_state_dict", name, value.shape, old.shape)
+        self._hold_weights({name: w for name, w in given.items() if isinstance(w, QTensor)})
         for name, value in given.items():
-            if isinstance(value, QTensor):
-                self._hold_weight(name, value)
-            else:
+            if isinstance(value, Tensor):
                 self._hold(name, value.to(self._buffers[name].dtype))
         self._changed()
 
@@ -194,7 +201,7 @@ class PackedModule(torch.nn.Module):
                 self._weights[name] = (arrangement._replace(format=format), keys)
             # Moving a view makes it contiguous, which may undo its alignment.
             if not arrangement.is_packed():
-                self._hold_weight(name, self._weight(name))
+                self._hold_weights({name: self._weight(name)})
         self._changed()
         return self
 

@@ -61,21 +61,25 @@ class MoE(PackedModule):
         super().__init__(options.get("act_format"))
         if self.act_format is not None:
             quantized_format("MoE", "act_format", self.act_format)
-        for name, operand in (("gate", gate), ("up", up), ("down", down)):
-            if name != "gate" or operand is not None:
-                w = as_qtensor("MoE", name, operand)  # type: ignore[arg-type]
-                if w.ndim != 3:
-                    raise ValueError(
-                        f"MoE: {name} has shape {list(w.shape)}, expected three dimensions, "
-                        "experts first"
-                    )
-                self._hold_weight(name, w)
+        given = {"up": up, "down": down} if gate is None else {"gate": gate, "up": up, "down": down}
+        weights = {name: as_qtensor("MoE", name, operand) for name, operand in given.items()}
+        for name, w in weights.items():
+            if w.ndim != 3:
+                raise ValueError(
+                    f"MoE: {name} has shape {list(w.shape)}, expected three dimensions, experts "
+                    "first"
+                )
+            check_device("MoE", name, w.data, weights["up"].device)
+        self._hold_weights(weights)
         experts, self.intermediate_size, self.hidden_size = up.shape
         self._settings = self._hold_options(options)
         self._changed()
-        self._probe(0, 1 if self.routing is None else None).query("check_moe")
+        # With no tokens, a query only checks its arguments.
+        self._probe(0, 1 if self.routing is None else None).query("moe_workspace_bytes")
         self.local_experts: int = experts - options.get("shared_experts", 0)
-        self.num_experts: int = options.get("num_experts") or self.local_experts
+        self.num_experts: int = options.get("num_experts") or (
+            options.get("expert_offset", 0) + self.local_experts
+        )
         if "expert_map" in self._buffers:
             self.num_experts = len(self._buffers["expert_map"])
         self.out_features: int = options.get("out_features") or down.shape[1]

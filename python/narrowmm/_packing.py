@@ -1,6 +1,6 @@
 """Moving weights between layouts, unchanged in value."""
 
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from narrowmm._checks import check_device, check_shape
 from narrowmm._formats import FORMATS, quantized_format, round_up
 from narrowmm._qtensor import Operand, QTensor, as_qtensor, unwrapped
 from narrowmm._quantize import allocate
-from narrowmm._sparse import expand_pairs
 
 
 @overload
@@ -36,7 +35,9 @@ def pack(w: Operand, *, act_format: str | None = None, out: Operand | None = Non
         return unwrapped(packed(source, act_format))
     target = as_qtensor("pack", "out", out)
     check_device("pack", "out", target.data, source.device)
-    check_loadable("pack", "w", source, target, act_format)
+    check_loadable("pack", "w", source, target)
+    if target._arrangement.layout == "packed8" and act_format not in (None, "fp8_row"):
+        raise ValueError(f"pack: act_format is {act_format!r}, expected 'fp8_row' as for out")
     copy_into(source, target)
     return out
 
@@ -50,11 +51,13 @@ def packed(w: QTensor, act_format: str | None) -> QTensor:
     if view["in_place"]:
         return _with_padded_scales(w)
 
+    if view["layout"] == "sparse":
+        return w.clone()
     parts = dict(w._parts)
-    if view["layout"] == "row_major":
+    parts.pop("metadata", None)
+    if not view["layout"].startswith("packed"):
         arrangement = w._arrangement.plain()
-        width = view["row_stride_bytes"] // w.data.itemsize
-        parts.pop("metadata", None)
+        width = round_up(columns, 16 // w.data.itemsize)
         parts["data"] = w.data.new_zeros((*leading, rows, width))[..., :columns]
     else:
         arrangement = w._arrangement.plain()._replace(layout=view["layout"], size=(rows, columns))
@@ -68,7 +71,7 @@ def packed(w: QTensor, act_format: str | None) -> QTensor:
     return _with_padded_scales(result)
 
 
-def _packed_view(w: QTensor, act_format: str | None) -> dict:  # type: ignore[type-arg]
+def _packed_view(w: QTensor, act_format: str | None) -> dict[str, Any]:
     tokens = act_format or (w.format if FORMATS[w.format].is_float else "bf16")
     return Call("pack").read("x", w).text("act_format", tokens).query("packed_view")
 
@@ -96,9 +99,7 @@ def rearranged(w: QTensor, arrangement: Arrangement) -> QTensor:
     return result
 
 
-def check_loadable(
-    function: str, argument: str, source: QTensor, target: QTensor, act_format: str | None
-) -> None:
+def check_loadable(function: str, argument: str, source: QTensor, target: QTensor) -> None:
     """Raises unless copy_into(source, target) would work."""
     check_shape(function, argument, source.shape, target.shape)
     given, expected = source._arrangement.plain(), target._arrangement.plain()
@@ -106,18 +107,16 @@ def check_loadable(
         raise ValueError(f"{function}: {argument} is {given.spec()}, expected {expected.spec()}")
     if target.layout == "sparse" and source.layout != "sparse":
         raise ValueError(f"{function}: {argument} is dense, expected 2:4 sparse weights")
-    if target._arrangement.layout == "packed8":
-        if _packed_view(plain(source), act_format or "fp8_row")["layout"] != "packed8":
-            raise ValueError(
-                f"{function}: the scales within a row of {argument} span too wide a range for the "
-                "FP8 layout that the old weights were packed in; pack them anew instead"
-            )
+    in_fp8 = target._arrangement.layout == "packed8"
+    if in_fp8 and _packed_view(source, "fp8_row")["layout"] != "packed8":
+        raise ValueError(
+            f"{function}: the scales within a row of {argument} span too wide a range for the "
+            "FP8 layout that the old weights were packed in; pack them anew instead"
+        )
 
 
 def copy_into(source: QTensor, target: QTensor) -> None:
     """Copies values between two layouts of one format, keeping the target's addresses."""
-    if source.layout == "sparse_pairs":
-        source = expand_pairs(source)
     copied = list(target._parts)
     if source._arrangement != target._arrangement or target._arrangement.step != 1:
         _convert(source.to(target.device), target)

@@ -138,10 +138,6 @@ class QTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, rounded once to FP32, BF16 or FP16."""
         float_format("dequantize", "dtype", dtype)
-        if self.layout == "sparse_pairs":
-            from narrowmm._sparse import expand_pairs
-
-            return expand_pairs(self).dequantize(dtype)
         out = self.data.new_empty(self.shape, dtype=dtype)
         run_op(self._tensors, [out], "x:" + self._spec + " >out:data", "dequantize")
         return out

@@ -53,19 +53,8 @@ def compress(w: Operand) -> QTensor:
         "data": _units(q).gather(-1, kept).flatten(-2).view(q.data.dtype),
         "metadata": codes[..., 0::2] | (codes[..., 1::2] << 4),
     }
-    layout = "sparse_pairs" if FORMATS[q.format].bits == 4 else "sparse"
-    arrangement = q._arrangement._replace(layout=layout, size=(q.shape[-2], q.shape[-1]))
+    arrangement = q._arrangement._replace(layout="sparse", size=(q.shape[-2], q.shape[-1]))
     return QTensor._of(arrangement, parts)
-
-
-def expand_pairs(q: QTensor) -> QTensor:
-    parts = dict(q._parts)
-    metadata = parts.pop("metadata").long()
-    kept = torch.stack([(metadata >> shift) & 3 for shift in (0, 2, 4, 6)], dim=-1)
-    values = q.data.unflatten(-1, (-1, 2))
-    dense = values.new_zeros((*values.shape[:-1], 4))
-    parts["data"] = dense.scatter_(-1, kept.reshape(values.shape), values).flatten(-2)
-    return QTensor._of(q._arrangement.plain(), parts)
 
 
 def _checked(function: str, w: Operand) -> QTensor:

@@ -5,8 +5,8 @@ Every function that takes weights takes them in any of these layouts, for one ma
     row_major      data [N, K]: K-major, as checkpoints store it
     column_major   data [K, N]: MN-major
     block_major    data [row bytes / 128, N, 128 bytes]
-    sparse         data [N, K / 2] and metadata [N, K / 8]: 2:4
-    sparse_pairs   the same for pairs of 4-bit values, with metadata [N, K / 16]; pack() it first
+    sparse         data [N, K / 2] and metadata [N, K / 8]: 2:4. For 4-bit values the same in
+                   pairs (4:8), with metadata [N, K / 16]
 
 Rows may be shuffled within runs of 16 or 32, and scales may be tiled as "128x4" or "8x4".
 """
@@ -58,8 +58,7 @@ def wrap(
     """
     check_choice("wrap", "format", format, list(FORMATS))
     info = FORMATS[format]
-    sparse = "sparse_pairs" if info.bits == 4 else "sparse"
-    check_choice("wrap", "layout", layout, (*_DENSE, sparse))
+    check_choice("wrap", "layout", layout, (*_DENSE, "sparse"))
     check_type("wrap", "data", data, Tensor)
     base = Arrangement(format, block_columns("wrap", info, group_size))
     rows, columns = size
@@ -71,7 +70,7 @@ def wrap(
         if scales.numel() == leading.numel() * expected[-1]:
             scales = scales.reshape(expected)
     parts = checked_parts("wrap", arrangement, data, scales, global_scale)
-    if layout != sparse:
+    if layout != "sparse":
         refuse_unused("wrap", "on dense weights", metadata=metadata)
     elif not isinstance(metadata, Tensor):
         raise TypeError(f"wrap: metadata is {metadata!r}, expected a Tensor for sparse weights")

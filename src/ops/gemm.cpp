@@ -1,0 +1,169 @@
+#include "narrowmm/gemm.h"
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "ops/limits.h"
+#include "ops/projection.h"
+
+namespace narrowmm {
+namespace {
+
+using namespace ops;
+
+constexpr const char* kFunction = "gemm";
+
+bool is_flat(BatchKind kind) { return kind == BatchKind::kRagged || kind == BatchKind::kTiles; }
+
+// Refuses the fields that this kind of batch would ignore.
+void check_batch_fields(const Batches& batches) {
+  const BatchKind kind = batches.kind;
+  check_range({kFunction, "the batch kind"}, static_cast<int>(kind), 0,
+              static_cast<int>(BatchKind::kTiles));
+  check_range({kFunction, "row_alignment"}, batches.row_alignment, 1, kMaxTileRows);
+  if (kind != BatchKind::kRagged &&
+      (batches.row_alignment != 1 || batches.shared_x || batches.zero_spare_rows)) {
+    refuse(kFunction,
+           "row_alignment and shared_x have no effect here, expected row counts and a 2-D x");
+  }
+  if (batches.route != nullptr && (!is_flat(kind) || batches.shared_x)) {
+    refuse(kFunction, "route has no effect here, expected rows, a 2-D x and no shared_x");
+  }
+  const int counts = int{batches.rows != nullptr} + int{batches.host_rows != nullptr};
+  const int expected = kind == BatchKind::kMasked || kind == BatchKind::kRagged ? 1 : 0;
+  if (counts != expected) {
+    refuse(kFunction, "{} of rows and host_rows are given, expected {} for this batch kind", counts,
+           expected);
+  }
+  if (kind == BatchKind::kTiles) {
+    check_range({kFunction, "tile_rows"}, batches.tile_rows, 1, kMaxTileRows);
+    check_range({kFunction, "max_tiles"}, batches.max_tiles, 0, kMaxRows / batches.tile_rows);
+  }
+}
+
+void check_host_rows(const GemmArgs& args) {
+  const Batches& batches = args.batches;
+  const bool from_first_row = batches.kind == BatchKind::kMasked || batches.shared_x;
+  const int64_t most = from_first_row ? args.x.rows : kMaxRows;
+  const int64_t alignment = batches.row_alignment;
+  int64_t first = 0;
+  int64_t end = 0;
+  for (int64_t batch = 0; batch < args.up.weights.batches; ++batch) {
+    const int64_t count = batches.host_rows[batch];
+    if (count < 0 || count > most) {
+      refuse(kFunction, "rows[{}] is {}, expected 0 to {}", batch, count, most);
+    }
+    if (count != 0) end = first + count;
+    first += (count + alignment - 1) / alignment * alignment;
+  }
+  if (batches.kind == BatchKind::kRagged && end > args.out.rows) {
+    refuse(kFunction, "rows add up to {}, expected at most the {} that there are", end,
+           args.out.rows);
+  }
+}
+
+void check_shapes(const GemmArgs& args) {
+  const Matrix& x = args.x;
+  const Matrix& weights = args.up.weights;
+  const Batches& batches = args.batches;
+  if (x.columns != weights.columns) {
+    refuse(kFunction, "x has shape {} and w {}, expected the same K: w is [..., N, K]", shape_of(x),
+           shape_of(weights));
+  }
+  const bool flat = is_flat(batches.kind);
+  const int64_t count = flat ? 1 : weights.batches;
+  if (batches.kind != BatchKind::kUniform || x.batches != 1) {
+    check_shape({kFunction, "x"}, x, count, x.rows, x.columns,
+                flat ? "a single matrix" : "one matrix for each batch of w");
+  }
+  const bool gathers = batches.route != nullptr || batches.shared_x;
+  check_shape({kFunction, "out"}, args.out, count, gathers ? args.out.rows : x.rows, weights.rows,
+              "a column for each row of w");
+  if (!is_empty(args.out) && weights.batches == 0) {
+    refuse(kFunction, "w has no batches, expected at least one for the {} rows", args.out.rows);
+  }
+  if (!is_empty(args.out) && x.rows == 0) {
+    refuse(kFunction, "x has no rows, expected at least one for the {} of out", args.out.rows);
+  }
+  if (batches.host_rows != nullptr) check_host_rows(args);
+}
+
+// Returns whether there is anything to do.
+bool check_gemm(const Context& context, const GemmArgs& args) {
+  check_context(kFunction, context);
+  const Format tokens = args.x.format;
+  check_row_major({kFunction, "x"}, args.x);
+  check_row_major({kFunction, "out"}, args.out);
+  check_projection({kFunction, "w"}, args.up, tokens);
+  check_gate({kFunction, "w"}, args.gate, args.up, args.activation, tokens);
+  check_token_phase(kFunction, args.x, args.up.weights);
+  check_vector({kFunction, "token_scale"}, args.token_scale);
+  check_per_batch({kFunction, "output_scale"}, args.output_scale);
+  check_options(kFunction, context, args.options, tokens);
+  if (is_empty(args.out) && args.up.weights.batches == 0) return false;
+  check_batch_fields(args.batches);
+  check_shapes(args);
+  const bool no_tiles = args.batches.kind == BatchKind::kTiles && args.batches.max_tiles == 0;
+  return !is_empty(args.out) && !no_tiles;
+}
+
+void check_memory(const GemmArgs& args, Workspace workspace) {
+  constexpr Name kOut{kFunction, "out"};
+  constexpr Name kWorkspace{kFunction, "workspace"};
+  check_readable({kFunction, "x"}, args.x);
+  check_writable(kOut, args.out);
+  const Memory x = memory_of(args.x);
+  const Memory out = memory_of(args.out);
+  const Memory scratch = memory_of(workspace.data, workspace.bytes);
+  check_apart(kOut, out, "x", x);
+  check_apart(kOut, out, "token_scale", memory_of(args.token_scale, args.x.batches, args.x.rows));
+  check_apart(kWorkspace, scratch, "x", x);
+  check_apart(kWorkspace, scratch, "out", out);
+  check_projection_memory({kFunction, "w"}, args.up, out, scratch);
+  if (is_gated(args.activation.kind)) {
+    check_projection_memory({kFunction, "gate"}, args.gate, out, scratch);
+  }
+  if (args.batches.kind == BatchKind::kTiles) {
+    check_pointer({kFunction, "tile_batch"}, args.batches.tile_batch, 4);
+    check_pointer({kFunction, "tile_limit"}, args.batches.tile_limit, 4);
+    check_pointer({kFunction, "live_tiles"}, args.batches.live_tiles, 4);
+  }
+}
+
+}  // namespace
+
+int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
+  if (!check_gemm(context, args)) return 0;
+  return context.backend == Backend::kCpu ? cpu::gemm_workspace_bytes(context, args)
+                                          : cuda::gemm_workspace_bytes(context, args);
+}
+
+void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
+  check_runnable(kFunction, context);
+  if (!check_gemm(context, args)) return;
+  check_memory(args, workspace);
+  if (context.backend == Backend::kCuda) {
+    cuda::gemm(context, args, workspace);
+  } else {
+    check_workspace_size(kFunction, workspace, cpu::gemm_workspace_bytes(context, args));
+    cpu::gemm(context, args, workspace);
+  }
+}
+
+void prepare_gemm(const Context& context, const GemmArgs& args) {
+  if (check_gemm(context, args) && context.backend == Backend::kCuda) {
+    cuda::prepare_gemm(context, args);
+  }
+}
+
+std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& args) {
+  if (!check_gemm(context, args)) return {};
+  if (context.backend == Backend::kCpu) return {kCpuConfig};
+  return cuda::gemm_configs(context, args);
+}
+
+int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
+  if (!check_gemm(context, args) || context.backend == Backend::kCpu) return 0;
+  return cuda::gemm_grid_blocks(context, args);
+}
+
+}  // namespace narrowmm

@@ -1,0 +1,232 @@
+#include "narrowmm/moe.h"
+
+#include <algorithm>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+#include "formats/format_list.h"
+#include "narrowmm/quantize.h"
+#include "ops/buckets.h"
+#include "ops/experts.h"
+#include "ops/projection.h"
+
+namespace narrowmm {
+
+std::vector<int64_t> ops::covering_row_counts(int64_t max_rows) {
+  std::vector<int64_t> counts;
+  for (int64_t first = 1; first <= max_rows; first = counts.back() + 1) {
+    const int64_t last = std::min(cuda::row_bucket(first), max_rows);
+    counts.push_back(first);
+    if (last > first) counts.push_back(last);
+  }
+  return counts;
+}
+
+namespace {
+
+using namespace ops;
+
+constexpr const char* kFunction = "moe";
+
+// Stands for memory in a plan, which follows no pointer.
+alignas(256) char placeholder = 0;
+
+// An empty matrix has no address, so its width tells.
+bool has_logits(const MoeArgs& args) {
+  return args.logits.data != nullptr || args.logits.columns != 0;
+}
+
+// Returns the format of both GEMMs' tokens.
+Format check_tokens(const MoeArgs& args) {
+  check_row_major({kFunction, "x"}, args.x);
+  const Format format = args.x.format;
+  const Format tokens = args.act_format.value_or(format);
+  if (args.act_format && (!formats::is_known(tokens) || is_float(tokens))) {
+    refuse(kFunction, "act_format is {}, expected a quantised format or none", name_of(tokens));
+  }
+  if (format != Format::kBf16 && format != Format::kFp16 && format != args.act_format) {
+    refuse(kFunction, "x is {}, expected bf16, fp16 or the layer's act_format, which is {}",
+           name_of(format), args.act_format ? name_of(tokens) : "none");
+  }
+  if ((args.input_scale || args.intermediate_scale) &&
+      !formats::format_info(tokens).has_global_scale) {
+    refuse(kFunction, "{} has no effect on {} tokens, expected act_format fp8 or nvfp4",
+           args.input_scale ? "input_scale" : "intermediate_scale", name_of(tokens));
+  }
+  if (args.input_scale) check_per_batch({kFunction, "input_scale"}, *args.input_scale);
+  if (args.intermediate_scale) {
+    check_per_batch({kFunction, "intermediate_scale"}, *args.intermediate_scale);
+  }
+  return tokens;
+}
+
+void check_weights(const MoeArgs& args, Format tokens) {
+  const Matrix& up = args.up.weights;
+  const Matrix& down = args.down.weights;
+  check_projection({kFunction, "up"}, args.up, tokens);
+  check_gate({kFunction, "up"}, args.gate, args.up, args.activation, tokens);
+  check_projection({kFunction, "down"}, args.down, tokens);
+  check_shape({kFunction, "down"}, down, up.batches, up.columns, up.rows,
+              "up is [E, I, H] and down is [E, H, I]");
+  check_per_batch({kFunction, "up_output_scale"}, args.up_output_scale);
+  check_per_batch({kFunction, "down_output_scale"}, args.down_output_scale);
+  check_token_phase(kFunction, args.x, up);
+}
+
+void check_choice_of_experts(const MoeArgs& args) {
+  const Placement& placement = args.placement;
+  const int64_t experts = args.up.weights.batches;
+  const bool masked = args.masked_rows != nullptr;
+  if (int{has_logits(args)} + int{args.choices.ids != nullptr} + int{masked} > 1) {
+    refuse(kFunction, "several of logits, ids and rows are given, expected one");
+  }
+  if (masked) {
+    check_range({kFunction, "the number of experts"}, experts, 1, INT32_MAX);
+    if (args.scale_on_input) {
+      refuse(kFunction, "scale_on_input has no effect with rows, which bring no routing weights");
+    }
+    return;
+  }
+  check_placement(kFunction, placement, args.x.rows, args.routing.top_k);
+  if (placement.local_experts + placement.shared_experts != experts) {
+    refuse(kFunction, "up holds {} experts, expected {} local and {} shared ones", experts,
+           placement.local_experts, placement.shared_experts);
+  }
+  check_vector({kFunction, "weights"}, args.choices.weights);
+  if (has_logits(args)) {
+    check_shape({kFunction, "logits"}, args.logits, 1, args.x.rows, placement.num_experts,
+                "a row for each token, and a column for each of num_experts");
+    check_routing(kFunction, args.routing, args.logits);
+  }
+}
+
+// Returns whether there is anything to do.
+bool check_moe(const Context& context, const MoeArgs& args) {
+  check_context(kFunction, context);
+  const Format tokens = check_tokens(args);
+  check_weights(args, tokens);
+  const Matrix& up = args.up.weights;
+  const bool masked = args.masked_rows != nullptr;
+  const int64_t batches = masked ? up.batches : 1;
+  check_shape({kFunction, "x"}, args.x, batches, args.x.rows, up.columns,
+              masked ? "with rows, x is [E, capacity, H]" : "up is [E, I, H] and x is [T, H]");
+  check_choice_of_experts(args);
+  check_float_view({kFunction, "out"}, args.out);
+  check_shape({kFunction, "out"}, args.out, batches, args.x.rows,
+              std::min(args.out.columns, up.columns), "the rows of x, and at most H columns");
+  check_options(kFunction, context, args.options, tokens);
+  return !is_empty(args.out);
+}
+
+void check_memory(const MoeArgs& args, Workspace workspace) {
+  constexpr Name kOut{kFunction, "out"};
+  constexpr Name kWorkspace{kFunction, "workspace"};
+  check_readable({kFunction, "x"}, args.x);
+  check_writable(kOut, args.out);
+  const Memory x = memory_of(args.x);
+  const Memory out = memory_of(args.out);
+  const Memory scratch = memory_of(workspace.data, workspace.bytes);
+  const bool in_place =
+      args.out.data == args.x.data && args.out.format == args.x.format &&
+      args.out.row_stride_bytes == args.x.row_stride_bytes &&
+      (args.x.batches == 1 || args.out.batch_stride_bytes == args.x.batch_stride_bytes);
+  if (!in_place) check_apart(kOut, out, "x without being x itself", x);
+  check_apart(kWorkspace, scratch, "x", x);
+  check_apart(kWorkspace, scratch, "out", out);
+  check_projection_memory({kFunction, "up"}, args.up, out, scratch);
+  check_projection_memory({kFunction, "down"}, args.down, out, scratch);
+  if (is_gated(args.activation.kind)) {
+    check_projection_memory({kFunction, "gate"}, args.gate, out, scratch);
+  }
+
+  if (has_logits(args)) {
+    check_readable({kFunction, "logits"}, args.logits);
+    check_apart(kOut, out, "logits", memory_of(args.logits));
+    check_apart(kWorkspace, scratch, "logits", memory_of(args.logits));
+  } else if (args.masked_rows == nullptr) {
+    const Choices& choices = args.choices;
+    if (choices.ids == nullptr || choices.weights.data == nullptr) {
+      refuse(kFunction, "there is no routing, expected logits, or ids and weights, or rows");
+    }
+    const int64_t slots = args.x.rows * args.routing.top_k;
+    const int id_bytes = choices.wide_ids ? 8 : 4;
+    check_pointer({kFunction, "ids"}, choices.ids, id_bytes);
+    for (const auto& [name, memory] : {std::pair{kOut, out}, std::pair{kWorkspace, scratch}}) {
+      check_apart(name, memory, "ids", memory_of(choices.ids, slots * id_bytes));
+      check_apart(name, memory, "weights", memory_of(choices.weights, 1, slots));
+    }
+  }
+}
+
+MoeArgs with_logits(MoeArgs args, Format format) {
+  args.choices = {};
+  args.logits = describe(format, 1, args.x.rows, args.placement.num_experts);
+  args.logits.data = &placeholder;
+  return args;
+}
+
+MoeArgs with_choices(MoeArgs args, bool wide_ids, Format format) {
+  args.logits = {};
+  args.choices = {&placeholder, wide_ids, {&placeholder, format}};
+  return args;
+}
+
+// The call with each kind of routing input: with each type of it too, if `all_types`.
+std::vector<MoeArgs> with_any_routing(const MoeArgs& args, bool all_types) {
+  if (args.masked_rows != nullptr) return {args};
+  std::vector<Format> types = {Format::kFp32};
+  if (all_types) types.push_back(args.x.format == Format::kFp16 ? Format::kFp16 : Format::kBf16);
+  std::vector<MoeArgs> calls;
+  for (const Format type : types) {
+    if (args.routing.top_k <= args.placement.num_experts) calls.push_back(with_logits(args, type));
+    calls.push_back(with_choices(args, false, type));
+    if (all_types) calls.push_back(with_choices(args, true, type));
+  }
+  return calls;
+}
+
+}  // namespace
+
+int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args) {
+  if (!check_moe(context, args)) return 0;
+  int64_t bytes = 0;
+  for (const MoeArgs& call : with_any_routing(args, false)) {
+    bytes = std::max(bytes, context.backend == Backend::kCpu
+                                ? cpu::moe_workspace_bytes(context, call)
+                                : cuda::moe_workspace_bytes(context, call));
+  }
+  return bytes;
+}
+
+void moe(const Context& context, const MoeArgs& args, Workspace workspace) {
+  check_runnable(kFunction, context);
+  if (!check_moe(context, args)) return;
+  check_memory(args, workspace);
+  if (context.backend == Backend::kCuda) {
+    cuda::moe(context, args, workspace);
+  } else {
+    check_workspace_size(kFunction, workspace, cpu::moe_workspace_bytes(context, args));
+    cpu::moe(context, args, workspace);
+  }
+}
+
+void prepare_moe(const Context& context, const MoeArgs& args) {
+  if (!check_moe(context, args) || context.backend == Backend::kCpu) return;
+  std::vector<MoeArgs> calls;
+  for (const int64_t tokens : covering_row_counts(args.x.rows)) {
+    MoeArgs fewer = args;
+    fewer.x.rows = tokens;
+    fewer.out.rows = tokens;
+    std::ranges::move(with_any_routing(fewer, true), std::back_inserter(calls));
+  }
+  cuda::prepare_moe(context, calls);
+}
+
+std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args) {
+  if (!check_moe(context, args)) return {};
+  if (context.backend == Backend::kCpu) return {kCpuConfig};
+  const bool routed = has_logits(args) || args.choices.ids != nullptr;
+  return cuda::moe_configs(context, routed ? args : with_any_routing(args, false).front());
+}
+
+}  // namespace narrowmm

@@ -1,0 +1,173 @@
+#include "torch/tensor.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+namespace narrowmm::pytorch {
+namespace {
+
+constexpr uintptr_t kMetaAddress = 1 << 20;
+
+// The ops link only to libtorch_cpu, so that one binary loads with any build of PyTorch.
+void* current_stream(int32_t device) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const Getter getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol =
+        library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream");
+    if (symbol == nullptr) throw std::runtime_error("narrowmm needs a CUDA build of PyTorch");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  check_torch(getter(device, &stream), "asking for the current stream");
+  return stream;
+}
+
+}  // namespace
+
+void check_torch(AOTITorchError error, const char* doing) {
+  if (error != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error(std::string("narrowmm: PyTorch failed while ") + doing);
+  }
+}
+
+bool Device::is_cpu() const { return type == aoti_torch_device_type_cpu(); }
+bool Device::is_meta() const { return type == aoti_torch_device_type_meta(); }
+
+std::string Device::name() const {
+  if (is_cpu()) return "cpu";
+  if (is_meta()) return "meta";
+  return type == aoti_torch_device_type_cuda() ? "cuda:" + std::to_string(index) : "another device";
+}
+
+Tensor::Tensor(AtenTensorHandle handle, bool written) : handle_(handle) {
+  constexpr const char* kDoing = "reading a tensor, which must be dense and have storage";
+  int64_t count = 0;
+  int64_t* size_values = nullptr;
+  int64_t* stride_values = nullptr;
+  check_torch(aoti_torch_get_dim(handle, &count) | aoti_torch_get_sizes(handle, &size_values) |
+                  aoti_torch_get_strides(handle, &stride_values) |
+                  aoti_torch_get_dtype(handle, &dtype) |
+                  aoti_torch_get_device_type(handle, &device.type) |
+                  aoti_torch_get_device_index(handle, &device.index),
+              kDoing);
+  sizes = {size_values, static_cast<size_t>(count)};
+  strides = {stride_values, static_cast<size_t>(count)};
+  if (device.is_meta()) {
+    int64_t offset = 0;
+    check_torch(aoti_torch_get_storage_offset(handle, &offset), kDoing);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    data = reinterpret_cast<void*>(kMetaAddress + offset * item_bytes());
+  } else if (written) {
+    check_torch(torch_get_mutable_data_ptr(handle, &data), kDoing);
+  } else {
+    const void* address = nullptr;
+    check_torch(torch_get_const_data_ptr(handle, &address), kDoing);
+    data = const_cast<void*>(address);
+  }
+}
+
+Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, Device device) {
+  std::vector<int64_t> strides(sizes.size());
+  int64_t items = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    strides[dim] = items;
+    items *= sizes[dim] == 0 ? 1 : sizes[dim];
+  }
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype, device.type,
+                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("narrowmm: out of memory on " + device.name() + ", allocating " +
+                             std::to_string(items * aoti_torch_dtype_element_size(dtype)) +
+                             " bytes");
+  }
+  return Tensor(handle, true);
+}
+
+Tensor Tensor::contiguous_copy(int32_t new_dtype) const {
+  Tensor copy = empty(sizes, new_dtype, device);
+  check_torch(aoti_torch_copy_(copy.handle_.get(), handle_.get(), 0), "copying a tensor");
+  return copy;
+}
+
+int64_t Tensor::numel() const {
+  int64_t count = 1;
+  for (const int64_t size : sizes) count *= size;
+  return count;
+}
+
+std::optional<Folded> Tensor::fold(int begin, int end) const {
+  Folded folded{1, begin < end ? strides[end - 1] : 0};
+  bool regular = true;
+  for (int dim = end; dim-- > begin;) {
+    if (sizes[dim] == 1) continue;
+    if (folded.size == 1) folded.stride = strides[dim];
+    regular &= strides[dim] == folded.stride * folded.size;
+    folded.size *= sizes[dim];
+  }
+  return regular || numel() == 0 ? std::optional(folded) : std::nullopt;
+}
+
+bool Tensor::is_contiguous() const {
+  const std::optional<Folded> all = fold(0, dims());
+  return all && (all->size <= 1 || all->stride == 1);
+}
+
+std::string Tensor::shape() const {
+  std::string text;
+  for (const int64_t size : sizes) {
+    text += text.empty() ? "" : ", ";
+    text += std::to_string(size);
+  }
+  return "[" + text + "]";
+}
+
+std::string dtype_name(int32_t dtype) {
+  const std::array<std::pair<int32_t, const char*>, 12> names = {{
+      {aoti_torch_dtype_float64(), "float64"},
+      {aoti_torch_dtype_float32(), "float32"},
+      {aoti_torch_dtype_bfloat16(), "bfloat16"},
+      {aoti_torch_dtype_float16(), "float16"},
+      {aoti_torch_dtype_float8_e4m3fn(), "float8_e4m3fn"},
+      {aoti_torch_dtype_float8_e5m2(), "float8_e5m2"},
+      {aoti_torch_dtype_int64(), "int64"},
+      {aoti_torch_dtype_int32(), "int32"},
+      {aoti_torch_dtype_int16(), "int16"},
+      {aoti_torch_dtype_int8(), "int8"},
+      {aoti_torch_dtype_uint8(), "uint8"},
+      {aoti_torch_dtype_bool(), "bool"},
+  }};
+  for (const auto& [code, name] : names) {
+    if (code == dtype) return std::string("torch.") + name;
+  }
+  return "another type";
+}
+
+std::optional<Format> float_format(int32_t dtype) {
+  if (dtype == aoti_torch_dtype_bfloat16()) return Format::kBf16;
+  if (dtype == aoti_torch_dtype_float32()) return Format::kFp32;
+  if (dtype == aoti_torch_dtype_float16()) return Format::kFp16;
+  return std::nullopt;
+}
+
+int32_t float_dtype(Format format) {
+  if (format == Format::kFp32) return aoti_torch_dtype_float32();
+  return format == Format::kFp16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+}
+
+Context context_of(Device device) {
+  if (device.is_cpu()) return {};
+  if (device.is_meta()) return {.backend = Backend::kCuda, .device = kOfflineDevice};
+  if (device.type != aoti_torch_device_type_cuda()) {
+    throw std::invalid_argument(
+        "narrowmm: the tensors are on another device, expected cpu or cuda");
+  }
+  return {
+      .backend = Backend::kCuda, .device = device.index, .stream = current_stream(device.index)};
+}
+
+}  // namespace narrowmm::pytorch

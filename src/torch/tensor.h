@@ -1,0 +1,76 @@
+// PyTorch tensors, through the stable C ABI alone.
+#pragma once
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "narrowmm/context.h"
+#include "narrowmm/matrix.h"
+
+namespace narrowmm::pytorch {
+
+// Throws std::runtime_error if a call into PyTorch failed.
+void check_torch(AOTITorchError error, const char* doing);
+
+struct Device {
+  int32_t type = 0;
+  int32_t index = 0;
+
+  bool is_cpu() const;
+  bool is_meta() const;
+  std::string name() const;
+  bool operator==(const Device&) const = default;
+};
+
+// Several dimensions, walked as one.
+struct Folded {
+  int64_t size = 1;
+  int64_t stride = 0;  // in items; of the innermost dimension if the size is at most 1
+};
+
+// Owns one reference to a tensor, and reads its fields once.
+class Tensor {
+ public:
+  // A meta tensor gets an address that has its offset's alignment and must not be followed.
+  explicit Tensor(AtenTensorHandle handle, bool written = false);
+  // Contiguous and uninitialised, from PyTorch's allocator.
+  static Tensor empty(std::span<const int64_t> sizes, int32_t dtype, Device device);
+
+  AtenTensorHandle release() { return handle_.release(); }
+  Tensor contiguous_copy(int32_t new_dtype) const;
+
+  int dims() const { return static_cast<int>(sizes.size()); }
+  int64_t numel() const;
+  int item_bytes() const { return static_cast<int>(aoti_torch_dtype_element_size(dtype)); }
+  // Dimensions [begin, end), or nothing if no single stride walks them.
+  std::optional<Folded> fold(int begin, int end) const;
+  bool is_contiguous() const;
+  std::string shape() const;
+
+  void* data = nullptr;
+  std::span<const int64_t> sizes;
+  std::span<const int64_t> strides;
+  int32_t dtype = 0;
+  Device device;
+
+ private:
+  struct Deleter {
+    void operator()(AtenTensorHandle handle) const { aoti_torch_delete_tensor_object(handle); }
+  };
+  std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
+};
+
+std::string dtype_name(int32_t dtype);
+// FP32, BF16 or FP16, or nothing for any other type.
+std::optional<Format> float_format(int32_t dtype);
+int32_t float_dtype(Format format);
+
+// With PyTorch's current stream. The meta device plans for an H100 that need not be present.
+Context context_of(Device device);
+
+}  // namespace narrowmm::pytorch
