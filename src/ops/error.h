@@ -1,7 +1,12 @@
 // Refusing a call. Messages read "function: argument is <what came>, expected <what is needed>".
 #pragma once
 
+// PyTorch's copy of fmt refuses stable-ABI builds, though it is header-only and calls nothing
+// there.
+#pragma push_macro("TORCH_TARGET_VERSION")
+#undef TORCH_TARGET_VERSION
 #include <fmt/format.h>
+#pragma pop_macro("TORCH_TARGET_VERSION")
 
 #include <string>
 
