@@ -48,12 +48,14 @@ struct Chunk {
     if (column >= 0 && column + kChunkValues <= columns && is_aligned(address, kAlignment)) {
       return store(address);
     }
-    const int begin = static_cast<int>(clamped<int64_t>(-column, 0, kChunkValues));
-    const int end = static_cast<int>(clamped<int64_t>(columns - column, 0, kChunkValues));
+    store_part(*this, address, Part::of<kChunkValues>(column, columns));
+  }
+
+  static __noinline__ void store_part(Chunk chunk, char* address, Part part) {
 #pragma unroll
     for (int byte = 0; byte < kWords * 4; ++byte) {
-      const int i = byte * 8 / kBits;
-      if (i >= begin && i < end) address[byte] = static_cast<char>(words[byte / 4] >> byte % 4 * 8);
+      if (part.has(byte * 8 / kBits))
+        address[byte] = static_cast<char>(chunk.words[byte / 4] >> byte % 4 * 8);
     }
   }
 };

@@ -32,7 +32,7 @@ void dequantize_chunk(const DequantizeParams& params, const Row& row, int64_t co
     }
   }
   const float global = params.keep_fp32_scales ? 1 : formats::read_global_scale(in, row.batch);
-  float values[kChunkValues];
+  Floats<kChunkValues> values;
 #pragma unroll
   for (int i = 0; i < kChunkValues; ++i) {
     const float scaled = formats::multiply(F::decode(codes[i]), i < split ? scales[0] : scales[1]);

@@ -14,6 +14,40 @@ struct NoQuantizer {
   static void run(const QuantizeParams&, int64_t, int, int) {}
 };
 
+// The warp fetches `count` values while the previous kernel still runs.
+inline void prefetch_values(const void* data, Format format, int64_t count) {
+  constexpr int kFetchBytes = 64;
+#pragma unroll 1
+  for (int64_t offset = lane_index() * kFetchBytes; offset < count * float_bytes(format);
+       offset += kWarpLanes * kFetchBytes) {
+    prefetch_to_l2(static_cast<const char*>(data) + offset);
+  }
+}
+
+inline void prefetch_routing(const SlotSource& source, int token) {
+  if (!source.logits || token >= source.tokens) return;
+  const Vector& bias = source.routing.bias;
+  const int experts = source.placement.num_experts;
+  prefetch_values(static_cast<const char*>(source.logits) + token * source.logit_stride_bytes,
+                  source.logit_format, experts);
+  if (bias.data) prefetch_values(bias.data, bias.format, experts);
+}
+
+// Returns false in the routing blocks; any other block quantises its share of the tokens.
+template <class Tokens>
+bool quantize_if_spare(const FewTokensParams& params) {
+  const int block = static_cast<int>(blockIdx.x) - params.routing_blocks;
+  if (block < 0) return false;
+  const Matrix& x = params.tokens.in;
+  if (block < x.rows && warp_index() == 0 && x.layout == Layout::kRowMajor) {
+    prefetch_values(row_address(x, 0, block), x.format, x.columns);
+  }
+  wait_for_predecessor();
+  release_successor();
+  Tokens::run(params.tokens, params.source.tokens, block, gridDim.x - params.routing_blocks);
+  return true;
+}
+
 // Up to 32 slots need no counters and no barrier: each lane compares its slot with all the others.
 inline void sort_in_warp(const FewTokensParams& params, const Slot* slots, int count) {
   const SortedRows& out = params.out;
@@ -37,7 +71,7 @@ inline void sort_in_warp(const FewTokensParams& params, const Slot* slots, int c
                                                         tile};
   }
   if (lane_index() < count) {
-    place_slot(out, lane_index(), params.source.slots_per_token(), own,
+    place_slot(out, lane_index(), params.source.token_of(lane_index()), own,
                local ? __popc(lower) + rank : -1);
   }
   close_rows(out, totals, lane_index(), kWarpLanes);
@@ -57,7 +91,7 @@ inline void sort_in_block(const FewTokensParams& params, const Slot* slots, int 
   for (int slot = threadIdx.x; slot < count; slot += blockDim.x) {
     const Slot own = slots[slot];
     const int row = own.expert < 0 ? -1 : atomicAdd(&counts[own.expert], 1);
-    place_slot(out, slot, params.source.slots_per_token(), own, row);
+    place_slot(out, slot, params.source.token_of(slot), own, row);
   }
   close_rows(out, totals, threadIdx.x, blockDim.x);
 }
@@ -68,16 +102,11 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
     dispatch_few_kernel(const __grid_constant__ FewTokensParams params) {
   const SlotSource& source = params.source;
   const int block = blockIdx.x;
-  if (block >= params.routing_blocks) {
-    wait_for_predecessor();
-    release_successor();
-    Tokens::run(params.tokens, source.tokens, block - params.routing_blocks,
-                gridDim.x - params.routing_blocks);
-    return;
-  }
+  if (quantize_if_spare<Tokens>(params)) return;
 
+  prefetch_routing(source, block * params.block_tokens + warp_index());
   const bool clustered = params.routing_blocks > 1;
-  const int count = static_cast<int>(source.tokens) * source.slots_per_token();
+  const int count = source.tokens * source.slots_per_token();
   const bool counted = count > kWarpLanes;
   Slot* slots = dynamic_shared<Slot>();
   int32_t* counts = reinterpret_cast<int32_t*>(slots + count);
@@ -91,7 +120,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   wait_for_predecessor();
   release_successor();
 
-  for_each_local_slot<Slots>(source, block, params.block_tokens, [&](int64_t slot, Slot chosen) {
+  for_each_local_slot<Slots>(source, block, params.block_tokens, [&](int slot, Slot chosen) {
     first_slots[slot] = chosen;
     if (counted && chosen.expert >= 0) atomicAdd(&first_counts[chosen.expert], 1);
   });
@@ -102,6 +131,36 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   } else if (warp_index() == 0) {
     sort_in_warp(params, slots, count);
   }
+}
+
+// The slots of a single routed token have distinct experts, so there is nothing to sort: each local
+// slot is a row and a tile, in the order of the slots. One warp does it all in registers.
+template <class Router, class Tokens>
+__global__ void __launch_bounds__(kRowThreads, 1)
+    dispatch_one_kernel(const __grid_constant__ FewTokensParams params) {
+  if (quantize_if_spare<Tokens>(params) || __shfl_sync(kAllLanes, warp_index(), 0) != 0) return;
+  const SlotSource& source = params.source;
+  const SortedRows& out = params.out;
+  prefetch_routing(source, 0);
+  const int slot = lane_index();
+  const int shared = slot - source.routing.top_k;
+  const bool exists = slot < source.slots_per_token();
+  wait_for_predecessor();
+  release_successor();
+
+  const int id = Router::choose(source, source.logits);
+  const float weight = weigh(source, Router::method(source.routing), source.logits, id);
+  const int routed = id - source.placement.expert_offset;
+  const Slot own =
+      shared < 0 ? Slot{routed, weight} : Slot{source.placement.local_experts + shared, 1.0f};
+  const bool local = shared < 0 ? routed >= 0 && routed < source.placement.local_experts : exists;
+  const unsigned locals = __ballot_sync(kAllLanes, local);
+  const int row = __popc(locals & earlier_lanes());
+  const int rows = __popc(locals);
+  if (local) out.tiles.entries[row] = {own.expert, row, 1, 0};
+  if (slot >= rows && slot < out.tiles.capacity) out.tiles.entries[slot] = {};
+  if (slot == 0) *out.total = *out.tiles.count = rows;
+  if (exists) place_slot(out, slot, 0, own, local ? row : -1);
 }
 
 }  // namespace narrowmm::stages

@@ -15,18 +15,20 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
     count_slots_kernel(const __grid_constant__ ManyTokensParams params) {
   const Shares& shares = params.shares;
   int32_t* counts = dynamic_shared<int32_t>();
+
+#pragma unroll 1
   for (int i = threadIdx.x; i < shares.stride; i += kDispatchThreads) counts[i] = 0;
   __syncthreads();
   wait_for_predecessor();
   release_successor();
-  for_each_local_slot<Slots>(params.source, blockIdx.x, shares.tokens,
-                             [&](int64_t slot, Slot chosen) {
-                               params.out.slot_to_row[slot] = chosen.expert;
-                               if (params.out.slot_weights)
-                                 params.out.slot_weights[slot] = chosen.weight;
-                               if (chosen.expert >= 0) atomicAdd(&counts[chosen.expert], 1);
-                             });
+  for_each_local_slot<Slots>(params.source, blockIdx.x, shares.tokens, [&](int slot, Slot chosen) {
+    params.out.slot_to_row[slot] = chosen.expert;
+    if (params.out.slot_weights) params.out.slot_weights[slot] = chosen.weight;
+    if (chosen.expert >= 0) atomicAdd(&counts[chosen.expert], 1);
+  });
   __syncthreads();
+
+#pragma unroll 1
   for (int i = threadIdx.x; i < shares.stride; i += kDispatchThreads) {
     shares.counts[int64_t{blockIdx.x} * shares.stride + i] = counts[i];
   }
@@ -44,8 +46,9 @@ struct Share {
       : totals(dynamic_shared<int32_t>()), cursors(totals + params.shares.stride) {
     const Shares& shares = params.shares;
     const int slots_per_token = params.source.slots_per_token();
-    begin = blockIdx.x * shares.tokens * slots_per_token;
-    end = at_most((blockIdx.x + 1) * shares.tokens, params.source.tokens) * slots_per_token;
+    const int64_t share_slots = int64_t{shares.tokens} * slots_per_token;
+    begin = blockIdx.x * share_slots;
+    end = at_most(begin + share_slots, int64_t{params.source.tokens} * slots_per_token);
     for (int i = threadIdx.x; i < 2 * shares.stride; i += kDispatchThreads) totals[i] = 0;
     __syncthreads();
 
@@ -95,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t slot = share.begin + threadIdx.x; slot < share.end; slot += kThreads) {
     const Slot own{out.slot_to_row[slot], out.slot_weights[slot]};
     const int row = own.expert < 0 ? -1 : atomicAdd(&share.cursors[own.expert], 1);
-    place_slot(out, static_cast<int>(slot), params.source.slots_per_token(), own, row);
+    place_slot(out, slot, params.source.token_of(slot), own, row);
   }
   close_rows(out, totals, grid_thread(), grid_threads());
 }

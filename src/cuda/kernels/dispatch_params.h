@@ -10,18 +10,19 @@ inline constexpr int kDispatchThreads = 512;
 
 // Where each token's experts come from: logits, or else choices.
 struct SlotSource {
-  int64_t tokens = 0;
-  Routing routing;  // `groups` is 1 if the method has none
+  int32_t tokens = 0;  // all slots number below 2^31
+  Routing routing;     // `groups` is 1 if the method has none
   const void* logits = nullptr;
   int64_t logit_stride_bytes = 0;
   Format logit_format = Format::kFp32;
   int32_t group_size = 0;   // experts
-  int32_t group_shift = 0;  // log2 of the lanes that hold one group
+  int32_t group_lanes = 0;  // that hold one group; 0 if there are more groups than lanes
   int32_t lane_experts = 0;
   Choices choices;
   Placement placement;
 
   constexpr int slots_per_token() const { return routing.top_k + placement.shared_experts; }
+  constexpr unsigned token_of(unsigned slot) const { return slot / slots_per_token(); }
   constexpr int batches() const { return placement.local_experts + placement.shared_experts; }
 };
 
@@ -59,7 +60,7 @@ struct FewTokensParams {
 
 // Many tokens are cut into shares, one for each block of both launches.
 struct Shares {
-  int64_t tokens = 0;         // per share
+  int32_t tokens = 0;         // per share
   int32_t* counts = nullptr;  // [shares, stride]: slots per local expert
   int32_t stride = 0;         // a multiple of 4
 };

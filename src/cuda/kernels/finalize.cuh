@@ -11,36 +11,37 @@ namespace narrowmm::stages {
 // Up to kCount slots of one token, whose rows are all in flight at once.
 struct SlotBatch {
   static constexpr int kCount = 8;
-  int32_t rows[kCount];  // negative to skip
+  uint32_t rows[kCount];
   float weights[kCount];
 
   void load(const FinalizeParams& params, int64_t token, int first) {
     const int64_t slot = token * params.slots_per_token + first;
     const int count = token < params.out.rows ? params.slots_per_token - first : 0;
+    const int32_t* given_rows = params.slot_to_row + slot;
     const Vector& given = params.weights;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) rows[i] = i < count ? params.slot_to_row[slot + i] : -1;
-    if (given.data && given.format == Format::kFp32) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        weights[i] = i < count ? static_cast<const float*>(given.data)[slot + i] : 1.0f;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        weights[i] = i < count ? formats::read_vector(given, 0, slot + i, 1.0f) : 1.0f;
-      }
+    for (int i = 0; i < kCount; ++i) {
+      rows[i] = i < count ? given_rows[i] : -1;
+      weights[i] = 1;
     }
+    if (given.data && given.format == Format::kFp32) {
+      const float* values = static_cast<const float*>(given.data) + slot;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) rows[i] = rows[i] < params.rows.rows ? rows[i] : -1;
+      for (int i = 0; i < kCount; ++i) weights[i] = i < count ? values[i] : 0;
+    } else if (given.data) {
+      const uint16_t* values = static_cast<const uint16_t*>(given.data) + slot;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) weights[i] = widen(given.format, i < count ? values[i] : 0);
+    }
   }
 
   template <Format kRows, bool kVectors>
-  void add_to(float (&sums)[kFinalizeColumns], const Matrix& source, int64_t column) const {
+  void add_to(Floats<kFinalizeColumns>& sums, const Matrix& source, int64_t column) const {
+    const auto limit = static_cast<uint32_t>(at_most<int64_t>(source.rows, int64_t{1} << 31));
     RawFloats<kRows, kFinalizeColumns> values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (rows[i] < 0) continue;
+      if (rows[i] >= limit) continue;
       const char* row = static_cast<const char*>(source.data) + rows[i] * source.row_stride_bytes;
       if constexpr (kVectors) {
         load_words<true>(values[i].words, row + column * float_bytes(kRows));
@@ -50,7 +51,7 @@ struct SlotBatch {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (rows[i] < 0) continue;
+      if (rows[i] >= limit) continue;
 #pragma unroll
       for (int j = 0; j < kFinalizeColumns; ++j) sums[j] = fmaf(weights[i], values[i][j], sums[j]);
     }
@@ -59,10 +60,11 @@ struct SlotBatch {
 
 // kVectors: the rows are aligned to 16 bytes, and each thread's columns lie inside them.
 template <Format kRows, bool kVectors>
-__global__ void __launch_bounds__(kFinalizeThreads)
+__global__ void __launch_bounds__(kFinalizeThreads, kVectors&& kRows != Format::kFp32 ? 5 : 3)
     finalize_kernel(const __grid_constant__ FinalizeParams params) {
   const int64_t token = grid_thread() / params.threads_per_token;
-  const int64_t column = (grid_thread() - token * params.threads_per_token) * kFinalizeColumns;
+  const int thread = static_cast<int>(grid_thread() - token * params.threads_per_token);
+  char* out = static_cast<char*>(params.out.data) + token * params.out.row_stride_bytes;
 
   if (!params.slots_ready) wait_for_predecessor();
   SlotBatch slots;
@@ -71,14 +73,21 @@ __global__ void __launch_bounds__(kFinalizeThreads)
   release_successor();
   if (token >= params.out.rows) return;
 
-  float sums[kFinalizeColumns] = {};
-  for (int done = SlotBatch::kCount;; done += SlotBatch::kCount) {
-    slots.add_to<kRows, kVectors>(sums, params.rows, column);
-    if (done >= params.slots_per_token) break;
-    slots.load(params, token, done);
+#pragma unroll 1
+  for (int64_t column = int64_t{thread} * kFinalizeColumns; column < params.out.columns;
+       column += int64_t{params.threads_per_token} * kFinalizeColumns) {
+    Floats<kFinalizeColumns> sums{};
+    int first = 0;
+#pragma unroll 1
+    do {
+      slots.add_to<kRows, kVectors>(sums, params.rows, column);
+      if (params.slots_per_token <= SlotBatch::kCount) break;
+      // After the last batch comes the first again, for the next columns.
+      first = first + SlotBatch::kCount < params.slots_per_token ? first + SlotBatch::kCount : 0;
+      slots.load(params, token, first);
+    } while (first != 0);
+    store_floats(params.out.format, out, column, params.out.columns, sums);
   }
-  store_floats(params.out.format, row_address(params.out, 0, token), column, params.out.columns,
-               sums);
 }
 
 }  // namespace narrowmm::stages

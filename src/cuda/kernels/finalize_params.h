@@ -6,7 +6,7 @@
 namespace narrowmm::stages {
 
 inline constexpr int kFinalizeThreads = 128;
-inline constexpr int kFinalizeColumns = 8;  // per thread
+inline constexpr int kFinalizeColumns = 8;  // per thread and step
 
 struct FinalizeParams {
   Matrix rows;

@@ -17,9 +17,6 @@ inline bool is_aligned(const void* address, int bytes) {
   return reinterpret_cast<uint64_t>(address) % bytes == 0;
 }
 
-// For rare cases, where inline divisions would only crowd the instruction cache.
-inline __noinline__ float divide_out_of_line(float a, float b) { return formats::divide(a, b); }
-
 // `bits` holds the value in its low bytes.
 inline float widen(Format format, uint32_t bits) {
   if (format == Format::kFp16) return formats::Float16::decode(bits & 0xffff);
@@ -57,6 +54,20 @@ void load_words(uint32_t (&words)[kWords], const void* address) {
   }
 }
 
+// The values of a run that lie inside their row. Ragged and unaligned runs are handled out of line,
+// which keeps the usual path short in the instruction cache.
+struct Part {
+  int begin;
+  int end;
+
+  template <int kCount>
+  static Part of(int64_t column, int64_t columns) {
+    return {static_cast<int>(formats::at_least<int64_t>(-column, 0)),
+            static_cast<int>(formats::at_most<int64_t>(columns - column, kCount))};
+  }
+  bool has(int i) const { return i >= begin && i < end; }
+};
+
 // kCount neighbouring values as they lie in memory. Widening them is a separate step, so that a
 // thread can start all its loads before it waits for one.
 template <Format kFormat, int kCount>
@@ -68,19 +79,22 @@ struct RawFloats {
   // Values outside [0, columns) of the row are zeros.
   void load(const void* row, int64_t column, int64_t columns) {
     const char* address = static_cast<const char*>(row) + column * float_bytes(kFormat);
+    *this = {};
     if (column >= 0 && column + kCount <= columns && is_aligned(address, 16)) {
-      return load_words<false>(words, address);
+      load_words<false>(words, address);
+    } else if (column < columns) {
+      *this = load_part(address, Part::of<kCount>(column, columns));
     }
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = 0;
-    if (column >= columns || column + kCount <= 0) return;
-    const int begin = column < 0 ? static_cast<int>(-column) : 0;
-    const int end = column + kCount > columns ? static_cast<int>(columns - column) : kCount;
+  }
+
+  static __noinline__ RawFloats load_part(const void* address, Part part) {
+    RawFloats raw{};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (i < begin || i >= end) continue;
-      words[i / kPerWord] |= load_bits(kFormat, address, i) << (i % kPerWord * 16);
+      if (part.has(i))
+        raw.words[i / kPerWord] |= load_bits(kFormat, address, i) << (i % kPerWord * 16);
     }
+    return raw;
   }
 
   float operator[](int i) const {
@@ -90,16 +104,29 @@ struct RawFloats {
   }
 };
 
+template <int kCount>
+struct Floats {
+  float values[kCount];
+
+  float& operator[](int i) { return values[i]; }
+  float operator[](int i) const { return values[i]; }
+};
+
+template <int kCount>
+__noinline__ void store_part(Format format, void* address, Part part, Floats<kCount> values) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (part.has(i)) store_float(format, address, i, values[i]);
+  }
+}
+
 // Stores the values that fall inside [0, columns) of the row.
 template <int kCount>
 void store_floats(Format format, void* row, int64_t column, int64_t columns,
-                  const float (&values)[kCount]) {
+                  const Floats<kCount>& values) {
   char* address = static_cast<char*>(row) + column * float_bytes(format);
   if (column < 0 || column + kCount > columns || !is_aligned(address, 16)) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (column + i >= 0 && column + i < columns) store_float(format, address, i, values[i]);
-    }
+    store_part(format, address, Part::of<kCount>(column, columns), values);
   } else if (format == Format::kFp32) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {

@@ -21,8 +21,9 @@ inline int64_t count_rows(const RowSelection& live, const Matrix& matrix) {
   return matrix.batches * matrix.rows;
 }
 
-inline Row locate_row(const RowSelection& live, const Matrix& matrix, int64_t candidate) {
-  if (live.tiles.entries) {
+template <bool kMayHaveTiles = true>
+Row locate_row(const RowSelection& live, const Matrix& matrix, int64_t candidate) {
+  if (kMayHaveTiles && live.tiles.entries) {
     const TileEntry entry = live.tiles.entries[candidate / live.token_tile];
     const int64_t offset = entry.index * live.token_tile + candidate % live.token_tile;
     return {matrix.batches > 1 ? entry.batch : 0, entry.first_row + offset, entry.batch,

@@ -9,45 +9,60 @@ namespace narrowmm::stages {
 using formats::BlockScale;
 using formats::GlobalScale;
 
-// F::encode on a chunk. For the formats that divide, `extent` is its largest magnitude's bits.
-template <class F>
-Chunk<F::kBits> encode_chunk(float (&values)[kChunkValues], uint32_t extent, BlockScale block) {
+template <class F, class Values>
+Chunk<F::kBits> encode_each(const Values& values, BlockScale block) {
   Chunk<F::kBits> chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunkValues; ++i) chunk.put(i, F::encode(values[i], block));
+  return chunk;
+}
+
+template <class F, class Values>
+__noinline__ Chunk<F::kBits> encode_out_of_line(Values values, BlockScale block) {
+  return encode_each<F>(values, block);
+}
+
+// F::encode on a chunk. For the formats that divide, `largest` bounds its magnitudes' bits.
+template <class F, class Values>
+Chunk<F::kBits> encode_chunk(const Values& values, uint32_t largest, BlockScale block) {
   if constexpr (requires { F::scale_for(0u, 0.0f); }) {
-    // These formats divide. One reciprocal and a correction by the exact remainder give the same
-    // quotients, if nothing overflows. The signs are arranged to keep -0.
+    // One reciprocal and a correction by the exact remainder give the division's own quotients, if
+    // nothing overflows. The signs are arranged to keep -0.
     const float scale = block.factor;
-    if (scale > 0x1p-60f && scale < 0x1p60f && extent < formats::to_bits(0x1p60f)) {
-      const float reciprocal = reciprocal_in_range(scale);
-#pragma unroll
-      for (float& value : values) {
-        const float estimate = formats::multiply(value, reciprocal);
-        const float excess = formats::multiply_add(estimate, scale, -value);
-        value = formats::multiply_add(-excess, reciprocal, estimate);
-      }
-    } else {
-#pragma unroll
-      for (float& value : values) value = divide_out_of_line(value, scale);
+    if (!(scale > 0x1p-60f && scale < 0x1p60f && largest < formats::to_bits(0x1p60f))) {
+      return encode_out_of_line<F>(values, block);
     }
+    const float reciprocal = reciprocal_in_range(scale);
+    const auto quotient = [&](int i) {
+      const float estimate = formats::multiply(values[i], reciprocal);
+      const float excess = formats::multiply_add(estimate, scale, -values[i]);
+      return formats::multiply_add(-excess, reciprocal, estimate);
+    };
+    Chunk<F::kBits> chunk{};
 #pragma unroll
     for (int i = 0; i < kChunkValues; i += 2) {
-      chunk.put(i, F::Element::encode_pair(values[i], values[i + 1]));
+      chunk.put(i, F::Element::encode_pair(quotient(i), quotient(i + 1)));
     }
+    return chunk;
   } else {
-#pragma unroll
-    for (int i = 0; i < kChunkValues; ++i) chunk.put(i, F::encode(values[i], block));
+    return encode_each<F>(values, block);
   }
-  return chunk;
 }
 
 // kWholeRows: the scale, or else the global scale, is measured over each row; a team then takes a
 // whole row. kStored: kOut, or the 16-bit format that codes times narrow scales are widened to.
-template <Format kIn, Format kOut, Format kStored, bool kWholeRows, bool kRowMajor = true>
+// kPlain: both matrices are row-major with rows in order, scales are linear, and there are no
+// tiles.
+template <Format kIn, Format kOut, Format kStored, bool kWholeRows, bool kPlain>
 struct Quantizer {
   using Params = QuantizeParams;
   using F = formats::TraitOf<kOut>;
   using Raw = RawFloats<kIn, kChunkValues>;
+  static constexpr int kThreadChunks = thread_chunks(kWholeRows);
+  static constexpr bool kTiledScales = !kPlain;
   static constexpr bool kRowScale = F::kHasScales && F::kGroupSize == formats::kWholeRow;
+  static constexpr int kBlocksPerSm =
+      kPlain && kIn != Format::kFp32 && kStored == kOut && F::kBits == 8 ? 4 : 2;
   static constexpr bool kNarrowScale = F::kHasScales && F::Scale::kBits < 32;
 
   // The work of block `block` out of `blocks`.
@@ -60,7 +75,7 @@ struct Quantizer {
     for (int64_t base = int64_t{block} * teams; base < items; base += int64_t{blocks} * teams) {
       const int64_t item = base + (threadIdx.x >> shift);
       const int64_t candidate = kWholeRows ? item : item / params.segments;
-      const Row row = item < items ? locate_row(params.live, params.in, candidate) : Row{};
+      const Row row = item < items ? locate_row<!kPlain>(params.live, params.in, candidate) : Row{};
       if (!kWholeRows && !__any_sync(kAllLanes, row.live)) continue;
       int64_t column = (item - candidate * params.segments) * stride * kThreadChunks +
                        (threadIdx.x & (team - 1)) * kChunkValues - params.out.column_phase;
@@ -84,7 +99,9 @@ struct Quantizer {
       for (int64_t done = 0;;) {
 #pragma unroll
         for (int i = 0; i < kThreadChunks; ++i) {
-          quantize(params, row, column + done + i * stride, chunks[i], global, row_extent);
+          const int64_t first = column + done + i * stride;
+          if (i > 0 && !__any_sync(kAllLanes, first < params.stored_columns)) break;
+          quantize(params, row, first, chunks[i], global, row_extent);
         }
         done += stride * kThreadChunks;
         if (!kWholeRows || done >= params.stored_columns + params.out.column_phase) break;
@@ -95,19 +112,34 @@ struct Quantizer {
 
   static void load(const Params& params, const Row& row, int64_t column, int stride,
                    Raw (&chunks)[kThreadChunks]) {
-    const char* source = row_address(params.in, row.batch, row.index);
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      if constexpr (kRowMajor) {
-        chunks[i].load(source, column + i * stride, row.live ? params.in.columns : 0);
+      const int64_t first = row.live ? column + i * stride : params.in.columns;
+      if constexpr (kPlain) {
+        chunks[i].load(address(params.in, row), first, params.in.columns);
       } else {
+        const auto codes =
+            read_chunk<formats::TraitOf<kIn>>(params.in, row.batch, row.index, first);
 #pragma unroll
-        for (int j = 0; j < Raw::kWords; ++j) {
-          const int64_t first = row.live ? column + i * stride + j * Raw::kPerWord : -kChunkValues;
-          chunks[i].words[j] =
-              gather_word<formats::TraitOf<kIn>>(params.in, row.batch, row.index, first);
-        }
+        for (int j = 0; j < Raw::kWords; ++j) chunks[i].words[j] = codes.words[j];
       }
+    }
+  }
+
+  static char* address(const Matrix& matrix, const Row& row) {
+    if (!kPlain) return row_address(matrix, row.batch, row.index);
+    return static_cast<char*>(matrix.data) + row.batch * matrix.batch_stride_bytes +
+           row.index * matrix.row_stride_bytes;
+  }
+
+  static int64_t scale_offset(const Matrix& out, const Row& row, int64_t column) {
+    const int64_t scale_column = formats::scale_column_of<F>(out, column);
+    if constexpr (kPlain) {
+      return row.batch * out.scale_batch_stride + row.index * out.scale_row_stride +
+             scale_column * out.scale_column_stride;
+    } else {
+      return formats::scale_offset(out, row.batch, formats::scale_row_of<F>(out, row.index),
+                                   scale_column);
     }
   }
 
@@ -158,10 +190,8 @@ struct Quantizer {
       const BlockScale block = F::choose_scale(extent, global);
       const bool kept = kStored == kOut || !kNarrowScale;
       if (kept && inside && ((column + out.column_phase) & (group - 1)) == 0) {
-        const int64_t offset =
-            formats::scale_offset(out, row.batch, formats::scale_row_of<F>(out, row.index),
-                                  formats::scale_column_of<F>(out, column));
-        formats::store_code<typename F::Scale>(out.scales, offset, block.code);
+        formats::store_code<typename F::Scale>(out.scales, scale_offset(out, row, column),
+                                               block.code);
       }
       return block;
     } else {
@@ -176,18 +206,17 @@ struct Quantizer {
     if (!row.live || column >= params.stored_columns) return;
 
     // Scales that rows share leave Inf out of their extents, but the division must see it.
-    float values[kChunkValues];
     uint32_t largest = F::kGroupRows > 1 ? 0 : extent;
 #pragma unroll
-    for (int i = 0; i < kChunkValues; ++i) {
-      values[i] = raw[i];
-      if (F::kGroupRows > 1) largest = at_least(largest, formats::magnitude_bits(values[i]));
+    for (int i = 0; i < kChunkValues && F::kGroupRows > 1; ++i) {
+      largest = at_least(largest, formats::magnitude_bits(raw[i]));
     }
-    const auto codes = encode_chunk<F>(values, largest, block);
-    char* destination = row_address(params.out, row.batch, row.index);
+    const auto codes = encode_chunk<F>(raw, largest, block);
+    char* destination = address(params.out, row);
     if constexpr (kStored == kOut) {
       codes.store_in_row(destination, column, params.stored_columns);
     } else {
+      Floats<kChunkValues> values;
       const float scale = kNarrowScale ? F::Scale::decode(block.code) : 1.0f;
 #pragma unroll
       for (int i = 0; i < kChunkValues; ++i) values[i] = F::decode(codes[i]) * scale;
@@ -197,11 +226,11 @@ struct Quantizer {
 };
 
 template <class Job>
-__global__ void __launch_bounds__(kRowThreads, 2)
+__global__ void __launch_bounds__(kRowThreads, Job::kBlocksPerSm)
     quantize_kernel(const __grid_constant__ QuantizeParams params) {
   const int64_t rows = begin_rows(params.order, params.live, params.in);
   Job::run(params, rows, blockIdx.x, gridDim.x);
-  clear_scale_padding<typename Job::F>(params.out);
+  if constexpr (Job::kTiledScales) clear_scale_padding<typename Job::F>(params.out);
   end_rows(params.order);
 }
 

@@ -7,8 +7,11 @@ namespace narrowmm::stages {
 
 inline constexpr int kRowThreads = 256;
 inline constexpr int kChunkValues = 16;  // neighbouring values that one thread handles
-inline constexpr int kThreadChunks = 2;  // chunks that a quantising thread has in flight
+
 inline constexpr int kSegmentThreads = 8;
+
+// The chunks that a quantising thread holds at once.
+constexpr int thread_chunks(bool whole_rows) { return whole_rows ? 2 : 1; }
 
 enum class LaunchOrder : int32_t {
   kWaitFirst,

@@ -8,14 +8,13 @@
 namespace narrowmm::stages {
 
 // The weight of this lane's expert.
-inline float weigh(const SlotSource& source, const void* logits, int id) {
-  const Routing& routing = source.routing;
+inline float weigh(const SlotSource& source, RoutingMethod method, const void* logits, int id) {
   const float logit = formats::load_plain(logits, source.logit_format, id);
-  const float best = __shfl_sync(kAllLanes, logit, 0);
-  const float term = formats::weight_term(routing.method, logit, best);
-  float sum = lane_index() < routing.top_k ? term : 0;
-  int terms = routing.top_k;
-  if (formats::sums_all_experts(routing.method)) {
+  const float best = formats::uses_softmax(method) ? __shfl_sync(kAllLanes, logit, 0) : 0;
+  const float term = formats::weight_term(method, logit, best);
+  float sum = lane_index() < source.routing.top_k ? term : 0;
+  int terms = source.routing.top_k;
+  if (formats::sums_all_experts(method)) {
     sum = 0;
     terms = kWarpLanes;
 #pragma unroll 1
@@ -24,23 +23,29 @@ inline float weigh(const SlotSource& source, const void* logits, int id) {
       sum = formats::add(sum, formats::weight_term(RoutingMethod::kSoftmax, other, best));
     }
   }
-#pragma unroll 1
-  for (int distance = 1; distance < terms; distance *= 2) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    if (distance >= terms) break;
     sum = formats::add(sum, __shfl_xor_sync(kAllLanes, sum, distance));
   }
-  return formats::routing_weight(routing.method, term, sum, routing.scale);
+  // Idle lanes must not send the warp down the division's slow path.
+  if (lane_index() >= source.routing.top_k) sum = 1;
+  return formats::routing_weight(method, term, sum, source.routing.scale);
 }
 
 template <class Router>
 struct RoutedSlots {
   template <class Emit>
-  static void for_each(const SlotSource& source, int64_t begin, int64_t end, Emit emit) {
+  static void for_each(const SlotSource& source, int begin, int end, Emit emit) {
+    // The shuffle tells the compiler that the warp stays together.
+    const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
 #pragma unroll 1
-    for (int64_t token = begin + warp_index(); token < end; token += block_warps()) {
+    for (unsigned token = begin + warp; token < static_cast<unsigned>(end);
+         token += block_warps()) {
       const char* logits =
           static_cast<const char*>(source.logits) + token * source.logit_stride_bytes;
       const int id = Router::choose(source, logits);
-      const float weight = weigh(source, logits, id);
+      const float weight = weigh(source, Router::method(source.routing), logits, id);
       if (lane_index() < source.routing.top_k) {
         emit(token * source.slots_per_token() + lane_index(), id, weight);
       }
@@ -50,11 +55,14 @@ struct RoutedSlots {
 
 struct GivenSlots {
   template <class Emit>
-  static void for_each(const SlotSource& source, int64_t begin, int64_t end, Emit emit) {
+  static void for_each(const SlotSource& source, int begin, int end, Emit emit) {
     const Choices& choices = source.choices;
     const int top_k = source.routing.top_k;
     const int shared = source.placement.shared_experts;
-    for (int64_t i = begin * top_k + threadIdx.x; i < end * top_k; i += blockDim.x) {
+
+#pragma unroll 1
+    for (unsigned i = begin * top_k + threadIdx.x; i < static_cast<unsigned>(end * top_k);
+         i += blockDim.x) {
       const int64_t id = choices.wide_ids ? static_cast<const int64_t*>(choices.ids)[i]
                                           : static_cast<const int32_t*>(choices.ids)[i];
       const float weight = formats::read_vector(choices.weights, 0, i, 1);
@@ -73,16 +81,17 @@ inline int local_expert(const Placement& placement, int64_t id) {
 
 // Calls emit(slot, Slot) for every slot of share `share`, those of shared experts too.
 template <class Slots, class Emit>
-void for_each_local_slot(const SlotSource& source, int share, int64_t share_tokens, Emit emit) {
-  const int64_t begin = share * share_tokens;
-  const int64_t end = at_most(begin + share_tokens, source.tokens);
-  Slots::for_each(source, begin, end, [&](int64_t slot, int64_t id, float weight) {
+void for_each_local_slot(const SlotSource& source, int share, int share_tokens, Emit emit) {
+  const int begin = share * share_tokens;
+  const int end = begin + at_most(share_tokens, source.tokens - begin);
+  Slots::for_each(source, begin, end, [&](int slot, int64_t id, float weight) {
     emit(slot, Slot{local_expert(source.placement, id), weight});
   });
 #pragma unroll 1
   for (int i = 0; i < source.placement.shared_experts; ++i) {
 #pragma unroll 1
-    for (int64_t token = begin + threadIdx.x; token < end; token += blockDim.x) {
+    for (unsigned token = begin + threadIdx.x; token < static_cast<unsigned>(end);
+         token += blockDim.x) {
       emit(token * source.slots_per_token() + source.routing.top_k + i,
            Slot{source.placement.local_experts + i, 1.0f});
     }
@@ -95,9 +104,9 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
     route_kernel(const __grid_constant__ RouteParams params) {
   wait_for_predecessor();
   release_successor();
-  const int64_t begin = int64_t{blockIdx.x} * block_warps();
-  const int64_t end = at_most(begin + block_warps(), params.source.tokens);
-  Slots::for_each(params.source, begin, end, [&](int64_t slot, int id, float weight) {
+  const int begin = blockIdx.x * block_warps();
+  const int end = begin + at_most(block_warps(), params.source.tokens - begin);
+  Slots::for_each(params.source, begin, end, [&](int slot, int id, float weight) {
     params.ids[slot] = id;
     params.weights[slot] = weight;
   });

@@ -28,7 +28,7 @@ inline void place_in_order(const ManyTokensParams& params, const Share& share) {
       if (same >> lane_index() == 1) share.cursors[expert] = row + 1;
       out.slot_to_row[slot] = row;
       put(out.row_to_slot, row, slot);
-      put(out.route, row, static_cast<int32_t>(slot) / params.source.slots_per_token());
+      put(out.route, row, params.source.token_of(slot));
     }
     __syncwarp();
   }

@@ -37,11 +37,11 @@ Offsets scan_experts(const int32_t* counts, int experts, int token_tile, Visit v
 }
 
 // `row` is -1 for a slot that is not local.
-inline void place_slot(const SortedRows& out, int slot, int slots_per_token, Slot chosen, int row) {
+inline void place_slot(const SortedRows& out, int slot, int token, Slot chosen, int row) {
   out.slot_to_row[slot] = row;
   out.slot_weights[slot] = out.row_weights ? 1.0f : chosen.weight;
   if (row < 0) return;
-  out.row_to_token[row] = static_cast<unsigned>(slot) / slots_per_token;
+  out.row_to_token[row] = token;
   out.row_batch[row] = chosen.expert;
   if (out.row_weights) out.row_weights[row] = chosen.weight;
 }

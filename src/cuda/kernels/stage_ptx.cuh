@@ -32,6 +32,11 @@ T* in_first_block(T* shared, bool clustered) {
   return shared;
 }
 
+// Safe before wait_for_predecessor(): L2 is coherent, and no value is read.
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // 1 / x, correctly rounded for magnitudes from 2^-120 to 2^120. These are the steps of the
 // compiler's own division, without the branch that keeps two divisions from overlapping.
 inline float reciprocal_in_range(float x) {

@@ -34,104 +34,117 @@ void sort_descending(uint32_t (&keys)[kCount]) {
   }
 }
 
-// Each lane holds up to kValues neighbouring experts, and each group has lanes of its own. So of
-// two equal keys, the lower lane has the lower id. Unused places hold key 0.
-template <int kValues>
+// formats::order_key() in a form that compiles without a branch, so that a lane's values overlap.
+inline uint32_t key_without_branch(float score) {
+  const uint32_t bits = formats::to_bits(formats::add(score, 0.0f));
+  const uint32_t flipped = static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31);
+  return score != score ? formats::kNanKey : bits ^ (flipped | formats::kSignBit);
+}
+
+inline __noinline__ float sigmoid_out_of_line(float logit) { return formats::sigmoid(logit); }
+
+// formats::sigmoid() on each value, with one branch for them all.
+template <int kCount>
+void apply_sigmoid(float (&values)[kCount]) {
+  bool in_range = true;
+#pragma unroll
+  for (const float value : values) in_range &= fabsf(value) < 80.0f;
+  if (in_range) {
+#pragma unroll
+    for (float& value : values) {
+      const float exponent = -value;
+      __builtin_assume(formats::magnitude_bits(exponent) <= formats::kInfinityBits);
+      value = reciprocal_in_range(formats::add(1.0f, formats::exponential(exponent)));
+    }
+  } else {
+#pragma unroll
+    for (float& value : values) value = sigmoid_out_of_line(value);
+  }
+}
+
+// Each lane holds up to kValues neighbouring experts (exactly that many if kFull), and each group
+// has kGroupLanes lanes of its own. So of two equal keys, the lower lane has the lower id. Unused
+// places hold key 0. The kept groups must have top_k experts between them.
+template <int kValues, int kGroupLanes, bool kFull, bool kBiased>
 struct RegisterRouter {
+  static RoutingMethod method(const Routing& routing) {
+    __builtin_assume(kBiased || (routing.method != RoutingMethod::kDeepSeekV3 &&
+                                 routing.method != RoutingMethod::kMiniMax2));
+    return kBiased ? RoutingMethod::kDeepSeekV3 : routing.method;
+  }
+
   static int choose(const SlotSource& source, const void* logits) {
-    const int group = lane_index() >> source.group_shift;
-    const int offset = (lane_index() - (group << source.group_shift)) * source.lane_experts;
-    const int first = group * source.group_size + offset;
-    const int count = group < source.routing.groups
-                          ? at_most(source.group_size - offset, source.lane_experts)
-                          : 0;
-    uint32_t keys[kValues];
-    load_keys(source, logits, first, count, keys);
-    if (source.routing.groups > 1) drop_groups(source, group, keys);
-    return select(keys, first, source.routing.top_k);
-  }
-
-  static void load(Format format, const void* data, int first, int count,
-                   uint32_t (&bits)[kValues]) {
-    if (format == Format::kFp32) {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        bits[i] = i < count ? (static_cast<const uint32_t*>(data) + first)[i] : 0;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        bits[i] = i < count ? (static_cast<const uint16_t*>(data) + first)[i] : 0;
-      }
+    int first = lane_index() * kValues;
+    int count = kValues;
+    if constexpr (!kFull) {
+      const int group = lane_index() / kGroupLanes;
+      const int offset = lane_index() % kGroupLanes * source.lane_experts;
+      first = group * source.group_size + offset;
+      count = at_most(source.group_size - offset, source.lane_experts);
+      if (group >= source.routing.groups) count = 0;
     }
-  }
-
-  static void load_keys(const SlotSource& source, const void* logits, int first, int count,
-                        uint32_t (&keys)[kValues]) {
-    load(source.logit_format, logits, first, count, keys);
     float scores[kValues];
-    if (formats::uses_bias(source.routing.method)) {
+    load(source.logit_format, logits, first, count, scores);
+    if constexpr (kBiased) {
       const Vector& bias = source.routing.bias;
-      uint32_t biases[kValues];
-      load(bias.format, bias.data, first, bias.data ? count : 0, biases);
-      sigmoids(source.logit_format, keys, scores);
+      float biases[kValues] = {};
+      if (bias.data) load(bias.format, bias.data, first, count, biases);
+      apply_sigmoid(scores);
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) {
-        scores[i] = formats::add(scores[i], widen(bias.format, biases[i]));
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) scores[i] = widen(source.logit_format, keys[i]);
+      for (int i = 0; i < kValues; ++i) scores[i] = formats::add(scores[i], biases[i]);
     }
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) keys[i] = i < count ? formats::order_key(scores[i]) : 0;
-  }
 
-  // formats::sigmoid() with no branch between the values, so that their latencies overlap.
-  static void sigmoids(Format format, const uint32_t (&logits)[kValues], float (&out)[kValues]) {
-    float divisors[kValues];
-    bool in_range = true;
+    uint32_t keys[kValues];
+    uint32_t queue[kValues];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      divisors[i] = formats::add(1.0f, formats::exponential(-widen(format, logits[i])));
-      out[i] = reciprocal_in_range(divisors[i]);
-      in_range &= divisors[i] < 0x1p120f;
+      queue[i] = keys[i] = key_without_branch(scores[i]) & (i < count ? ~0u : 0u);
     }
-    if (in_range) return;
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) out[i] = divide_out_of_line(1.0f, divisors[i]);
+    sort_descending(queue);
+    if constexpr (kGroupLanes < kWarpLanes) {
+      if (!keeps_group(source, {queue[0], kValues > 1 ? queue[1 % kValues] : 0})) queue[0] = 0;
+    }
+    return select(keys, queue, first, source.routing.top_k);
   }
 
-  static void drop_groups(const SlotSource& source, int group, uint32_t (&keys)[kValues]) {
-    TopTwo top;
+  static void load(Format format, const void* data, int first, int count, float (&out)[kValues]) {
+    if (format == Format::kFp32) {
+      const float* own = static_cast<const float*>(data) + first;
 #pragma unroll
-    for (const uint32_t key : keys) top.add(key);
-#pragma unroll 1
-    for (int distance = 1; distance < 1 << source.group_shift; distance *= 2) {
+      for (int i = 0; i < kValues; ++i) out[i] = i < count ? own[i] : 0;
+    } else {
+      const uint16_t* own = static_cast<const uint16_t*>(data) + first;
+      uint32_t bits[kValues];
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) bits[i] = i < count ? own[i] : 0;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) out[i] = widen(format, bits[i]);
+    }
+  }
+
+  // Lanes past the last group score NaN, and so never come before a real group.
+  static bool keeps_group(const SlotSource& source, TopTwo top) {
+#pragma unroll
+    for (int distance = 1; distance < kGroupLanes; distance *= 2) {
       const uint32_t second = __shfl_xor_sync(kAllLanes, top.second, distance);
       top.add(__shfl_xor_sync(kAllLanes, top.best, distance));
       top.second = at_least(top.second, second);
     }
-    const uint32_t own = formats::group_key(top.best, top.second, source.group_size);
+    const int size = kFull ? kValues * kGroupLanes : source.group_size;
+    const uint32_t own = formats::group_key(top.best, top.second, size);
+    const int group = lane_index() / kGroupLanes;
     int better = 0;
-#pragma unroll 4
-    for (int other = 0; other < source.routing.groups; ++other) {
-      const uint32_t key = __shfl_sync(kAllLanes, own, other << source.group_shift);
-      better += formats::rank(key, other) > formats::rank(own, group);
-    }
-    // Dropped experts take key 1, above the unused places, so NaN moves up to 2.
-    const bool kept = better < source.routing.top_groups;
 #pragma unroll
-    for (uint32_t& key : keys) key = kept ? key + (key == formats::kNanKey) : at_most(key, 1u);
+    for (int other = 0; other < kWarpLanes / kGroupLanes; ++other) {
+      better += __shfl_sync(kAllLanes, own, other * kGroupLanes) > own - (other < group);
+    }
+    return better < source.routing.top_groups;
   }
 
   // Each round takes the largest head of the lanes' sorted keys. Ids are worked out afterwards,
   // for all rounds at once.
-  static int select(const uint32_t (&keys)[kValues], int first, int top_k) {
-    uint32_t queue[kValues];
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) queue[i] = keys[i];
-    sort_descending(queue);
+  static int select(const uint32_t (&keys)[kValues], uint32_t (&queue)[kValues], int first,
+                    int top_k) {
     uint32_t chosen_key = 0;
     unsigned holders = 1;
 #pragma unroll 1
@@ -160,6 +173,8 @@ struct RegisterRouter {
     if (__any_sync(kAllLanes, chosen && __popc(places) > 1)) {
       // A lane gave the same key in several rounds; they take its places in order.
       const unsigned same = __match_any_sync(kAllLanes, formats::rank(chosen_key, holder));
+
+#pragma unroll 1
       for (int i = __popc(same & earlier_lanes()); i > 0; --i) places &= places - 1;
     }
     return chosen ? holder_first + __ffs(places) - 1 : 0;
@@ -168,6 +183,8 @@ struct RegisterRouter {
 
 // For more experts or groups than registers hold: every round reads the logits again.
 struct StreamingRouter {
+  static RoutingMethod method(const Routing& routing) { return routing.method; }
+
   static int choose(const SlotSource& source, const void* logits) {
     const Routing& routing = source.routing;
     uint64_t last_group = ~uint64_t{0};

@@ -23,7 +23,7 @@ constexpr int64_t kMostShares = 128;
 
 // Each group takes a power of two of lanes, which share its experts evenly.
 SlotSource routed_source(const Routing& routing, const Matrix& logits, const Placement& placement) {
-  SlotSource source{.tokens = logits.rows,
+  SlotSource source{.tokens = static_cast<int32_t>(logits.rows),
                     .routing = routing,
                     .logits = logits.data,
                     .logit_stride_bytes = logits.row_stride_bytes,
@@ -33,7 +33,7 @@ SlotSource routed_source(const Routing& routing, const Matrix& logits, const Pla
   const unsigned lanes = std::bit_floor(static_cast<unsigned>(kLanes / source.routing.groups));
   source.group_size = placement.num_experts / source.routing.groups;
   if (lanes > 0) {
-    source.group_shift = std::countr_zero(lanes);
+    source.group_lanes = static_cast<int32_t>(lanes);
     source.lane_experts = static_cast<int32_t>(divide_up(source.group_size, lanes));
   }
   return source;
@@ -41,17 +41,31 @@ SlotSource routed_source(const Routing& routing, const Matrix& logits, const Pla
 
 SlotSource given_source(int64_t tokens, int32_t top_k, const Choices& choices,
                         const Placement& placement) {
-  return {
-      .tokens = tokens, .routing = {.top_k = top_k}, .choices = choices, .placement = placement};
+  return {.tokens = static_cast<int32_t>(tokens),
+          .routing = {.top_k = top_k},
+          .choices = choices,
+          .placement = placement};
+}
+
+bool is_routed(const SlotSource& source) { return source.group_size > 0; }
+
+std::string router_type(const SlotSource& source) {
+  const Routing& routing = source.routing;
+  const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
+  if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities) ||
+      (routing.groups > 1 && routing.top_k > routing.top_groups * source.group_size)) {
+    return instance("StreamingRouter", {});
+  }
+  return instance("RegisterRouter",
+                  {std::to_string(*capacity), std::to_string(source.group_lanes),
+                   flag_argument(*capacity * kLanes == source.placement.num_experts),
+                   flag_argument(formats::uses_bias(routing.method))});
 }
 
 // The device type that produces the slots.
 std::string slots_type(const SlotSource& source) {
-  if (source.group_size == 0) return instance("GivenSlots", {});
-  const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
-  const bool fits = source.lane_experts > 0 && capacity != std::end(kLaneCapacities);
-  return instance("RoutedSlots", {fits ? instance("RegisterRouter", {std::to_string(*capacity)})
-                                       : instance("StreamingRouter", {})});
+  return is_routed(source) ? instance("RoutedSlots", {router_type(source)})
+                           : instance("GivenSlots", {});
 }
 
 bool takes_one_launch(const Plan& plan, const SlotSource& source) {
@@ -63,7 +77,7 @@ bool takes_one_launch(const Plan& plan, const SlotSource& source) {
 // Routing is bound by the instructions that an SM can issue, so a warp per scheduler is quickest.
 // That repays a cluster's slower barrier from about three warps per scheduler.
 int routing_blocks(const Plan& plan, const SlotSource& source) {
-  if (!plan.card().hopper || source.group_size == 0 || source.tokens <= 8) return 1;
+  if (!plan.card().hopper || !is_routed(source) || source.tokens <= 8) return 1;
   const auto blocks = std::bit_ceil(static_cast<unsigned>(divide_up(source.tokens, 4)));
   return std::min(static_cast<int>(blocks), kMostClusterBlocks);
 }
@@ -81,10 +95,13 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   }
   const auto shared_bytes = static_cast<int>(
       source.tokens * source.slots_per_token() * sizeof(Slot) + source.batches() * sizeof(int32_t));
+  const std::string quantizer = quantize ? quantize->quantizer : instance("NoQuantizer", {});
+  const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
+                             source.placement.expert_map == nullptr &&
+                             source.slots_per_token() <= kLanes;
   plan.add({"cuda/kernels/dispatch_few.cuh",
-            instance("dispatch_few_kernel",
-                     {slots_type(source),
-                      quantize ? quantize->quantizer : instance("NoQuantizer", {})})},
+            needs_no_sort ? instance("dispatch_one_kernel", {router_type(source), quantizer})
+                          : instance("dispatch_few_kernel", {slots_type(source), quantizer})},
            {(1 + divide_up(quantizing_blocks, cluster)) * cluster, threads, shared_bytes, cluster},
            params);
 }
@@ -95,7 +112,7 @@ void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
   const int64_t most_shares =
       std::clamp<int64_t>(divide_up(source.tokens, kBlockWarps), 1, kMostShares);
   Shares& shares = params.shares;
-  shares.tokens = std::max<int64_t>(divide_up(source.tokens, most_shares), 1);
+  shares.tokens = std::max(static_cast<int32_t>(divide_up(source.tokens, most_shares)), 1);
   shares.stride = static_cast<int32_t>(divide_up(std::max(source.batches(), 1), 4) * 4);
   shares.counts = plan.scratch<int32_t>(most_shares * shares.stride);
   const int64_t blocks = std::max<int64_t>(divide_up(source.tokens, shares.tokens), 1);
@@ -126,8 +143,8 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recip
   const bool given = args.choices.ids != nullptr || args.logits.columns == 0;
   SlotSource source = given ? given_source(0, args.routing.top_k, args.choices, args.placement)
                             : routed_source(args.routing, args.logits, args.placement);
-  source.tokens = args.x.rows;
-  const int64_t slots = source.tokens * source.slots_per_token();
+  source.tokens = static_cast<int32_t>(args.x.rows);
+  const int64_t slots = args.x.rows * source.slots_per_token();
   const SortedRows out{.slot_to_row = plan.scratch<int32_t>(slots),
                        .slot_weights = plan.scratch<float>(slots),
                        .row_to_token = plan.scratch<int32_t>(slots),

@@ -1,4 +1,6 @@
 // Plans the weighted sum of each token's rows.
+#include <algorithm>
+
 #include "cuda/backend.h"
 #include "cuda/kernels/finalize_params.h"
 #include "cuda/launch/stage_support.h"
@@ -10,10 +12,12 @@ using namespace support;
 
 void plan_finalize(Plan& plan, const FinalizeArgs& args) {
   const Matrix& rows = args.rows;
-  const int64_t threads_per_token = divide_up(args.out.columns, kFinalizeColumns);
+  const int64_t steps = divide_up(args.out.columns, kFinalizeColumns);
   const bool vectors = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
-                       rows.row_stride_bytes % 16 == 0 &&
-                       threads_per_token * kFinalizeColumns <= rows.columns;
+                       rows.row_stride_bytes % 16 == 0 && steps * kFinalizeColumns <= rows.columns;
+  // With many tokens, a thread uses the slots that it has loaded for several steps.
+  const bool many = args.out.rows * steps > int64_t{plan.sms()} * 64 * kFinalizeThreads;
+  const int64_t threads_per_token = many ? std::min(steps, divide_up(steps, 4 * 32) * 32) : steps;
   // Few tokens take one warp per block, to spread their loads over the SMs.
   const int64_t threads = args.out.rows * threads_per_token;
   const int block_threads =

@@ -15,6 +15,7 @@ using namespace support;
 namespace {
 
 constexpr const char* kMeasureHeader = "cuda/kernels/measure.cuh";
+constexpr int64_t kFewRows = 256;
 
 int64_t candidate_rows(const Matrix& matrix, const RowSelection& live) {
   if (live.tiles.entries != nullptr) return int64_t{live.tiles.capacity} * live.token_tile;
@@ -67,19 +68,23 @@ QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stor
   const formats::FormatInfo info = formats::format_info(params.out.format);
   const bool whole_rows = params.row_scales != nullptr ||
                           (info.scale_bytes != 0 && info.group_size == formats::kWholeRow);
+  // A few rows finish sooner with a thread for every chunk.
+  const int64_t rows = candidate_rows(params.in, params.live);
+  const int chunks = rows <= kFewRows ? 1 : thread_chunks(whole_rows);
   const int64_t row_threads =
-      divide_up(params.stored_columns + params.out.column_phase, kChunkValues * kThreadChunks);
+      divide_up(params.stored_columns + params.out.column_phase, int64_t{kChunkValues} * chunks);
   const auto team = std::bit_ceil(static_cast<unsigned>(
       whole_rows ? std::clamp<int64_t>(row_threads, kSegmentThreads, kRowThreads)
                  : kSegmentThreads));
   QuantizeJob job{
       instance("Quantizer", {format_argument(params.in.format), format_argument(params.out.format),
                              format_argument(stored), flag_argument(whole_rows),
-                             flag_argument(params.in.layout == Layout::kRowMajor)}),
+                             flag_argument(is_plain(params.in) && is_plain(params.out) &&
+                                           params.live.tiles.entries == nullptr)}),
       params};
   job.params.team_shift = std::countr_zero(team);
   job.params.segments = whole_rows ? 1 : static_cast<int32_t>(divide_up(row_threads, team));
-  job.threads = candidate_rows(params.in, params.live) * job.params.segments * team;
+  job.threads = rows * job.params.segments * team;
   return job;
 }
 

@@ -15,6 +15,12 @@ constexpr int64_t divide_up(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+// Row-major with rows in order, and linear scales.
+constexpr bool is_plain(const Matrix& matrix) {
+  return matrix.layout == Layout::kRowMajor && matrix.row_map.step == 1 &&
+         matrix.row_map.shuffle == 0 && matrix.scale_layout == ScaleLayout::kLinear;
+}
+
 // Template arguments, as C++ source.
 const std::string& format_argument(Format format);
 constexpr std::string_view flag_argument(bool flag) { return flag ? "true" : "false"; }
