@@ -11,7 +11,7 @@ namespace narrowmm::stages {
 // Up to kCount slots of one token, whose rows are all in flight at once.
 struct SlotBatch {
   static constexpr int kCount = 8;
-  uint32_t rows[kCount];
+  const char* rows[kCount];  // null to skip
   float weights[kCount];
 
   void load(const FinalizeParams& params, int64_t token, int first) {
@@ -19,9 +19,10 @@ struct SlotBatch {
     const int count = token < params.out.rows ? params.slots_per_token - first : 0;
     const int32_t* given_rows = params.slot_to_row + slot;
     const Vector& given = params.weights;
+    int32_t indices[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      rows[i] = i < count ? given_rows[i] : -1;
+      indices[i] = i < count ? given_rows[i] : -1;
       weights[i] = 1;
     }
     if (given.data && given.format == Format::kFp32) {
@@ -33,25 +34,30 @@ struct SlotBatch {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) weights[i] = widen(given.format, i < count ? values[i] : 0);
     }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const char* row =
+          static_cast<const char*>(params.rows.data) + indices[i] * params.rows.row_stride_bytes;
+      rows[i] = indices[i] >= 0 && indices[i] < params.rows.rows ? row : nullptr;
+    }
   }
 
   template <Format kRows, bool kVectors>
   void add_to(Floats<kFinalizeColumns>& sums, const Matrix& source, int64_t column) const {
-    const auto limit = static_cast<uint32_t>(at_most<int64_t>(source.rows, int64_t{1} << 31));
     RawFloats<kRows, kFinalizeColumns> values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (rows[i] >= limit) continue;
-      const char* row = static_cast<const char*>(source.data) + rows[i] * source.row_stride_bytes;
+      if (!rows[i]) continue;
+
       if constexpr (kVectors) {
-        load_words<true>(values[i].words, row + column * float_bytes(kRows));
+        load_words<true>(values[i].words, rows[i] + column * float_bytes(kRows));
       } else {
-        values[i].load(row, column, source.columns);
+        values[i].load(rows[i], column, source.columns);
       }
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (rows[i] >= limit) continue;
+      if (!rows[i]) continue;
 #pragma unroll
       for (int j = 0; j < kFinalizeColumns; ++j) sums[j] = fmaf(weights[i], values[i][j], sums[j]);
     }

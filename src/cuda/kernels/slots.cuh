@@ -65,8 +65,9 @@ struct GivenSlots {
          i += blockDim.x) {
       const int64_t id = choices.wide_ids ? static_cast<const int64_t*>(choices.ids)[i]
                                           : static_cast<const int32_t*>(choices.ids)[i];
-      const float weight = formats::read_vector(choices.weights, 0, i, 1);
-      emit(shared == 0 ? i : i + i / top_k * shared, id, weight);
+      const float weight = choices.packed ? __uint_as_float(static_cast<uint32_t>(id) << 16)
+                                          : formats::read_vector(choices.weights, 0, i, 1);
+      emit(shared == 0 ? i : i + i / top_k * shared, choices.packed ? id >> 16 : id, weight);
     }
   }
 };

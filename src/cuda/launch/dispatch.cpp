@@ -124,10 +124,10 @@ void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
 }
 
 void plan_sort(Plan& plan, const SortArgs& args) {
-  ManyTokensParams params{
-      .source = given_source(args.tokens, args.top_k, {args.choices.ids, args.choices.wide_ids},
-                             args.placement),
-      .padded = args.out};
+  Choices ids = args.choices;
+  ids.weights = {};
+  ManyTokensParams params{.source = given_source(args.tokens, args.top_k, ids, args.placement),
+                          .padded = args.out};
   const int64_t slots = args.tokens * params.source.slots_per_token();
   int32_t* spare = plan.scratch<int32_t>(slots);
   if (args.out.slot_to_row == nullptr) params.padded.slot_to_row = spare;

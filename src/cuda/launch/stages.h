@@ -38,7 +38,7 @@ struct TokenRecipe {
 // Launches nothing if `x` can be read in place.
 TokenOperand plan_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe);
 
-// A layer's slots sorted by local expert, without padding.
+// A layer's slots grouped by local expert, without padding.
 struct Dispatch {
   TokenOperand tokens;  // args.x, in token order
   TileTable tiles;
