@@ -30,7 +30,6 @@ struct GemmKind {
   Format out = Format::kBf16;
   bool vector_loads = true;   // token rows are whole runs of 16 bytes
   bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
-  bool whole_tiles = false;   // every tile is full, so one MMA width will do
   bool hopper = true;
 };
 
@@ -117,7 +116,7 @@ struct GemmGeometry {
   constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
     part_tokens = tile.slabs * tile.tokens > 192 ? tile.tokens / 2 : tile.tokens;
     widths[width_count++] = tile.tokens;
-    if (kind.whole_tiles || tile.tokens <= 32) return;
+    if (tile.tokens <= 32) return;
     // Fine steps near the top, where most tiles fall, then two coarse ones for small batches.
     const int step = kind.hopper && !promotes && tile.tokens > 64 && tile.tokens <= 160 ? 8 : 16;
     const int fine = step == 8 || tile.tokens > 160 ? 8 : 4;

@@ -29,12 +29,12 @@ KernelName kernel_name(const GemmKind& k, const TileConfig& c) {
   return {"cuda/kernels/gemm.cuh",
           fmt::format(FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
                                   "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},"
-                                  "narrowmm::ActivationKind({}),narrowmm::Format({}),{},{},{},{}}},"
+                                  "narrowmm::ActivationKind({}),narrowmm::Format({}),{},{},{}}},"
                                   "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
                       number(k.weights), number(k.source), k.group_size, number(k.element),
                       k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector,
                       number(k.activation), number(k.out), k.vector_loads, k.vector_stores,
-                      k.whole_tiles, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+                      k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
                       c.blocks_per_sm, c.split)};
 }
 
@@ -97,8 +97,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
 
 int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
   const bool uniform = launch.tiles.entries == nullptr;
-  GemmProblem problem = problem_of(plan, launch);
-  problem.kind.whole_tiles = uniform && launch.out.rows % config.tokens == 0;
+  const GemmProblem problem = problem_of(plan, launch);
   const GemmGeometry geometry(problem.kind, config);
   GemmParams params{};
   describe_weights(plan, launch.weights, geometry, params);
