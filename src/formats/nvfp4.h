@@ -27,7 +27,8 @@ struct Nvfp4 : Trait<E2M1, E4M3>, E2M1Words, UnchangedScales {
   }
 
   static constexpr uint32_t exponent_key(uint32_t scale, bool /*has_values*/) {
-    return (scale & 0x7F) == E4M3::kNan ? E8M0::kNan : E8M0::kOne;
+    // Scales are unsigned. The decoder drops the sign, so a negative one must not pass for valid.
+    return scale == E4M3::kNan || scale > 0x80 ? E8M0::kNan : E8M0::kOne;
   }
 
 #ifdef __CUDA_ARCH__

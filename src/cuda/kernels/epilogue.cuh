@@ -74,6 +74,7 @@ class Epilogue {
  private:
   static constexpr ActivationKind kActivation = G::kKind.activation;
   static constexpr bool kTokenFactors = G::kKind.token_row_scales || G::kKind.token_vector;
+  static constexpr uint32_t kNoToken = formats::kSignBit;  // as a factor, -0
   static constexpr int kTokenPasses = (G::kTokens + 31) / 32;
 
   struct Factors {
@@ -100,7 +101,7 @@ class Epilogue {
       const uint32_t row = source_row(params_, output_row);
       const bool outside = G::kKind.token_vector && row >= params_.token_rows;
       float& factor = token_factors_[pass];
-      factor = outside ? 0 : 1;
+      factor = outside ? __uint_as_float(kNoToken) : 1;
       if (outside) continue;
       if constexpr (G::kKind.token_row_scales) {
         factor = __ldcg(tokens.scales + work_.batch * tokens.scale_batch_stride +
@@ -155,6 +156,8 @@ class Epilogue {
       float v[4] = {total.x, total.y, total.z, total.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        // A route that led outside the tokens read another row, which may hold NaN.
+        if (G::kKind.token_vector && __float_as_uint(token_factors[i % 2]) == kNoToken) v[i] = 0;
         v[i] = __fmaf_rn(v[i] * token_factors[i % 2], factors.scales[slab][i / 2],
                          factors.biases[slab][i / 2]);
       }

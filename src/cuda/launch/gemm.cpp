@@ -84,6 +84,11 @@ int64_t plan_gemm(Plan& plan, const GemmArgs& args, bool launch_gemm = true) {
   }
   const int64_t blocks = launch_gemm ? plan_gemm_launch(plan, launch, config) : 0;
   if (launch.out.format != args.out.format) {
+    if (args.batches.zero_spare_rows) {  // they are in no tile, and have no batch's global scale
+      Matrix unscaled = args.out;
+      unscaled.global_scale = nullptr;
+      plan_quantize_output(plan, launch.out, unscaled, {}, config.tokens);
+    }
     plan_quantize_output(plan, launch.out, args.out, launch.tiles, config.tokens);
   }
   return blocks;

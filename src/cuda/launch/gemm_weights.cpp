@@ -41,7 +41,7 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
   }
   if (m.layout == Layout::kSparse) {
     return card.hopper && info.bits == format_info(element).bits && !scales_run_along_rows(m) &&
-           m.columns % 32 == 0 && is_aligned(m.metadata, 4);
+           row_bytes(m) % (kChunkBytes / 2) == 0 && is_aligned(m.metadata, 4);
   }
   if (m.layout == Layout::kBlockMajor &&
       (row_bytes(m) % formats::kBlockMajorBytes != 0 || leading_columns(m) != 0 ||

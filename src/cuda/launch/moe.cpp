@@ -33,6 +33,7 @@ class LayerPlanner {
     };
     prepare(first_, input_, is_gated(args.activation.kind) ? &args.gate : nullptr, args.up,
             args.input_scale, !quantized_x);
+    if (input_.global_scale) input_.global_scale->stride = 0;
     prepare(second_, intermediate_, nullptr, args.down, args.intermediate_scale, true);
 
     // A calibrated FP8 intermediate is a plain cast, which the first GEMM's epilogue can do.
