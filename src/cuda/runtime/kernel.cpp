@@ -75,15 +75,14 @@ Binary obtain_binary(const CompileJob& job) {
   return std::move(*binary);
 }
 
-// Each NVRTC thread takes some hundred MB, so their number is bounded.
+}  // namespace
+
 size_t compiler_threads() {
   constexpr int kMostThreads = 16;
   cpu_set_t cpus;
   if (sched_getaffinity(0, sizeof(cpus), &cpus) != 0) return kMostThreads;
   return std::min(CPU_COUNT(&cpus), kMostThreads);
 }
-
-}  // namespace
 
 Kernel& Kernel::find(const Device& device, const KernelName& name, size_t params_bytes) {
   Registry& registry = registry_of(device);

@@ -11,6 +11,9 @@
 
 namespace narrowmm::cuda {
 
+// How many kernels to compile at once: one per usable core, up to a bound that limits memory.
+size_t compiler_threads();
+
 class Kernel {
  public:
   // The one object for this name on this device. A known name costs a hash and a shared lock.
