@@ -3,21 +3,24 @@
 import contextlib
 import ctypes
 import os
-import signal
-import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from narrowmm._library import LIBRARY_PATH
+from narrowmm import _library
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_Report = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.c_int, ctypes.c_int)
+
+class _Step(ctypes.Structure):
+    _fields_ = (("problem", ctypes.c_char_p), ("done", ctypes.c_int), ("total", ctypes.c_int))
+
+
+_Report = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(_Step))
 _Take = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_double, ctypes.c_double)
 
-_native = ctypes.CDLL(str(LIBRARY_PATH))
+_native = ctypes.CDLL(str(_library._PATH))
 _native.narrowmm_begin_tuning.argtypes = [_Report]
 _native.narrowmm_begin_tuning.restype = ctypes.c_void_p
 _native.narrowmm_end_tuning.argtypes = [ctypes.c_void_p, _Take]
@@ -47,13 +50,20 @@ class _Reporter:
         self.bar: Progress | None = None
         self.error: BaseException | None = None
 
-    def __call__(self, problem: bytes, done: int, total: int) -> bool:
-        try:
-            if self.visible:
-                self._draw(problem.decode(), done, total)
-        except BaseException as error:
-            self.error = error
-        return self.error is None
+    def steps(self) -> Generator[bool, Any, None]:
+        """Takes a pointer to a _Step and yields whether to go on.
+
+        Python raises a pending KeyboardInterrupt on entering a function, outside any `try`, where
+        ctypes would drop it. A generator is resumed inside its `try`.
+        """
+        while True:
+            try:
+                while True:
+                    step = (yield self.error is None).contents
+                    if self.visible:
+                        self._draw(step.problem.decode(), step.done, step.total)
+            except (Exception, KeyboardInterrupt) as error:
+                self.error = error
 
     def _draw(self, problem: str, done: int, total: int) -> None:
         if self.bar is None:
@@ -95,9 +105,9 @@ def autotune(
         results.append(TuningResult(problem.decode(), config.decode(), time, default_time))
 
     reporter = _Reporter(progress)
-    # Python raises a pending KeyboardInterrupt on entering a function, where no `try` can catch it
-    # and ctypes would drop it. A generator is resumed inside its `try`.
-    callback = _Report(reporter)
+    steps = reporter.steps()
+    next(steps)
+    callback = _Report(steps.send)
     scope = _native.narrowmm_begin_tuning(callback)
     try:
         yield results

@@ -6,14 +6,21 @@
 
 extern "C" {
 
+struct NarrowmmStep {
+  const char* problem;
+  int done;
+  int total;
+};
+
 // Returns whether to go on.
-using NarrowmmProgress = bool (*)(const char* problem, int done, int total);
+using NarrowmmProgress = bool (*)(const NarrowmmStep* step);
 using NarrowmmResult = void (*)(const char* problem, const char* config, double microseconds,
                                 double default_microseconds);
 
 void* narrowmm_begin_tuning(NarrowmmProgress progress) {
   return new narrowmm::TuningScope([progress](const narrowmm::TuningProgress& now) {
-    if (!progress(now.problem.c_str(), now.done, now.total)) {
+    const NarrowmmStep step{now.problem.c_str(), now.done, now.total};
+    if (!progress(&step)) {
       throw std::runtime_error("tuning was interrupted");
     }
   });

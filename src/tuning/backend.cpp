@@ -123,19 +123,18 @@ void tune_if_new(const Context& context, const Args& args, Workspace workspace) 
 // A winner stands for a bucket of shapes, and comes from a file. The backend checks it against the
 // real call, like any forced config, before it launches anything.
 template <class Args, class Call>
-auto with_winner(const Context& context, const Args& args, const Call& call) {
+void with_winner(const Context& context, const Args& args, const Call& call) {
   const std::optional<TuningResult> winner = winner_of(context, args);
   if (!winner) return call(args);
   try {
-    return call(with_config(args, winner->config));
+    call(with_config(args, winner->config));
   } catch (const std::invalid_argument& error) {
+    call(args);  // throws again if the fault is the caller's
     static std::atomic_flag warned;
-    if (!warned.test_and_set()) {
-      cuda::print_line("warning: using the default in place of the tuned config for " +
-                       winner->problem + ": " + error.what());
-    }
+    if (warned.test_and_set()) return;
+    cuda::print_line("warning: using the default in place of the tuned config for " +
+                     winner->problem + ": " + error.what());
   }
-  return call(args);
 }
 
 template <class Args>
@@ -178,9 +177,10 @@ void prepare_moe(const Context& context, const std::vector<MoeArgs>& calls) {
 }
 
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
-  return with_winner(context, args, [&](const GemmArgs& chosen) {
-    return cuda::gemm_grid_blocks(context, chosen);
-  });
+  int64_t blocks = 0;
+  with_winner(context, args,
+              [&](const GemmArgs& chosen) { blocks = cuda::gemm_grid_blocks(context, chosen); });
+  return blocks;
 }
 
 }  // namespace tuning
