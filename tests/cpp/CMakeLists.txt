@@ -9,4 +9,9 @@ target_link_libraries(narrowmm_tests PRIVATE
 target_link_options(narrowmm_tests PRIVATE LINKER:--allow-shlib-undefined)
 add_test(NAME narrowmm_tests COMMAND narrowmm_tests)
 
+add_executable(compile_kernels EXCLUDE_FROM_ALL tools/compile_kernels.cpp)
+narrowmm_internal(compile_kernels)
+target_link_libraries(compile_kernels PRIVATE narrowmm Threads::Threads)
+set_target_properties(compile_kernels PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+
 add_subdirectory(mock)
