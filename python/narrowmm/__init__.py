@@ -10,6 +10,7 @@ from narrowmm._packing import pack
 from narrowmm._qtensor import QTensor, stack
 from narrowmm._quantize import quantize
 from narrowmm._routing import Routing, route
+from narrowmm._tuning import autotune
 from narrowmm._system import version as _version
 
 __version__ = _version()
@@ -20,6 +21,7 @@ __all__ = [
     "MoE",
     "QTensor",
     "Routing",
+    "autotune",
     "fused_moe",
     "gemm",
     "grouped_gemm",

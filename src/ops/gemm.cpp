@@ -4,6 +4,7 @@
 #include "cuda/backend.h"
 #include "ops/limits.h"
 #include "ops/projection.h"
+#include "tuning/backend.h"
 
 namespace narrowmm {
 namespace {
@@ -142,7 +143,7 @@ void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
   if (!check_gemm(context, args)) return;
   check_memory(args, workspace);
   if (context.backend == Backend::kCuda) {
-    cuda::gemm(context, args, workspace);
+    tuning::gemm(context, args, workspace);
   } else {
     check_workspace_size(kFunction, workspace, cpu::gemm_workspace_bytes(context, args));
     cpu::gemm(context, args, workspace);
@@ -151,7 +152,7 @@ void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
 
 void prepare_gemm(const Context& context, const GemmArgs& args) {
   if (check_gemm(context, args) && context.backend == Backend::kCuda) {
-    cuda::prepare_gemm(context, args);
+    tuning::prepare_gemm(context, args);
   }
 }
 
@@ -163,7 +164,7 @@ std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& ar
 
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
   if (!check_gemm(context, args) || context.backend == Backend::kCpu) return 0;
-  return cuda::gemm_grid_blocks(context, args);
+  return tuning::gemm_grid_blocks(context, args);
 }
 
 }  // namespace narrowmm

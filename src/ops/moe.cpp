@@ -9,6 +9,7 @@
 #include "ops/buckets.h"
 #include "ops/experts.h"
 #include "ops/projection.h"
+#include "tuning/backend.h"
 
 namespace narrowmm {
 
@@ -203,7 +204,7 @@ void moe(const Context& context, const MoeArgs& args, Workspace workspace) {
   if (!check_moe(context, args)) return;
   check_memory(args, workspace);
   if (context.backend == Backend::kCuda) {
-    cuda::moe(context, args, workspace);
+    tuning::moe(context, args, workspace);
   } else {
     check_workspace_size(kFunction, workspace, cpu::moe_workspace_bytes(context, args));
     cpu::moe(context, args, workspace);
@@ -219,7 +220,7 @@ void prepare_moe(const Context& context, const MoeArgs& args) {
     fewer.out.rows = tokens;
     std::ranges::move(with_any_routing(fewer, true), std::back_inserter(calls));
   }
-  cuda::prepare_moe(context, calls);
+  tuning::prepare_moe(context, calls);
 }
 
 std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args) {

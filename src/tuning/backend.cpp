@@ -122,14 +122,14 @@ void tune_if_new(const Context& context, const Args& args, Workspace workspace) 
 
 // A winner stands for a bucket of shapes, and comes from a file. The backend checks it against the
 // real call, like any forced config, before it launches anything.
-template <class Args, class Call>
-void with_winner(const Context& context, const Args& args, const Call& call) {
+template <class Args>
+void run_winner(const Context& context, const Args& args, Workspace workspace) {
   const std::optional<TuningResult> winner = winner_of(context, args);
-  if (!winner) return call(args);
+  if (!winner) return run(context, args, workspace);
   try {
-    call(with_config(args, winner->config));
+    run(context, with_config(args, winner->config), workspace);
   } catch (const std::invalid_argument& error) {
-    call(args);  // throws again if the fault is the caller's
+    run(context, args, workspace);  // throws again if the fault is the caller's
     static std::atomic_flag warned;
     if (warned.test_and_set()) return;
     cuda::print_line("warning: using the default in place of the tuned config for " +
@@ -146,7 +146,7 @@ void run_tuned(const Context& context, const Args& args, Workspace workspace) {
   if (active_scope != nullptr && is_open(args.options) && !cuda::is_capturing(context)) {
     tune_if_new(context, args, workspace);
   }
-  with_winner(context, args, [&](const Args& chosen) { run(context, chosen, workspace); });
+  run_winner(context, args, workspace);
 }
 
 }  // namespace
@@ -177,10 +177,8 @@ void prepare_moe(const Context& context, const std::vector<MoeArgs>& calls) {
 }
 
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
-  int64_t blocks = 0;
-  with_winner(context, args,
-              [&](const GemmArgs& chosen) { blocks = cuda::gemm_grid_blocks(context, chosen); });
-  return blocks;
+  const auto winner = listed_winner_of(context, args);
+  return cuda::gemm_grid_blocks(context, winner ? with_config(args, winner->config) : args);
 }
 
 }  // namespace tuning
