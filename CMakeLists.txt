@@ -41,7 +41,8 @@ endfunction()
 function(narrowmm_shared_library target)
   set(exports "${PROJECT_SOURCE_DIR}/cmake/exports.map")
   narrowmm_internal(${target})
-  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}" LINKER:--as-needed)
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}"
+                                        LINKER:--as-needed,--no-undefined)
   set_target_properties(${target} PROPERTIES LINK_DEPENDS "${exports}" INSTALL_RPATH "$ORIGIN")
 endfunction()
 

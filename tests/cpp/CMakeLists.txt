@@ -6,7 +6,6 @@ narrowmm_internal(narrowmm_tests)
 target_compile_options(narrowmm_tests PRIVATE -O0)
 target_link_libraries(narrowmm_tests PRIVATE
   narrowmm GTest::gmock GTest::gtest_main OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-target_link_options(narrowmm_tests PRIVATE LINKER:--allow-shlib-undefined)
 add_test(NAME narrowmm_tests COMMAND narrowmm_tests)
 
 add_executable(compile_kernels EXCLUDE_FROM_ALL tools/compile_kernels.cpp)
