@@ -2,6 +2,7 @@
 
 from narrowmm import layouts, stages
 from narrowmm._activation import Activation
+from narrowmm._conversion import convert
 from narrowmm._fused import fused_moe
 from narrowmm._gemm import gemm, grouped_gemm
 from narrowmm._linear import Linear
@@ -10,8 +11,8 @@ from narrowmm._packing import pack
 from narrowmm._qtensor import QTensor, stack
 from narrowmm._quantize import quantize
 from narrowmm._routing import Routing, route
-from narrowmm._tuning import autotune
 from narrowmm._system import version as _version
+from narrowmm._tuning import autotune
 
 __version__ = _version()
 
@@ -22,6 +23,7 @@ __all__ = [
     "QTensor",
     "Routing",
     "autotune",
+    "convert",
     "fused_moe",
     "gemm",
     "grouped_gemm",

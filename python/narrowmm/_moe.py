@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import Any, Unpack
 
 import torch
@@ -84,6 +85,24 @@ class MoE(PackedModule):
             self.num_experts = len(self._buffers["expert_map"])
         self.out_features: int = options.get("out_features") or down.shape[1]
         self._hold_router(router, router_bias)
+
+    @staticmethod
+    def from_checkpoint(source: str | PathLike[str], *, layer: int, **options: Any) -> "MoE":
+        """Reads one layer, with its router and shared experts, from a folder or a Hub name.
+
+        Args:
+            layer: the index of the decoder layer.
+            device: the default is the GPU, if there is one.
+            quantize, group_size: convert a 16-bit checkpoint to this format while reading it.
+            act_format: the default, "auto", is FP8 for FP8 weights, and else 16 bits (None).
+            tp, ep: (rank, size). Reads that share of I or of the experts; the ranks' outputs sum
+                to the layer's.
+            revision: a Hub branch, tag or commit.
+            batch_invariant, fast_accum, max_sms, dependent_launch: as for the constructor.
+        """
+        from narrowmm._checkpoint.reader import load_layer
+
+        return load_layer(source, layer, **options)
 
     def _hold_options(self, options: LayerOptions) -> dict[str, Any]:
         """Moves the options' tensors into buffers, and returns the rest."""

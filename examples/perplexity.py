@@ -1,0 +1,53 @@
+"""Runs a trained model with its experts in each format: perplexity, and some generated text.
+
+    python examples/perplexity.py                     # downloads Granite 3.1 1B (2.7 GB)
+
+KL is the mean divergence, in nats, from the next-token distribution of transformers' own experts.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from trained_layer import FORMATS, MODEL
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import narrowmm as nm
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--prompt", default="The capital of France is")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    words = " ".join(options.text.read_text(encoding="utf-8-sig").split())
+    text = tokenizer(words, return_tensors="pt").input_ids[:, : options.tokens].to(options.device)
+    prompt = tokenizer(options.prompt, return_tensors="pt").to(options.device)
+    print(f"{options.model}, {text.shape[1]} tokens, on {options.device}")
+    print(f"{'experts':13} {'perplexity':>10} {'KL':>7}  {options.prompt}...")
+    reference = None
+    for name in ("transformers", *options.formats):
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+        model.to(options.device)
+        if name != "transformers":
+            nm.convert(model, weights=name)
+        predicted = model(text).logits[0, :-1].float().log_softmax(-1)
+        reference = predicted if reference is None else reference
+        perplexity = torch.nn.functional.nll_loss(predicted, text[0, 1:]).exp()
+        divergence = (reference.exp() * (reference - predicted)).sum(-1).mean()
+        tokens = model.generate(**prompt, max_new_tokens=8, do_sample=False)
+        answer = tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :])
+        print(f"{name:13} {perplexity:10.3f} {divergence:7.4f}  {answer!r}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reads MoE layers from safetensors checkpoints."""

@@ -1,0 +1,97 @@
+"""Compile a model's kernels ahead of time; needs no GPU.
+
+Reads config.json and the tensors' names, types and shapes, but no weights. Fills the kernel cache
+for an H100 with what MoE.from_checkpoint and narrowmm.distributed will run, on every rank.
+"""
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from narrowmm._checkpoint.files import Headers
+from narrowmm._checkpoint.reader import Reader
+from narrowmm._checks import check_int
+from narrowmm._precision import AUTO, SIXTEEN_BIT, Precision
+from narrowmm._shards import Parallel, expert_shard, intermediate_shard
+
+Item = TypeVar("Item")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hub name")
+    parser.add_argument("--max-tokens", type=int, default=8192, help="in a call (default: 8192)")
+    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel size (default: 1)")
+    parser.add_argument("--ep", type=int, default=1, help="expert-parallel size (default: 1)")
+    parser.add_argument("--quantize", metavar="FORMAT", help="as in from_checkpoint")
+    parser.add_argument("--group-size", type=int, help="for --quantize int4")
+    parser.add_argument("--act-format", default=AUTO, metavar="FORMAT", help="or none, or auto")
+    parser.add_argument("--dtype", choices=SIXTEEN_BIT, help="of the tokens (default: the model's)")
+    parser.add_argument("--revision", help="a Hub branch, tag or commit")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for name in ("max_tokens", "tp", "ep"):
+        check_int("options", "--" + name.replace("_", "-"), getattr(arguments, name), 1)
+    act_format = None if arguments.act_format == "none" else arguments.act_format
+    precision = Precision(arguments.quantize, act_format, arguments.group_size)
+    files = Headers(arguments.model, arguments.revision)
+    reader = Reader(files, precision.check("options", "--quantize"), "meta")
+    started = time.perf_counter()
+    layers = _distinct(reader.model.moe_layers, lambda layer: _formats(reader, layer))
+    shares = list(itertools.product(layers, _ranks(reader, arguments.ep, arguments.tp)))
+    console = Console(stderr=True)
+    for layer, (ep, tp) in track(shares, "Compiling", console=console, transient=True):
+        _warm(reader, layer, ep, tp, arguments.max_tokens, SIXTEEN_BIT.get(arguments.dtype))
+    print(
+        f"{arguments.model}: kernels for up to {arguments.max_tokens} tokens at tp={arguments.tp}, "
+        f"ep={arguments.ep} are in the cache ({time.perf_counter() - started:.1f} s)"
+    )
+    return 0
+
+
+def _distinct(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[Item]:
+    return list({key(item): item for item in items}.values())
+
+
+def _formats(reader: Reader, layer: int) -> Hashable:
+    """Some layers of a checkpoint may have been left unquantised."""
+    block = reader.block(layer)
+    experts = block.routed(range(1)) + ([block.shared()] if reader.model.shared_experts else [])
+    return tuple(part.stored.kind for expert in experts for part in expert.values())
+
+
+def _ranks(reader: Reader, ep: int, tp: int) -> Iterator[tuple[Parallel, Parallel]]:
+    """One of each kind: shares differ in size, in where they cut a block, and by being first."""
+
+    def by_experts(rank: int) -> Hashable:
+        return len(expert_shard(reader.model.experts, rank, ep)), rank == 0
+
+    def by_width(rank: int) -> Hashable:
+        cut = intermediate_shard(reader.model.intermediate, rank, tp)
+        return len(cut), cut.start % 128, rank == 0
+
+    for pair in itertools.product(_distinct(range(ep), by_experts), _distinct(range(tp), by_width)):
+        yield (pair[0], ep), (pair[1], tp)
+
+
+def _warm(
+    reader: Reader, index: int, ep: Parallel, tp: Parallel, tokens: int, dtype: torch.dtype | None
+) -> None:
+    block = reader.block(index)
+    if dtype is None and reader.routing(block)["router"].dtype == torch.float16:
+        dtype = torch.float16
+    layer = reader.layer(index, ep, tp)
+    layer.warmup(tokens, dtype=dtype)
+    if ep[1] * tp[1] > 1:
+        layer.warmup(tokens, dtype=dtype, out_dtype=torch.float32)
+    if tp[1] == 1:
+        # ExpertParallel and transformers' models keep the shared experts apart from the routed.
+        reader.routed(block, ep, **reader.routing(block)).warmup(tokens * ep[1], dtype=dtype)
+        if ep[1] > 1 and reader.model.shared_experts:
+            reader.shared_expert(block).warmup(tokens, dtype=dtype, out_dtype=torch.float32)

@@ -1,0 +1,209 @@
+"""Expert parallelism: all-to-all dispatch and combine."""
+
+import os
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from narrowmm._checkpoint.reader import Reader
+from narrowmm._checks import check_choice, check_int, check_shape, check_type, refuse_unused
+from narrowmm._moe import MoE
+from narrowmm._routing import route
+from narrowmm._shards import expert_shard
+from narrowmm._shared_expert import MoEWithSharedExpert, SharedExpert
+from narrowmm.distributed._group import place_in
+from narrowmm.stages import finalize
+
+
+class ExpertParallel(torch.nn.Module):
+    """Every rank has tokens of its own and some of the experts; tokens travel to their experts.
+
+    A token goes once to each rank that holds any of its experts, and one row comes back from each.
+
+    Args:
+        layer: this rank's expert_shard(), with num_experts and expert_offset set to match.
+        group: the default is all processes.
+        capacity: the most tokens that any rank has in a call. Messages then have a fixed size, and
+            a call never waits on the host. None sends only live rows, and waits for their counts.
+    """
+
+    shared: SharedExpert | None
+
+    def __init__(
+        self, layer: MoE, *, group: dist.ProcessGroup | None = None, capacity: int | None = None
+    ) -> None:
+        super().__init__()
+        check_type("ExpertParallel", "layer", layer, MoE)
+        if capacity is not None:
+            check_int("ExpertParallel", "capacity", capacity, 1)
+        rank, self.size = place_in(group)
+        options = layer._options()
+        refuse_unused("ExpertParallel", "here", expert_map=options.get("expert_map"))
+        if options.get("shared_experts") or isinstance(layer, MoEWithSharedExpert):
+            raise ValueError(
+                "ExpertParallel: layer has shared experts, expected routed ones only: they would "
+                "count once for each rank that a token visits. Add their output yourself, or use "
+                "ExpertParallel.from_checkpoint."
+            )
+        first = options.get("expert_offset", 0)
+        held = range(first, first + layer.local_experts)
+        if held != (due := expert_shard(layer.num_experts, rank, self.size)):
+            raise ValueError(
+                f"ExpertParallel: layer holds experts {held} of {layer.num_experts}, expected "
+                f"{due} on rank {rank} of {self.size}"
+            )
+        self.layer, self.group, self.capacity = layer, group, capacity
+        self.register_module("shared", None)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        layer: int,
+        group: dist.ProcessGroup | None = None,
+        capacity: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """Reads this rank's experts, and the shared ones, which run where their tokens are.
+
+        `options` are those of MoE.from_checkpoint, but tp and ep.
+        """
+        reader = Reader.open(source, **options)
+        block = reader.block(layer)
+        part = reader.routed(block, place_in(group), **reader.routing(block))
+        result = cls(part, group=group, capacity=capacity)
+        if reader.model.shared_experts:
+            result.shared = reader.shared_expert(block)
+        return result
+
+    def forward(
+        self,
+        x: Tensor,
+        logits: Tensor | None = None,
+        *,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> Tensor:
+        """As MoE's call, for this rank's tokens: any number of them, or none."""
+        check_type("ExpertParallel", "x", x, Tensor)
+        check_choice("ExpertParallel", "the type of x", x.dtype, (torch.bfloat16, torch.float16))
+        check_shape("ExpertParallel", "x", x.shape, (*x.shape[:-1], self.layer.hidden_size))
+        ids, weights = self._choices(x, logits, ids, weights)
+        tokens = x.flatten(0, -2) if x.ndim > 1 else x[None]
+        message = _Message(tokens, ids, weights)
+        if self.capacity is None:
+            rows, row_of = self._visit_owners(message, ids)
+        else:
+            rows, row_of = self._visit_all(message, self.capacity)
+        if self.shared is None:
+            y = finalize(rows, row_of)
+        else:
+            y = finalize(rows, row_of, out_dtype=torch.float32).add_(
+                self.shared.partial_sum(tokens)
+            )
+        return y.to(x.dtype).view(*x.shape[:-1], self.layer.out_features)
+
+    def warmup(self, max_tokens: int, **options: Any) -> None:
+        """As MoE.warmup, for up to `max_tokens` tokens on each rank."""
+        self.layer.warmup((self.capacity or max_tokens) * self.size, **options)
+        if self.shared is not None:
+            self.shared.warmup(max_tokens, dtype=options.get("dtype"), out_dtype=torch.float32)
+        like = self.layer._buffers["up"]
+        dtype = self.layer._token_dtype(options.get("dtype"))
+        rows = like.new_zeros((1, self.layer.out_features), dtype=dtype)
+        row_of = like.new_zeros((1, self.size), dtype=torch.int32)
+        finalize(rows, row_of, out_dtype=None if self.shared is None else torch.float32)
+        if self.layer.routing is not None:
+            route(
+                like.new_zeros((1, self.layer.num_experts), dtype=torch.float32), self.layer.routing
+            )
+
+    def _choices(
+        self, x: Tensor, logits: Tensor | None, ids: Tensor | None, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Checks all that it can before sending: a rank that raises later leaves others waiting."""
+        routing = self.layer.routing
+        if logits is not None:
+            refuse_unused("ExpertParallel", "with logits", ids=ids, weights=weights)
+        if ids is None and weights is None and routing is not None:
+            logits = self.layer.router_logits(x) if logits is None else logits
+            expected = (*x.shape[:-1], self.layer.num_experts)
+            check_shape("ExpertParallel", "logits", logits.shape, expected)
+            ids, weights = route(logits, routing)
+        if ids is None or weights is None:
+            raise ValueError(
+                "ExpertParallel: expected both ids and weights, or a layer that has a routing"
+            )
+        check_choice("ExpertParallel", "the type of ids", ids.dtype, (torch.int32, torch.int64))
+        top_k = ids.shape[-1] if routing is None else routing.top_k
+        for name, tensor in (("ids", ids), ("weights", weights)):
+            check_shape("ExpertParallel", name, tensor.shape, (*x.shape[:-1], top_k))
+        ids = ids.clamp(-1, self.layer.num_experts).int() if ids.dtype == torch.int64 else ids
+        return ids.reshape(-1, top_k), weights.reshape(-1, top_k).float()
+
+    def _visit_owners(self, message: "_Message", ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that came back, and for each token and rank its row or -1."""
+        # The inverse of expert_shard(). Ids out of range get ranks that do not exist.
+        owners = ((ids.long() + 1) * self.size - 1) // self.layer.num_experts
+        ranks = torch.arange(self.size, device=ids.device)
+        visits = (owners == ranks[:, None, None]).any(-1)  # [rank, token]
+        counts = visits.sum(1)
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts, group=self.group)
+        sent, received = torch.stack((counts, arriving)).tolist()
+        senders = torch.nonzero_static(visits, size=sum(sent))[:, 1]
+        results = self._run(message, self._exchange(message.rows[senders], sent, received))
+        positions = visits.flatten().cumsum(0, dtype=torch.int32).view_as(visits) - 1
+        row_of = torch.where(visits, positions, -1).T.contiguous()
+        return self._exchange(results, received, sent), row_of
+
+    def _visit_all(self, message: "_Message", capacity: int) -> tuple[Tensor, Tensor]:
+        count = len(message.rows)
+        if count > capacity:
+            raise ValueError(
+                f"ExpertParallel: x has {count} tokens, expected at most capacity, {capacity}"
+            )
+        # Bytes of 0xFF make ids of -1, so no expert reads the padding.
+        padded = message.rows.new_full((self.size, capacity, message.rows.shape[1]), 0xFF)
+        padded[:, :count] = message.rows
+        sizes = [capacity] * self.size
+        results = self._run(message, self._exchange(padded.flatten(0, 1), sizes, sizes))
+        positions = torch.arange(self.size * capacity, dtype=torch.int32, device=padded.device)
+        row_of = positions.view(self.size, capacity).T[:count].contiguous()
+        return self._exchange(results, sizes, sizes), row_of
+
+    def _run(self, message: "_Message", rows: Tensor) -> Tensor:
+        x, ids, weights = message.split(rows)
+        return self.layer(x, ids=ids, weights=weights)
+
+    def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        result = rows.new_empty((sum(received), rows.shape[1]))
+        target, source = (tensor.detach().view(torch.uint8) for tensor in (result, rows))
+        dist.all_to_all_single(target, source, received, sent, group=self.group)
+        return result
+
+
+class _Message:
+    """Each token with its choices, as one row of bytes: x, ids and weights, each padded to 16."""
+
+    def __init__(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._dtypes = (x.dtype, ids.dtype, weights.dtype)
+        self._spans = []
+        end = 0
+        for part in (x, ids, weights):
+            size = part.shape[1] * part.itemsize
+            self._spans.append(slice(end, end + size))
+            end += size + -size % 16
+        self.rows = x.new_empty((len(x), end), dtype=torch.uint8)
+        for target, part in zip(self._views(self.rows), (x, ids, weights), strict=True):
+            target.copy_(part.detach())
+
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, ids, weights = self._views(rows)
+        return x, ids.contiguous(), weights.contiguous()
+
+    def _views(self, rows: Tensor) -> list[Tensor]:
+        return [rows[:, s].view(dtype) for s, dtype in zip(self._spans, self._dtypes, strict=True)]
