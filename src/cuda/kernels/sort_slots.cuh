@@ -5,11 +5,6 @@
 
 namespace narrowmm::stages {
 
-// A caller may leave an output null.
-inline void put(int32_t* output, int64_t index, int64_t value) {
-  if (output) output[index] = static_cast<int32_t>(value);
-}
-
 // One warp walks the share's slots in order.
 inline void place_in_order(const ManyTokensParams& params, const Share& share) {
   const SortedSlots& out = params.padded;
@@ -27,18 +22,15 @@ inline void place_in_order(const ManyTokensParams& params, const Share& share) {
     if (expert >= 0) {
       if (same >> lane_index() == 1) share.cursors[expert] = row + 1;
       out.slot_to_row[slot] = row;
-      put(out.row_to_slot, row, slot);
-      put(out.route, row, params.source.token_of(slot));
+      out.row_to_slot[row] = static_cast<int32_t>(slot);
+      out.route[row] = params.source.token_of(slot);
     }
     __syncwarp();
   }
 }
 
 inline void clear_rows(const SortedSlots& out, int64_t begin, int64_t end, int64_t step) {
-  for (int64_t row = begin; row < end; row += step) {
-    put(out.row_to_slot, row, -1);
-    put(out.route, row, -1);
-  }
+  for (int64_t row = begin; row < end; row += step) out.row_to_slot[row] = out.route[row] = -1;
 }
 
 // out.tiles.capacity is max_tiles. Blocks take turns over each expert's tiles and padding.
@@ -55,10 +47,11 @@ __global__ void __launch_bounds__(kThreads)
         const int64_t first_row = before.tiles * tile_rows;
         const int end_tile = before.tiles + tiles_for(rows, out.tile_rows);
         share.cursors[expert] += static_cast<int32_t>(first_row);
-        if (blockIdx.x == 0) put(out.counts, expert, rows);
+        if (blockIdx.x == 0) out.counts[expert] = rows;
         for (int64_t tile = before.tiles + blockIdx.x; tile < end_tile; tile += gridDim.x) {
-          put(out.tile_batch, tile, expert);
-          put(out.tile_limit, tile, at_most((tile + 1) * tile_rows, first_row + rows));
+          out.tile_batch[tile] = expert;
+          out.tile_limit[tile] =
+              static_cast<int32_t>(at_most((tile + 1) * tile_rows, first_row + rows));
         }
         clear_rows(out, first_row + rows + blockIdx.x, end_tile * tile_rows, gridDim.x);
       });
@@ -68,12 +61,12 @@ __global__ void __launch_bounds__(kThreads)
   const int max_tiles = params.out.tiles.capacity;
   clear_rows(out, totals.tiles * tile_rows + grid_thread(), max_tiles * tile_rows, grid_threads());
   for (int64_t tile = totals.tiles + grid_thread(); tile < max_tiles; tile += grid_threads()) {
-    put(out.tile_batch, tile, 0);
-    put(out.tile_limit, tile, 0);
+    out.tile_batch[tile] = 0;
+    out.tile_limit[tile] = 0;
   }
   if (grid_thread() == 0) {
-    put(out.live_tiles, 0, totals.tiles);
-    put(out.padded_rows, 0, totals.tiles * tile_rows);
+    *out.live_tiles = totals.tiles;
+    *out.padded_rows = totals.tiles * out.tile_rows;
   }
 }
 

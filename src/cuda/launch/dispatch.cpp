@@ -52,8 +52,7 @@ bool is_routed(const SlotSource& source) { return source.group_size > 0; }
 std::string router_type(const SlotSource& source) {
   const Routing& routing = source.routing;
   const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
-  if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities) ||
-      (routing.groups > 1 && routing.top_k > routing.top_groups * source.group_size)) {
+  if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities)) {
     return instance("StreamingRouter", {});
   }
   return instance("RegisterRouter",
@@ -127,11 +126,10 @@ void plan_sort(Plan& plan, const SortArgs& args) {
   Choices ids = args.choices;
   ids.weights = {};
   ManyTokensParams params{.source = given_source(args.tokens, args.top_k, ids, args.placement),
+                          .out = {.slot_to_row = args.out.slot_to_row},
                           .padded = args.out};
   const int64_t slots = args.tokens * params.source.slots_per_token();
-  int32_t* spare = plan.scratch<int32_t>(slots);
-  if (args.out.slot_to_row == nullptr) params.padded.slot_to_row = spare;
-  params.out.slot_to_row = params.padded.slot_to_row;
+
   params.out.tiles.capacity =
       static_cast<int32_t>(max_tiles(slots, params.source.batches(), args.out.tile_rows));
   add_many_tokens(plan, params, "cuda/kernels/sort_slots.cuh", "sort_slots_kernel");

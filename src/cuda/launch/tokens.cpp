@@ -110,16 +110,7 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
 
 TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, bool always_reserve) {
   require_element(x.format, recipe.element);
-  TokenScales scale_kind = fp32_scales_of(x.format);
-  const bool lined_up =
-      scale_kind != TokenScales::kPerGroup || x.column_phase == recipe.column_phase;
-  if (!lined_up && recipe.element == Format::kFp8) {
-    throw std::invalid_argument("x starts at column " + std::to_string(x.column_phase) +
-                                " of a scale block, expected " +
-                                std::to_string(recipe.column_phase) + " as the weights do");
-  }
-  if (!lined_up) scale_kind = TokenScales::kNone;
-
+  const TokenScales scale_kind = fp32_scales_of(x.format);
   const bool in_place = is_readable_in_place(x, recipe.element);
   Matrix staged;
   if (!in_place || always_reserve) {
@@ -132,7 +123,11 @@ TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, boo
   }
   if (!in_place) {
     staged.columns = padded_columns(x);
-    job.copy = {x, staged, selection_of(recipe.live), lined_up, static_cast<float*>(staged.scales)};
+    job.copy = {.in = x,
+                .out = staged,
+                .live = selection_of(recipe.live),
+                .keep_fp32_scales = true,
+                .row_scales = static_cast<float*>(staged.scales)};
   }
   return job;
 }
