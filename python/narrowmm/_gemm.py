@@ -11,13 +11,9 @@ from narrowmm._arrangement import Arrangement
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_choice, check_int, check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
-from narrowmm._library import FLOAT_FORMATS, gemm_op, refuse_backward
+from narrowmm._library import gemm_op, refuse_backward, run_op
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._quantize import allocate, write_with_given_scale
-
-_OUT_DTYPE_SPECS = {None: ""} | {
-    dtype: f" out_format:value={name}" for dtype, name in FLOAT_FORMATS.items()
-}
 
 
 class Tiles(NamedTuple):
@@ -53,6 +49,9 @@ class GemmOptions(TypedDict, total=False):
     dependent_launch: bool
 
 
+_OPTION_NAMES = frozenset(GemmOptions.__annotations__)
+
+
 def gemm(
     x: Operand,
     w: Operand,
@@ -83,25 +82,32 @@ def gemm(
         max_sms: use at most this many SMs.
         dependent_launch: False stops a kernel from starting while its predecessor drains.
     """
-    # The common call takes a few microseconds, so it does without a Call.
-    if out is None and not options and out_dtype in _OUT_DTYPE_SPECS:
-        if isinstance(x, QTensor):
-            spec, tensors = "x:" + x._spec, [*x._tensors]
-        else:
-            spec, tensors = "x:data", [x]
-        if isinstance(w, QTensor):
-            spec += " up:" + w._spec
-            tensors += w._tensors
-            simple = w._is_single
-        else:
-            spec += " up:data"
-            tensors.append(w)
-            simple = isinstance(w, Tensor) and w.ndim == 2
-        if bias is not None:
-            spec += " bias:data"
-            tensors.append(bias)
-        if simple and isinstance(tensors[0], Tensor) and isinstance(tensors[-1], Tensor):
-            return refuse_backward(gemm_op(tensors, spec + _OUT_DTYPE_SPECS[out_dtype]), tensors)
+    # The common calls take a few microseconds, so they do without a Call.
+    tensors: list[Any]
+    if type(w) is QTensor:
+        spec, tensors, simple = "up:" + w._spec, [*w._tensors], w._is_single
+    else:
+        spec, tensors, simple = "up:data", [w], isinstance(w, Tensor) and w.ndim == 2
+    if bias is not None:
+        spec += " bias:data"
+        tensors.append(bias)
+        simple = simple and isinstance(bias, Tensor) and in_stored_order(bias, w) is bias
+    if isinstance(x, Tensor):
+        spec += " x:data"
+        tensors.append(x)
+    elif type(x) is QTensor:
+        spec += " x:" + x._spec
+        tensors += x._tensors
+    else:
+        simple = False
+    if simple and not options:
+        if out is None:
+            if out_dtype is not None:
+                spec += " out_format:value=" + float_format("gemm", "out_dtype", out_dtype)
+            return refuse_backward(gemm_op(tensors, spec), tensors)
+        if out_dtype is None and isinstance(out, Tensor):
+            run_op(tensors, [out], spec + " >out:data", "gemm")
+            return refuse_backward(out, tensors)
     call = Call("gemm")
     return _run(call, describe(call, x, w, bias=bias, out_dtype=out_dtype, out=out, **options))
 
@@ -174,23 +180,21 @@ def describe(
 ) -> Operand:
     """Fills in `call` and returns its output, which with `shapes_only` has no memory."""
     function = call.function
-    for name in options:
-        if name not in _OPTION_NAMES:
-            raise TypeError(f"{function}: there is no option {name!r}")
     check_type(function, "x", x, Tensor, QTensor)
     check_type(function, "w", w, Tensor, QTensor)
-    if w.ndim < 2 or x.ndim < 1:
+    x_shape, w_shape = x.shape, w.shape
+    if len(w_shape) < 2 or len(x_shape) < 1:
         raise ValueError(
-            f"{function}: x has shape {list(x.shape)} and w {list(w.shape)}, expected [..., K] "
+            f"{function}: x has shape {list(x_shape)} and w {list(w_shape)}, expected [..., K] "
             "and [..., N, K]"
         )
     call.read("x", x).read("up", w).read("bias", in_stored_order(bias, w))
     _add_options(call, w, options)
 
-    leading: Sequence[int] = x.shape[:-1]
+    leading: Sequence[int] = x_shape[:-1]
     if rows is None:
-        if w.ndim > 2 and x.ndim == 2:
-            leading = (*w.shape[:-2], x.shape[0])
+        if len(w_shape) > 2:
+            leading = _batched_rows(function, x_shape, w_shape)
     else:
         _add_rows(call, rows, row_alignment, route, shared_x)
         if route is not None:
@@ -202,7 +206,7 @@ def describe(
 
     out_format, scale = options.get("out_format"), options.get("out_global_scale")
     like = torch.empty(0, device="meta") if shapes_only else storage_of(x)
-    shape = (*leading, w.shape[-2])
+    shape = (*leading, w_shape[-2])
     if out is not None:
         refuse_unused(function, "with out", out_format=out_format, out_global_scale=scale)
         check_out_dtype(function, out, out_dtype)
@@ -221,7 +225,16 @@ def describe(
     return out
 
 
-_OPTION_NAMES = frozenset(GemmOptions.__annotations__)
+def _batched_rows(function: str, x: torch.Size, w: torch.Size) -> Sequence[int]:
+    """The output's dimensions but the last. Either operand may be one matrix for every batch."""
+    if len(x) >= 2 and x[:-2].numel() == 1 and len(x) <= len(w):
+        return (*w[:-2], x[-2])
+    if x[:-2] != w[:-2] and w[:-2].numel() != 1:
+        raise ValueError(
+            f"{function}: x has shape {list(x)} and w {list(w)}, expected the same batch "
+            "dimensions, or one matrix in x"
+        )
+    return x[:-1]
 
 
 def check_out_dtype(function: str, out: Operand, out_dtype: torch.dtype | None) -> None:
@@ -247,25 +260,33 @@ def _allocate_quantized(
     return allocate(function, Arrangement(format, info.block_columns), shape, like, scale)
 
 
-def _add_options(call: Call, w: Operand, options: GemmOptions) -> None:
-    gate = options.get("gate")
-    call.read("gate", gate).read("token_scale", options.get("token_scale"))
-    call.read("channel_scale", in_stored_order(options.get("channel_scale"), w))
-    call.read("gate_bias", in_stored_order(options.get("gate_bias"), gate))
-    call.read("gate_channel_scale", in_stored_order(options.get("gate_channel_scale"), gate))
-    activation = options.get("activation")
-    if activation is not None:
-        add_activation(call, activation)
-    call.number("output_scale", options.get("output_scale"))
-    call.flag("batch_invariant", options.get("batch_invariant"))
-    call.flag("fast_accum", options.get("fast_accum"))
-    backend, config = options.get("backend"), options.get("config")
-    if backend is not None:
-        check_choice(call.function, "backend", backend, ("cublaslt",))
-        refuse_unused(call.function, "with backend", config=config)
-    call.text("config", backend or config).write("workspace", options.get("workspace"))
-    call.count("max_sms", options.get("max_sms"), 1)
-    call.flag("dependent_launch", options.get("dependent_launch"))
+def _add_options(call: Call, w: Operand, options: Any) -> None:
+    for name, value in options.items():
+        if name not in _OPTION_NAMES:
+            raise TypeError(f"{call.function}: there is no option {name!r}")
+        if value is None:
+            continue
+        if name in ("batch_invariant", "fast_accum", "dependent_launch"):
+            call.flag(name, value)
+        elif name in ("gate", "token_scale"):
+            call.read(name, value)
+        elif name in ("channel_scale", "gate_bias", "gate_channel_scale"):
+            owner = w if name == "channel_scale" else options.get("gate")
+            call.read(name, in_stored_order(value, owner))
+        elif name == "activation":
+            add_activation(call, value)
+        elif name == "output_scale":
+            call.number(name, value)
+        elif name == "max_sms":
+            call.count(name, value, 1)
+        elif name == "workspace":
+            call.write(name, value)
+        elif name == "config":
+            call.text(name, value)
+        elif name == "backend":
+            check_choice(call.function, name, value, ("cublaslt",))
+            refuse_unused(call.function, "with backend", config=options.get("config"))
+            call.text("config", value)
 
 
 def _add_rows(

@@ -84,9 +84,12 @@ class _NoBackward(torch.autograd.Function):
         return None, _refuse(gradient).to(ctx.dtype).expand(ctx.shape)
 
 
+_is_grad_enabled = torch.is_grad_enabled
+
+
 def refuse_backward(result: Tensor, inputs: list[Tensor]) -> Tensor:
     """Returns `result`, such that a backward through it raises rather than losing gradients."""
-    if torch.is_grad_enabled():
+    if _is_grad_enabled():
         for tensor in inputs:
             if tensor.requires_grad:
                 return _NoBackward.apply(result, tensor)

@@ -107,6 +107,22 @@ class PackedModule(torch.nn.Module):
                 else:
                     target.copy_(source)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # As QTensors, which pickle in the layout of checkpoints.
+        weights = {name: self._weight(name) for name in self._weights}
+        buffers = {key: self._buffers[key] for key in self._other_keys()}
+        return {**super().__getstate__(), "_buffers": buffers, "_weights": weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_weights": {}})
+        self._hold_weights(state["_weights"])
+        self._changed()
+
+    def _other_keys(self) -> list[str]:
+        """The buffers that are no part of a weight."""
+        weight_keys = {key for _, keys in self._weights.values() for key in keys.values()}
+        return [key for key in self._buffers if key not in weight_keys]
+
     def _saved(self, name: str) -> QTensor:
         w = self._weight(name)
         return w if w.layout == "sparse" else plain(w)
@@ -149,8 +165,7 @@ class PackedModule(torch.nn.Module):
     ) -> dict[str, Operand]:
         """Moves this module's entries out of `state`, with each weight's parts put together."""
         given: dict[str, Operand] = {}
-        weight_keys = {key for _, keys in self._weights.values() for key in keys.values()}
-        for key in [key for key in self._buffers if key not in weight_keys]:
+        for key in self._other_keys():
             if key in state:
                 given[key] = state.pop(key)
             else:

@@ -15,7 +15,7 @@ from narrowmm._checks import check_device, check_int, check_shape, check_type, r
 from narrowmm._formats import FORMATS, float_format, quantized_format
 from narrowmm._fused import LayerOptions
 from narrowmm._gemm import describe, gemm
-from narrowmm._library import moe_op, refuse_backward
+from narrowmm._library import moe_op, refuse_backward, run_op
 from narrowmm._module import PackedModule
 from narrowmm._qtensor import Operand, as_qtensor, per_matrix
 from narrowmm._quantize import quantize_tokens
@@ -85,6 +85,10 @@ class MoE(PackedModule):
             self.num_experts = len(self._buffers["expert_map"])
         self.out_features: int = options.get("out_features") or down.shape[1]
         self._hold_router(router, router_bias)
+        usual = {"batch_invariant": False, "max_sms": None, "dependent_launch": True}
+        self._router_options: Any = {
+            name: value for name, value in options.items() if usual.get(name, value) is not value
+        }
 
     @staticmethod
     def from_checkpoint(source: str | PathLike[str], *, layer: int, **options: Any) -> "MoE":
@@ -208,14 +212,18 @@ class MoE(PackedModule):
             logits = self.router_logits(x)
         tensors = [buffers[key] for key in self._keys]
         # The common calls take a few microseconds, so they do without a Call.
-        usual = rows is None and out_dtype is None and out is None and workspace is None
-        if usual and config is None and isinstance(x, Tensor):
+        spec = None
+        if rows is None and out_dtype is None and config is None and isinstance(x, Tensor):
             if ids is None and weights is None and isinstance(logits, Tensor):
-                tensors += (x, logits)
-                return refuse_backward(moe_op(tensors, self._logits_spec), [x, logits])
-            if logits is None and isinstance(ids, Tensor) and isinstance(weights, Tensor):
-                tensors += (x, ids, weights)
-                return refuse_backward(moe_op(tensors, self._choices_spec), [x, weights])
+                spec, given = self._logits_spec, [x, logits]
+            elif logits is None and isinstance(ids, Tensor) and isinstance(weights, Tensor):
+                spec, given = self._choices_spec, [x, ids, weights]
+        if spec is not None and workspace is None:
+            if out is None:
+                return refuse_backward(moe_op(tensors + given, spec), given)
+            if isinstance(out, Tensor):
+                run_op(tensors + given, [out], spec + " >out:data", "moe")
+                return refuse_backward(out, given)
         call = self._call()
         _fused.add_tokens(call, x, logits, ids, weights, rows)
         call.text("config", config)
@@ -237,12 +245,9 @@ class MoE(PackedModule):
                 f"MoE: x is a {type(x).__name__}, expected a Tensor for the router; pass logits "
                 "with quantised tokens"
             )
-        invariant = self._settings.get("batch_invariant", False)
         if x.dtype == router.dtype and x.dtype != torch.float32:
-            if invariant:
-                return gemm(x, router, bias=bias, out_dtype=torch.float32, batch_invariant=True)
-            return gemm(x, router, bias=bias, out_dtype=torch.float32)
-        if invariant:
+            return gemm(x, router, bias=bias, out_dtype=torch.float32, **self._router_options)
+        if "batch_invariant" in self._router_options:
             raise TypeError(
                 f"MoE: x is {x.dtype} and router is {router.dtype}, expected one 16-bit type with "
                 "batch_invariant"
@@ -323,8 +328,8 @@ class MoE(PackedModule):
             router,
             bias=self._buffers.get("router_bias"),
             out_dtype=torch.float32,
-            batch_invariant=self._settings.get("batch_invariant", False),
             shapes_only=True,
+            **self._router_options,
         )
         call.flag("or_fewer_rows", True).query("prepare_gemm")
 

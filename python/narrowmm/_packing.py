@@ -99,6 +99,20 @@ def rearranged(w: QTensor, arrangement: Arrangement) -> QTensor:
     return result
 
 
+def pickled(w: QTensor) -> tuple[Any, ...]:
+    """How to rebuild `w`. The packed layout may change, so it is packed again, never stored."""
+    layout = w._arrangement.layout
+    source = plain(w) if w._arrangement.is_packed() else w
+    return unpickled, (source._arrangement._asdict(), source._parts, layout)
+
+
+def unpickled(arrangement: dict[str, Any], parts: dict[str, Tensor], layout: str) -> QTensor:
+    w = QTensor._of(Arrangement(**arrangement), parts)
+    if layout == w._arrangement.layout:
+        return w
+    return packed(w, "fp8_row" if layout == "packed8" else None)
+
+
 def check_loadable(function: str, argument: str, source: QTensor, target: QTensor) -> None:
     """Raises unless copy_into(source, target) would work."""
     check_shape(function, argument, source.shape, target.shape)

@@ -154,6 +154,11 @@ class QTensor:
 
         return select(self, index)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from narrowmm._packing import pickled
+
+        return pickled(self)
+
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from narrowmm._arrangement import Arrangement
 from narrowmm._call import Call
 from narrowmm._checks import check_type, refuse_unused
-from narrowmm._formats import FORMATS, block_columns, quantized_format, round_up
-from narrowmm._qtensor import QTensor, as_qtensor, per_matrix
+from narrowmm._formats import FORMATS, block_columns, float_format, quantized_format, round_up
+from narrowmm._qtensor import QTensor, per_matrix
 
 
 def quantize(
@@ -29,7 +29,9 @@ def quantize(
         group_size: for int4, the values under one scale: 32 (default), 64 or 128.
     """
     check_type("quantize", "x", x, Tensor)
-    as_qtensor("quantize", "x", x)
+    if x.ndim < 2:
+        raise ValueError(f"quantize: x has shape {list(x.shape)}, expected at least 2 dimensions")
+    float_format("quantize", "the type of x", x.dtype)
     info = quantized_format("quantize", "format", format)
     arrangement = Arrangement(format, block_columns("quantize", info, group_size))
     return quantize_as(x, arrangement, global_scale)
@@ -76,18 +78,19 @@ def allocate(
             "holds two values in each byte"
         )
     # Other layouts have padding, which holds zeros.
-    new = like.new_empty if arrangement.is_plain() else like.new_zeros
+    is_plain = arrangement.is_plain()
+    new = like.new_empty if is_plain else like.new_zeros
     parts = {"data": new((*leading, *arrangement.data_shape(rows, columns)), dtype=info.data_dtype)}
     if info.scale_dtype is not None:
         size = (*leading, *arrangement.scales_shape(rows, columns))
-        if info.name == "fp8_group" and not leading and arrangement.is_plain():
+        if info.name == "fp8_group" and not leading and is_plain:
             # cuBLASLt takes these scales only with the row index contiguous.
             strides = (1, round_up(rows, 4))
             parts["scales"] = like.new_empty_strided(size, strides, dtype=info.scale_dtype)
         else:
             parts["scales"] = new(size, dtype=info.scale_dtype)
     if not info.has_global_scale:
-        refuse_unused(function, f"on {info.name}, which has none", global_scale=global_scale)
+        refuse_unused(function, "on a format that has none", global_scale=global_scale)
     elif global_scale is None:
         parts["global_scale"] = like.new_empty(tuple(leading), dtype=torch.float32)
     else:

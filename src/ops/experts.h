@@ -6,6 +6,7 @@
 namespace narrowmm::ops {
 
 void check_routing(const char* function, const Routing& routing, const Matrix& logits);
+void check_choices(const char* function, const Choices& choices);
 void check_placement(const char* function, const Placement& placement, int64_t tokens,
                      int32_t top_k);
 

@@ -93,7 +93,7 @@ void check_choice_of_experts(const MoeArgs& args) {
     refuse(kFunction, "up holds {} experts, expected {} local and {} shared ones", experts,
            placement.local_experts, placement.shared_experts);
   }
-  check_vector({kFunction, "weights"}, args.choices.weights);
+  check_choices(kFunction, args.choices);
   if (has_logits(args)) {
     check_shape({kFunction, "logits"}, args.logits, 1, args.x.rows, placement.num_experts,
                 "a row for each token, and a column for each of num_experts");
@@ -146,7 +146,7 @@ void check_memory(const MoeArgs& args, Workspace workspace) {
     check_apart(kWorkspace, scratch, "logits", memory_of(args.logits));
   } else if (args.masked_rows == nullptr) {
     const Choices& choices = args.choices;
-    if (choices.ids == nullptr || choices.weights.data == nullptr) {
+    if (choices.ids == nullptr || (choices.weights.data == nullptr && !choices.packed)) {
       refuse(kFunction, "there is no routing, expected logits, or ids and weights, or rows");
     }
     const int64_t slots = args.x.rows * args.routing.top_k;

@@ -47,6 +47,13 @@ void check_routing(const char* function, const Routing& routing, const Matrix& l
   }
 }
 
+void check_choices(const char* function, const Choices& choices) {
+  check_vector({function, "weights"}, choices.weights);
+  if (choices.packed && (choices.wide_ids || choices.weights.data != nullptr)) {
+    refuse(function, "ids are packed with their weights, expected int32 and no other weights");
+  }
+}
+
 void check_placement(const char* function, const Placement& placement, int64_t tokens,
                      int32_t top_k) {
   check_range({function, "top_k"}, top_k, 1, kMaxTopK);
@@ -81,6 +88,7 @@ constexpr const char* kSort = "sort";
 int64_t check_sort(const Context& context, const SortArgs& args) {
   check_context(kSort, context);
   const Placement& placement = args.placement;
+  check_choices(kSort, args.choices);
   check_placement(kSort, placement, args.tokens, args.top_k);
   const int64_t rows =
       args.out.tile_rows * max_tiles(args.tokens * (args.top_k + placement.shared_experts),

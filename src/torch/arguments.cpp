@@ -131,7 +131,7 @@ Choices read_choices(Call& call) {
   if (ids.dims() == 0 || ids.sizes.back() < 1 || ids.sizes.back() > INT32_MAX) {
     refuse(call.function, "ids has shape {}, expected [tokens, top_k]", ids.shape());
   }
-  return {ids.data, wide, read_slot_weights(call, kIds)};
+  return {ids.data, wide, read_slot_weights(call, kIds), call.flag(kPackedIds)};
 }
 
 }  // namespace narrowmm::pytorch

@@ -20,6 +20,7 @@ inline const Role kTileLimit{"tile_limit"};
 inline const Role kLiveTiles{"live_tiles"};
 inline const Role kLogits{"logits"};
 inline const Role kIds{"ids"};
+inline const Role kPackedIds{"packed_ids"};  // a flag: Choices::packed
 inline const Role kWeights{"weights"};
 inline const Role kMethod{"method"};
 

@@ -47,10 +47,9 @@ Call::Call(const char* function_name, std::vector<Tensor> inputs, std::vector<Te
   context_.dependent_launch = flag(kDependentLaunch, true);
 }
 
-const char* Call::label(const Role& role) const {
+const char* Call::label(const char* role) const {
   // A GEMM's weights have the role of a layer's first.
-  return role.name == std::string_view("up") && function == std::string_view("gemm") ? "w"
-                                                                                     : role.name;
+  return role == std::string_view("up") && function == std::string_view("gemm") ? "w" : role;
 }
 
 const Entry& Call::entry(const Role& role) const {
@@ -86,9 +85,9 @@ const Tensor& Call::tensor(const Role& role, Part part) const {
       return !each.written && each.parts[kData] >= 0 &&
              inputs_[each.parts[kData]].device == device_;
     });
-    refuse(function, "{} is on {}, expected the device of {}, {}", label(role),
-           tensor.device.name(), first == spec_->entries.end() ? "the others" : first->role,
-           device_.name());
+    refuse(
+        function, "{} is on {}, expected the device of {}, {}", label(role), tensor.device.name(),
+        first == spec_->entries.end() ? "the others" : label(first->role.c_str()), device_.name());
   }
   return tensor;
 }

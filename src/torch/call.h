@@ -54,11 +54,12 @@ class Call {
   void check_leading_like_x(const Role& role) const;
 
   // Calls run(Workspace) with the role "workspace", or else with size() bytes of new memory.
+  // A call that `may_need_none` first tries without, which saves it an allocation every time.
   template <class Size, class Run>
-  void with_workspace(Size size, Run run) {
+  void with_workspace(Size size, Run run, bool may_need_none = false) {
     if (const std::optional<Workspace> given = given_workspace()) return run(*given);
     int64_t& bytes = remembered_workspace_bytes();
-    if (bytes < 0) bytes = size();
+    if (bytes < 0) bytes = may_need_none ? 0 : size();
     try {
       run(new_workspace(bytes));
     } catch (const std::invalid_argument&) {
@@ -78,7 +79,8 @@ class Call {
  private:
   const Entry& entry(const Role& role) const;
   const Tensor& keep(Tensor tensor) { return temporaries_.emplace_back(std::move(tensor)); }
-  const char* label(const Role& role) const;
+  const char* label(const Role& role) const { return label(role.name); }
+  const char* label(const char* role) const;
   void add_scales(const Role& role, Leading leading, Matrix& matrix);
   PerBatch floats(const Role& role, Part part, int64_t batches);
   std::optional<Workspace> given_workspace();

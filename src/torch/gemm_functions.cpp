@@ -140,8 +140,12 @@ const Function kFunctions[] = {
 
 void run_gemm(Call& call) {
   const Gemm problem(call);
+  // size() covers every config, and so cuBLASLt's, which few rows do not use.
+  const bool may_need_none =
+      call.context().backend == Backend::kCuda && problem.args.batches.kind == BatchKind::kUniform;
   call.with_workspace([&] { return gemm_workspace_bytes(call.context(), problem.args); },
-                      [&](Workspace workspace) { gemm(call.context(), problem.args, workspace); });
+                      [&](Workspace workspace) { gemm(call.context(), problem.args, workspace); },
+                      may_need_none);
 }
 
 }  // namespace narrowmm::pytorch

@@ -28,7 +28,7 @@ void read_choice_of_experts(Call& call, MoeArgs& args) {
     if (chosen) refuse(call.function, "ids and weights have no effect with rows");
     args.masked_rows = call.integers(kRows, args.up.weights.batches);
   } else if (chosen) {
-    if (!call.has(kIds) || !call.has(kWeights)) {
+    if (!call.has(kIds) || !(call.has(kWeights) || call.flag(kPackedIds))) {
       refuse(call.function, "{} is missing, expected ids and weights together",
              call.has(kIds) ? "weights" : "ids");
     }
