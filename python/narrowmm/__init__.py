@@ -1,6 +1,6 @@
 """Low-precision GEMM and fused Mixture-of-Experts layers."""
 
-from narrowmm import layouts, stages
+from narrowmm import compat, layouts, stages
 from narrowmm._activation import Activation
 from narrowmm._conversion import convert
 from narrowmm._fused import fused_moe
@@ -24,6 +24,7 @@ __all__ = [
     "Routing",
     "autotune",
     "convert",
+    "compat",
     "fused_moe",
     "gemm",
     "grouped_gemm",

@@ -72,9 +72,10 @@ class Arrangement(NamedTuple):
         text = f"format={self.format}"
         if FORMATS[self.format].takes_group_size:
             text += f",group_size={self.block_columns}"
+        if self.scale_layout != "linear":
+            text += f",scale_layout={self.scale_layout}"
         if self.size is not None:
-            text += f",layout={self.layout},scale_layout={self.scale_layout}"
-            text += f",rows={self.size[0]},columns={self.size[1]}"
+            text += f",layout={self.layout},rows={self.size[0]},columns={self.size[1]}"
             text += f",first={self.first},step={self.step},shuffle={self.shuffle}"
         if self.row_phase or self.column_phase:
             text += f",row_phase={self.row_phase},column_phase={self.column_phase}"
