@@ -1,0 +1,171 @@
+"""Results as text: a table of cells and a summary, for the terminal or in Markdown."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+
+from .results import Result, Run
+
+# Title and width; a negative width aligns to the left.
+_COLUMNS = (
+    ("workload", -15),
+    ("recipe", -11),
+    ("tokens", 6),
+    ("µs", 7),
+    ("TB/s", 5),
+    ("TFLOP/s", 7),
+    ("µs/floor", 8),
+    ("µs/target", 9),
+    ("peer/µs", 7),
+    ("host µs", 7),
+    ("error", 7),
+    ("live peers, µs", -1),
+)
+
+
+def _is_four_bit(result: Result) -> bool:
+    return "4" in result.recipe
+
+
+_GROUPS: dict[str, Callable[[Result], bool]] = {
+    "all MoE cells": lambda r: r.kind == "moe",
+    "MoE, 4-bit weights": lambda r: r.kind == "moe" and _is_four_bit(r),
+    "MoE, one token": lambda r: r.kind == "moe" and r.tokens == 1,
+    "MoE, 4096 tokens": lambda r: r.kind == "moe" and r.tokens == 4096,
+    "dense, 4-bit weights": lambda r: r.kind == "gemm" and _is_four_bit(r),
+    "dense, FP8 and BF16": lambda r: r.kind == "gemm" and not _is_four_bit(r),
+}
+
+
+def _number(value: float | None, format: str) -> str:
+    return "" if value is None else f"{value:{format}}"
+
+
+def _ratio(above: float | None, below: float | None, format: str = ".2f") -> str:
+    return f"{above / below:{format}}" if above and below else ""
+
+
+def _name(result: Result) -> str:
+    return f"{result.workload} {result.recipe}, {result.tokens} tokens"
+
+
+def _fields(result: Result) -> list[str]:
+    live = (f"{peer.name} {_number(peer.us, '.1f') or 'failed'}" for peer in result.live)
+    return [
+        result.workload,
+        f"{result.recipe} {result.variant}".strip(),
+        str(result.tokens),
+        "FAILED" if result.failure else _number(result.us, ".1f"),
+        _ratio(result.bytes / 1e6, result.us, ".3g" if result.floor_us is None else ".2f"),
+        _ratio(result.flops / 1e6, result.us, ".3g" if result.floor_us is None else ".0f"),
+        _ratio(result.us, result.floor_us),
+        _ratio(result.us, result.target_us),
+        _ratio(result.peer_us, result.us),
+        _number(result.host_us, ".0f"),
+        _number(result.error, ".1e"),
+        ", ".join(live),
+    ]
+
+
+def _aligned(fields: Sequence[str]) -> str:
+    pairs = zip(fields, _COLUMNS, strict=True)
+    return " ".join(f.rjust(w) if w > 0 else f.ljust(-w) for f, (_, w) in pairs).rstrip()
+
+
+def title(run: Run) -> str:
+    commit = f" ({run.commit})" if run.commit else ""
+    return f"{run.card}, narrowmm {run.narrowmm}{commit}, PyTorch {run.torch}, {run.date[:10]}"
+
+
+def header() -> str:
+    return _aligned([name for name, _ in _COLUMNS])
+
+
+def lines(result: Result) -> Iterator[str]:
+    yield _aligned(_fields(result))
+    if result.failure:
+        yield f"    {result.failure}"
+    if result.config and (result.failure or result.kernels):
+        yield f"    config {result.config}"
+    for kernel in result.kernels:
+        name = kernel.name.removeprefix("void ").replace("narrowmm::", "")
+        yield f"    at {kernel.start_us:7.1f} for {kernel.duration_us:7.1f} µs  {name[:100]}"
+
+
+def merge(runs: Sequence[Run], pick: Callable[[list[float]], float]) -> list[Result]:
+    """One result per cell: a failure if any run had one, else the one whose time `pick` takes."""
+    by_cell: dict[object, list[Result]] = {}
+    for run in runs:
+        for result in run.results:
+            by_cell.setdefault(result.key, []).append(result)
+    merged = []
+    for results in by_cell.values():
+        failed = [result for result in results if result.failure]
+        times = [result.us or 0 for result in results]
+        merged.append(failed[0] if failed else results[times.index(pick(times))])
+    return merged
+
+
+def _speedups(results: Sequence[Result]) -> list[tuple[float, Result]]:
+    return [(r.peer_us / r.us, r) for r in results if r.peer_us and r.us and not r.failure]
+
+
+def _variant_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
+    times = {result.key: result.us for result in results if result.us and not result.failure}
+    ratios: dict[str, list[float]] = {}
+    for result in results:
+        plain = times.get((*result.key[:3], ""))
+        if result.variant and plain and result.key in times:
+            scope = result.kind if result.variant == "batch_invariant" else result.recipe
+            label = f"{result.variant} time / default time, {scope}"
+            ratios.setdefault(label, []).append(times[result.key] / plain)
+    for label, values in ratios.items():
+        yield label, f"{statistics.geometric_mean(values):.2f}"
+
+
+def summary(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+    """Rows of a label and a figure. Means are geometric."""
+    results = merge(runs, statistics.median_high)
+    for label, belongs in _GROUPS.items():
+        if values := [speedup for speedup, result in _speedups(results) if belongs(result)]:
+            mean = statistics.geometric_mean(values)
+            yield f"peer time / ours: {label} ({len(values)})", f"{mean:.2f}"
+    if layers := [pair for pair in _speedups(merge(runs, min)) if pair[1].kind == "moe"]:
+        speedup, result = min(layers, key=lambda pair: pair[0])
+        yield f"the worst MoE cell, best of {len(runs)}: {_name(result)}", f"{speedup:.2f}"
+    yield from _variant_rows(results)
+    for kind in ("moe", "gemm"):
+        if times := [r.host_us for r in results if r.kind == kind and r.host_us]:
+            figures = f"{statistics.median(times):.1f}, {max(times):.1f}"
+            yield f"host µs of an eager {kind} call: median, most", figures
+    if runs[0].torch_add_host_us:
+        yield "host µs of torch.add", f"{runs[0].torch_add_host_us:.1f}"
+    if failures := sum(result.failure is not None for result in results):
+        yield "FAILED cells, left out above", str(failures)
+
+
+def notes(runs: Sequence[Run]) -> Iterator[str]:
+    results = [result for run in runs for result in run.results]
+    if any(result.floor_us for result in results) and "H100 80GB HBM3" not in runs[0].card:
+        yield "Floors, targets and recorded peers are for an H100 80GB HBM3, not for this card."
+    if any(result.live and result.kind == "moe" for result in results):
+        yield "For a layer, a live peer's time is that of its two GEMMs alone; ours is the whole."
+    failures = {p.name: p.failure for result in results for p in result.live if p.failure}
+    for name, failure in failures.items():
+        yield f"{name}: {failure.splitlines()[0][:300]}"
+
+
+def _markdown_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    table = [titles, ["---"] * len(titles), *rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in table)
+
+
+def markdown(runs: Sequence[Run]) -> str:
+    results = merge(runs, statistics.median_high)
+    rows = [[*_fields(result), result.peer or ""] for result in results]
+    parts = (
+        title(runs[0]),
+        _markdown_table(("Summary", "Figure"), list(summary(runs))),
+        _markdown_table([*(name for name, _ in _COLUMNS), "recorded peer"], rows),
+        *notes(runs),
+    )
+    return "\n\n".join(parts) + "\n"
