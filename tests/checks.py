@@ -142,3 +142,16 @@ def capture(call):
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         result = call()
     return graph, result
+
+
+def repeatable(call, device):
+    """A function that repeats `call`: on a GPU by replaying a graph that is captured now."""
+    if device == "cpu":
+        return call
+    graph, result = capture(call)
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay

@@ -1,6 +1,7 @@
 """The number formats. Decoding is exact; quantising rounds to FP32 after every step."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -29,18 +30,19 @@ class Quantized(NamedTuple):
     group_size: int = 32
 
 
-def _table(numbers, like):
-    return torch.tensor(numbers, dtype=torch.float64, device=like.device)
+@cache
+def _table(element, device):
+    return torch.tensor(_VALUES[element], dtype=torch.float64, device=device)
 
 
 def _look_up(element, codes):
-    return _table(_VALUES[element], codes)[codes.view(torch.uint8).int()]
+    return _table(element, codes.device)[codes.view(torch.uint8).int()]
 
 
 def _encode(element, x):
     """The nearest code, ties to the even one, saturating."""
     magnitudes, sign_bit = (_E2M1, 8) if element == "e2m1" else (_E4M3, 128)
-    table = _table(magnitudes, x)
+    table = _table(element, x.device)[: len(magnitudes)]
     midpoints = (table[1:] + table[:-1]) / 2
     size = x.double().abs().contiguous()
     below = torch.bucketize(size, midpoints, out_int32=True)
@@ -95,8 +97,8 @@ def values(x):
 
 
 def _divide(a, b):
-    """FP32 division. On a GPU, PyTorch would multiply by a plain number's reciprocal."""
-    return ((a if isinstance(a, float) else a.double()) / torch.as_tensor(b).double()).float()
+    """FP32 division, in float64: PyTorch's may multiply by a reciprocal and round twice."""
+    return (torch.as_tensor(a).double() / torch.as_tensor(b).double()).float()
 
 
 def _nibble_pairs(codes):
@@ -119,7 +121,7 @@ def _quantize_fp8(x, format, block, amax, global_scale):
 def _quantize_mx(x, format, block, amax):
     """The round-up rule: the least power of two that clips nothing."""
     ratio = _divide(amax, 6 if format == "mxfp4" else 448).double().contiguous()
-    scales = torch.bucketize(ratio, _table(_E8M0, x)).clamp_max(254).to(torch.uint8)
+    scales = torch.bucketize(ratio, _table("e8m0", x.device)[:255]).clamp_max(254).to(torch.uint8)
     scaled = x.double() / _spread(_look_up("e8m0", scales), block, x)
     if format == "mxfp4":
         return Quantized(format, _nibble_pairs(_encode("e2m1", scaled)), scales)

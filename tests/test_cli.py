@@ -1,0 +1,118 @@
+"""`narrowmm info` and `narrowmm bench`."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import oracle
+from checks import assert_rows_close
+from narrowmm._bench import RECIPES, GemmShape, MoeShape, build, reference, select, shapes
+from narrowmm._bench.cells import BYTES_PER_SECOND
+from narrowmm._bench.results import Result, Run
+from narrowmm._cli import main
+from problems import random_weights
+
+TINY_LAYER = ["--moe", "4,2,256,128", "--tokens", "19"]
+
+
+def test_info_runs_as_a_module():
+    result = subprocess.run(
+        [sys.executable, "-m", "narrowmm", "info"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    for word in ("narrowmm", "PyTorch", "driver", "compiler", "GPU", "cache"):
+        assert word in result.stdout
+
+
+def test_bench_times_and_checks_a_layer(device, tmp_path, capsys):
+    path = tmp_path / "run.json"
+    assert main(["bench", *TINY_LAYER, "--device", device, "--json", str(path)]) == 0
+    saved = json.loads(path.read_text())
+    assert saved["card"] in capsys.readouterr().out
+    assert [result["recipe"] for result in saved["results"]] == ["bf16", "fp8_block", "nvfp4_w4a16"]
+    for result in saved["results"]:
+        assert result["us"] > 0 and 0 < result["error"] <= result["bound"]
+        assert [peer["failure"] for peer in result["live"]] == [None]
+
+
+@pytest.mark.gpu
+def test_bench_lists_kernels(capsys):
+    assert main(["bench", *TINY_LAYER, "--recipe", "bf16", "--kernels", "--no-peers"]) == 0
+    assert capsys.readouterr().out.count(" µs  ") >= 2
+
+
+def test_bench_compares_batch_invariant_calls(capsys):
+    arguments = ["--gemm", "64,256", "--tokens", "3", "--device", "cpu", "--batch-invariant"]
+    assert main(["bench", *arguments]) == 0
+    assert "batch_invariant time / default time" in capsys.readouterr().out
+
+
+def test_a_failing_cell_does_not_stop_the_rest(tmp_path, capsys):
+    path = tmp_path / "run.json"
+    arguments = ["--gemm", "64,63", "--recipe", "mxfp4_w4a16,bf16", "--tokens", "3"]
+    assert main(["bench", *arguments, "--device", "cpu", "--json", str(path)]) == 1
+    failed, passed = Run.load(path).results
+    assert "63" in failed.failure and passed.failure is None and passed.us > 0
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_check_tells_right_from_wrong(recipe):
+    layers = [shape for shape in shapes().values() if shape.kind == "moe"]
+    like = layers[list(RECIPES).index(recipe) % len(layers)]
+    layer = MoeShape("tiny", 32, 16, 4, 128, 64, like.routing, like.activation)
+    for shape in (layer, GemmShape("tiny", 130, 160)):
+        case = build(shape, RECIPES[recipe], "cpu").case(9)
+        output = case.calls()[-1]()
+        assert case.check(output).passed
+        assert not case.check(output.roll(1, 1)).passed
+        output[4, 0] = torch.nan
+        assert not case.check(output).passed
+
+
+@pytest.mark.parametrize("format", oracle.QUANTIZED_FORMATS)
+def test_the_benchmarks_reference_decodes_like_the_oracle(format):
+    w = random_weights(2, 130, 160, format=format, device="cpu")
+    assert_rows_close(reference.decode(w, 1), oracle.values(w)[1], 1e-6)
+
+
+def test_the_method_reproduces_the_tables_floors():
+    """Floors depend on which experts the logits reach, so this checks the draws as well."""
+    assert len(select()) == 115
+    for cell in select(workloads=["qwen3-30b-a3b", "deepseek-v3-ep8"], tokens=[1, 8, 64]):
+        if cell.recipe.name == "nvfp4_w4a16":
+            tiny = replace(cell.shape, hidden=32, intermediate=16)
+            case = build(tiny, cell.recipe, "cpu").case(cell.tokens)
+            experts = (case.bytes - 2 * case.x.nbytes) / (3 * (32 * 16 * 9 / 16) + 8)
+            weight_bytes = experts * cell.shape.weight_count / cell.shape.local_experts * 9 / 16
+            floor_us = (weight_bytes + 4 * cell.tokens * cell.shape.hidden) / BYTES_PER_SECOND * 1e6
+            assert floor_us == pytest.approx(cell.floor_us, abs=0.06)
+
+
+def test_reports_from_saved_runs(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    paths = []
+    for index, speedup in enumerate((1.0, 2.0, 4.0)):
+        run = Run.start("cpu")
+        run.results = [replace(Result.of(cell), us=cell.peer_us / speedup) for cell in select()]
+        paths.append(str(tmp_path / f"{index}.json"))
+        run.save(tmp_path / f"{index}.json")
+    table, picture = tmp_path / "speed.md", tmp_path / "speed.png"
+    assert main(["bench", "--load", *paths, "--markdown", str(table), "--plot", str(picture)]) == 0
+    out = capsys.readouterr().out
+    assert "2.00  peer time / ours: all MoE cells (55)" in out
+    assert "2.00  peer time / ours: MoE, 4-bit weights (25)" in out
+    assert "4.00  the worst MoE cell, best of 3" in out
+    assert table.read_text().count("| llama8b-o |") == 20
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("contents", [b"", b"[]", b'{"version": 2}', b"\xff\xfe{"])
+def test_a_file_that_is_no_run_is_named(tmp_path, capsys, contents):
+    (tmp_path / "other.json").write_bytes(contents)
+    assert main(["bench", "--load", str(tmp_path / "other.json")]) == 2
+    assert "other.json" in capsys.readouterr().err
