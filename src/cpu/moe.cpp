@@ -1,4 +1,6 @@
 // The layer as a chain of the backend's stages, rounding where the GPU does.
+#include <bit>
+
 #include "cpu/arena.h"
 #include "cpu/backend.h"
 #include "cpu/gemm.h"
@@ -63,6 +65,11 @@ Scratch take_scratch(Arena& arena, const MoeArgs& args) {
   return scratch;
 }
 
+float weight_of(const Choices& choices, int64_t index) {
+  if (!choices.packed) return formats::read_vector(choices.weights, 0, index, 1);
+  return std::bit_cast<float>(static_cast<const uint32_t*>(choices.ids)[index] << 16);
+}
+
 void dispatch(const Context& context, const MoeArgs& args, const Scratch& scratch) {
   const int32_t top_k = args.routing.top_k;
   Choices choices = args.choices;
@@ -77,7 +84,7 @@ void dispatch(const Context& context, const MoeArgs& args, const Scratch& scratc
       const int32_t row = scratch.sorted.slot_to_row[slot];
       if (row < 0) continue;
       scratch.weights[args.scale_on_input ? row : slot] =
-          choice < top_k ? formats::read_vector(choices.weights, 0, token * top_k + choice, 1) : 1;
+          choice < top_k ? weight_of(choices, token * top_k + choice) : 1;
     }
   }
 }

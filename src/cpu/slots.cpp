@@ -15,8 +15,9 @@ int32_t local_expert(const SortArgs& args, int64_t token, int32_t choice) {
   const Placement& placement = args.placement;
   if (choice >= args.top_k) return placement.local_experts + choice - args.top_k;
   const int64_t index = token * args.top_k + choice;
-  const int64_t id = args.choices.wide_ids ? static_cast<const int64_t*>(args.choices.ids)[index]
-                                           : static_cast<const int32_t*>(args.choices.ids)[index];
+  int64_t id = args.choices.wide_ids ? static_cast<const int64_t*>(args.choices.ids)[index]
+                                     : static_cast<const int32_t*>(args.choices.ids)[index];
+  if (args.choices.packed) id >>= 16;
   if (id < 0) return kNone;
   int64_t local = id - placement.expert_offset;
   if (placement.expert_map != nullptr) {
