@@ -45,6 +45,9 @@ def test_routed_twin_with_expert_parallelism(recipe, device):
     weights = (weights * torch.tensor([1, -1, 1], device=device)).bfloat16()
     for choices in (pack_choices(ids, weights), (ids, weights), (ids, weights.float())):
         layer.check(call(layer, choices), (ids, weights))
+    staged = call(layer, pack_choices(ids, weights), do_finalize=False)
+    assert_same_bits(staged[1], weights)
+    layer.check(finalized(*staged), (ids, weights))
 
 
 @pytest.mark.parametrize("recipe", ONE_PER_FUNCTION)

@@ -80,6 +80,8 @@ def run_layer(
         ids, weights = _route(selection, routing)
     else:
         check_choices(function, selection, (x.shape[0], experts.top_k))
+        if fused and isinstance(selection, Tensor):
+            return [layer.run_fused(call.read("ids", selection).flag("packed_ids", True))]
         ids, weights = unpack_choices(selection)
     if fused:
         return [layer.run_fused(call.read("ids", ids).read("weights", weights))]
