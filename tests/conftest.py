@@ -15,11 +15,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a CUDA GPU; skipped if there is none")
     config.addinivalue_line("markers", "slow: takes more than a few seconds")
     config.addinivalue_line("markers", "timing: needs the machine to itself; skipped under xdist")
+    config.addinivalue_line("markers", "exhaustive: compiles for minutes; runs only if named by -m")
     if UNDER_XDIST:
         torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if "exhaustive" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(
+            items=[i for i in items if i.get_closest_marker("exhaustive")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     has_gpu = torch.cuda.is_available()
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu:

@@ -5,8 +5,8 @@ import sys
 import time
 
 import torch
-from narrowmm._system import kernel_counts
 
+from narrowmm._system import kernel_counts
 from problems import MAINLOOP_PAIRS, Layer, Pair
 
 

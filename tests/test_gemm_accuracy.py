@@ -1,5 +1,7 @@
 """Dense and grouped GEMM against the oracle: every pair, config, layout and kind of sparsity."""
 
+from random import Random
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ from problems import (
     token_counts,
 )
 
-CONFIG_SHARDS = 4
+CONFIG_SHARDS = 16
 
 
 def check_gemm(pair, x, w, operand, *rows, **options):
@@ -88,22 +90,33 @@ def test_one_hot_tokens_pick_each_weight(device, pair):
     torch.testing.assert_close(got.double(), oracle.values(w).T, rtol=2**-7, atol=0)
 
 
-@pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("shard", range(CONFIG_SHARDS))
-@pytest.mark.parametrize("pair", BF16_PAIRS + QUANTIZED_PAIRS, ids=str)
-def test_every_valid_config(pair, shard):
+def check_configs(pair, choose):
     rows = torch.tensor([270, 0, 7, 65], dtype=torch.int32, device="cuda")
     x, w, packed = operands(pair, "cuda", 342, 4, 328, 2208)
     configs = nm.stages.gemm_configs(x, packed, rows)
     assert configs and len(set(configs)) == len(configs)
     failures = []
-    for config in configs[shard::CONFIG_SHARDS]:
+    for config in choose(sorted(configs)):
         try:
             check_gemm(pair, x, w, packed, rows, config=config)
         except AssertionError as error:
             failures.append((config, error))
     assert not failures, f"{[config for config, _ in failures]} fail, first:\n{failures[0][1]}"
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", BF16_PAIRS + QUANTIZED_PAIRS, ids=str)
+def test_a_few_valid_configs(pair):
+    check_configs(pair, lambda configs: Random(str(pair)).sample(configs, min(3, len(configs))))
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shard", range(CONFIG_SHARDS))
+@pytest.mark.parametrize("pair", BF16_PAIRS + QUANTIZED_PAIRS, ids=str)
+def test_every_valid_config(pair, shard):
+    check_configs(pair, lambda configs: configs[shard::CONFIG_SHARDS])
 
 
 @pytest.mark.parametrize("pair", [NVFP4, FP8_BLOCK], ids=str)

@@ -72,7 +72,10 @@ def moe(
     input_scale=None,
     intermediate_scale=None,
 ):
-    """The layer's output. With `act_format`, both GEMMs' tokens are quantised to it first."""
+    """The layer's output. With `act_format`, both GEMMs' tokens are quantised to it first.
+
+    As in the library, the second GEMM's are quantised from BF16.
+    """
     x = round_trip(values(x), act_format, input_scale) if torch.is_tensor(x) else values(x)
     gate, up, down = None if gate is None else values(gate), values(up), values(down)
     local_ids = ids.long() - expert_offset
@@ -93,6 +96,8 @@ def moe(
             project(rows, up, up_bias, expert),
             *(_of_expert(number, expert) for number in (alpha, beta, limit)),
         )
+        if act_format is not None:
+            hidden = hidden.bfloat16()
         hidden = round_trip(hidden, act_format, _of_expert(intermediate_scale, expert))
         result = project(hidden, down, down_bias, expert)
         out.index_add_(0, tokens, result if scale_on_input else result * weight)
