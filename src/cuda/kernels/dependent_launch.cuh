@@ -1,6 +1,6 @@
 // Programmatic dependent launch: a kernel may start while the one before it still runs.
 //
-// The first kernel of a call touches no memory before it waits, and releases its successor only
+// The first kernel of a call reads no value before it waits, and releases its successor only
 // afterwards. So a later kernel of the call may read the caller's weights before its own wait.
 // Every kernel waits before it exits, which makes completion transitive along the chain.
 #pragma once

@@ -47,7 +47,7 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
     const Work work = tiles.work();
     tiles.advance();
     const typename Source::Loader weights(params, work);
-    const TokenLoader<G> tokens(params, work);
+    TokenLoader<G> tokens(params, work, range.begin);
 #pragma unroll 1
     for (int chunk = range.begin; chunk < range.end; chunk += G::kChunks, stage.advance()) {
       stage.wait_empty();
@@ -57,7 +57,6 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
         weights.load(stage, chunk);
       }
       tokens.load(stage, chunk);
-      ptx::barrier_arrive_after_copies(stage.full_barrier());
     }
     if (tiles.done()) release_successor();
     if constexpr (G::kSplit > 1) SplitSums<G>::stand_by();

@@ -67,4 +67,11 @@ int loader_thread() {
   return threadIdx.x % G::kLoaderThreads;
 }
 
+// Issuing a bulk copy takes a warp some 50 cycles, so the loading warps take turns. The shuffle
+// tells ptxas that the warp agrees, as the copy engine needs.
+template <class G>
+int loader_warp() {
+  return G::kLoaderWarps == 1 ? 0 : __shfl_sync(~0U, loader_thread<G>() / 32, 0);
+}
+
 }  // namespace narrowmm

@@ -17,46 +17,55 @@ inline uint32_t source_row(const GemmParams& params, int output_row) {
 template <class G>
 class TokenLoader {
  public:
-  TokenLoader(const GemmParams& params, const Work& work)
-      : params_(params), batch_(work.batch), tokens_(work.tokens) {
+  TokenLoader(const GemmParams& params, const Work& work, int first_chunk) : params_(params) {
+    const TokenOperand& tokens = params.tokens;
+    const int line = loader_thread<G>() / 8;
+    const int piece = loader_thread<G>() % 8;
+    const auto stride = static_cast<uint32_t>(tokens.row_stride_bytes);
+    lines_left_ = work.tokens - line;
+    to_ = line * kChunkBytes + (piece ^ line % 8) * 16;
+    byte_ = first_chunk * kChunkBytes + piece * 16 - params.leading_columns * kElementBytes;
+    const char* first =
+        static_cast<const char*>(tokens.data) + work.batch * tokens.batch_stride_bytes + byte_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = min(pass * kTokensPerPass + thread() / 8, tokens_ - 1);
-      rows_[pass] = safe_row(work.first_token + token);
+      from_[pass] = first + uint64_t{safe_row(work, pass * kTokensPerPass + line)} * stride;
+      ptx::keep(from_[pass]);
     }
     if constexpr (G::kKind.token_group_scales) {
+      scales_left_ = work.tokens - loader_thread<G>();
 #pragma unroll
       for (int pass = 0; pass < kScalePasses; ++pass) {
-        const int token = min(pass * G::kLoaderThreads + thread(), tokens_ - 1);
-        scale_rows_[pass] = safe_row(work.first_token + token);
+        const uint32_t row = safe_row(work, pass * G::kLoaderThreads + loader_thread<G>());
+        scales_[pass] =
+            tokens.scales + work.batch * tokens.scale_batch_stride + row * tokens.scale_row_stride;
+        ptx::keep(scales_[pass]);
       }
     }
   }
 
-  void load(const Stage<G>& stage, int first_chunk) const {
-    const int line = thread() / 8;
-    const uint32_t to = stage.tokens() + line * kChunkBytes + ((thread() ^ line) & 7) * 16;
-    const auto stride = static_cast<uint32_t>(params_.tokens.row_stride_bytes);
+  // Loads the next stage, which starts at `first_chunk`.
+  void load(const Stage<G>& stage, int first_chunk) {
+    const uint32_t row_bytes = params_.columns * kElementBytes;
+    const uint32_t to = stage.tokens() + to_;
 #pragma unroll
-    for (int chunk = 0; chunk < G::kChunks; ++chunk) {
-      const int byte = (first_chunk + chunk) * kChunkBytes + thread() % 8 * 16 -
-                       params_.leading_columns * kElementBytes;
-      const int valid = byte < 0 ? 0 : min(max(params_.columns * kElementBytes - byte, 0), 16);
-      const char* from = static_cast<const char*>(params_.tokens.data) +
-                         batch_ * params_.tokens.batch_stride_bytes + (valid == 0 ? 0 : byte);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int first = pass * kTokensPerPass;
-        if (first + line >= tokens_) continue;
-        const uint32_t at = (to ^ first % 8 * 16) + (chunk * G::kTokens + first) * kChunkBytes;
-        if constexpr (G::kKind.vector_loads) {
-          ptx::gather_async(at, from, rows_[pass], stride, valid != 0);
-        } else {
-          ptx::copy_async<16>(at, from + uint64_t{rows_[pass]} * stride, valid);
-        }
+    for (int i = 0; i < kPasses * G::kChunks; ++i) {
+      const int first = i / G::kChunks * kTokensPerPass;
+      const int chunk = i % G::kChunks;
+      const uint32_t byte = byte_ + chunk * kChunkBytes;  // wraps round in the leading columns
+      const uint32_t at = (to ^ first % 8 * 16) + (chunk * G::kTokens + first) * kChunkBytes;
+      const char* from = from_[i / G::kChunks] + chunk * kChunkBytes;
+      if constexpr (G::kKind.vector_loads) {
+        ptx::copy_async_if<16>(at, from, first < lines_left_, byte < row_bytes);
+      } else if (first < lines_left_) {
+        ptx::copy_async<16>(at, from, byte < row_bytes ? min(row_bytes - byte, 16U) : 0);
       }
     }
     if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
+    ptx::barrier_arrive_after_copies(stage.full_barrier());
+    byte_ += G::kChunks * kChunkBytes;
+#pragma unroll
+    for (const char*& from : from_) ptx::keep(from += G::kChunks * kChunkBytes);
   }
 
  private:
@@ -65,37 +74,34 @@ class TokenLoader {
   static constexpr int kPasses = (G::kTokens + kTokensPerPass - 1) / kTokensPerPass;
   static constexpr int kScalePasses = (G::kTokens + G::kLoaderThreads - 1) / G::kLoaderThreads;
 
-  static int thread() { return loader_thread<G>(); }
-
   // The epilogue zeroes the sums of a row that this had to move.
-  uint32_t safe_row(int output_row) const {
-    const uint32_t row = source_row(params_, output_row);
+  uint32_t safe_row(const Work& work, int token) const {
+    const uint32_t row = source_row(params_, work.first_token + min(token, work.tokens - 1));
     return G::kKind.token_vector && row >= params_.token_rows ? 0 : row;
   }
 
-  void load_scales(const Stage<G>& stage, int first_chunk) const {
-    const TokenOperand& tokens = params_.tokens;
+  void load_scales(const Stage<G>& stage, uint32_t first_chunk) const {
+    const uint32_t to = stage.token_scales() + loader_thread<G>() * 4;
 #pragma unroll
-    for (int pass = 0; pass < kScalePasses; ++pass) {
-      const int token = pass * G::kLoaderThreads + thread();
-      if (token >= tokens_) continue;
-      const float* row = tokens.scales + batch_ * tokens.scale_batch_stride +
-                         scale_rows_[pass] * tokens.scale_row_stride;
+    for (int chunk = 0; chunk < G::kChunks; ++chunk) {
+      const int64_t offset = (first_chunk + chunk) / (128 / G::kGeometry.chunk_columns) *
+                             params_.tokens.scale_column_stride;
 #pragma unroll
-      for (int chunk = 0; chunk < G::kChunks; ++chunk) {
-        const int group =
-            min(first_chunk + chunk, params_.chunks - 1) * G::kGeometry.chunk_columns / 128;
-        ptx::copy_async<4>(stage.token_scales() + (chunk * G::kTokens + token) * 4,
-                           row + group * tokens.scale_column_stride, 4);
+      for (int pass = 0; pass < kScalePasses; ++pass) {
+        const int first = pass * G::kLoaderThreads;
+        ptx::copy_async_if<4>(to + (chunk * G::kTokens + first) * 4, scales_[pass] + offset,
+                              first < scales_left_, first_chunk + chunk < params_.chunks);
       }
     }
   }
 
   const GemmParams& params_;
-  int batch_;
-  int tokens_;
-  uint32_t rows_[kPasses];
-  uint32_t scale_rows_[kScalePasses];
+  int lines_left_;
+  int scales_left_;
+  uint32_t to_;
+  int byte_;
+  const char* from_[kPasses];
+  const float* scales_[kScalePasses];
 };
 
 }  // namespace narrowmm

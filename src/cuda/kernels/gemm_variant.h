@@ -62,6 +62,7 @@ struct GemmGeometry {
   int box_bytes = 0;        // of a strided row in one box, and its swizzle
   int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
   int side_words = 0;       // the aligned words that cover them
+  int side_sharing = 1;     // rows that share them
   bool scales_after_mma = false;
   bool promotes = false;  // partial sums are added to FP32 sums by ordinary instructions
   int part_tokens = 0;    // of one partial sum
@@ -104,6 +105,7 @@ struct GemmGeometry {
     } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
       side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
       side_words = (side_bytes + 4 - weights.scale_bytes + 3) / 4;
+      if (weights.group_rows > 1) side_sharing = 8;
       // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
       scales_after_mma =
           weights.scale_bytes == 4 || (kind.element == Format::kFp16 && !weights.has_global_scale);
@@ -114,11 +116,10 @@ struct GemmGeometry {
   }
 
   constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
-    part_tokens = tile.slabs * tile.tokens > 192 ? tile.tokens / 2 : tile.tokens;
     widths[width_count++] = tile.tokens;
     if (tile.tokens <= 32) return;
     // Fine steps near the top, where most tiles fall, then two coarse ones for small batches.
-    const int step = kind.hopper && !promotes && tile.tokens > 64 && tile.tokens <= 160 ? 8 : 16;
+    const int step = kind.hopper && tile.tokens > 64 && tile.tokens <= 160 ? 8 : 16;
     const int fine = step == 8 || tile.tokens > 160 ? 8 : 4;
     int width = tile.tokens;
     while (width_count < fine && width - step >= 32) widths[width_count++] = width -= step;
@@ -133,15 +134,26 @@ struct GemmGeometry {
 
   constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
     math_threads = 128 * tile.warpgroups;
-    const bool light_loads = kind.hopper && tile.tokens <= 16 && side_words * rows <= 512;
+    const bool light_loads = kind.hopper && tile.tokens <= 16 && side_words * rows / side_sharing <= 256;
     loader_threads = light_loads ? 32 : 128;
     threads = math_threads + loader_threads;
 
-    // Sums, fragments, and about 32 for addresses and decoding.
-    needed_registers = tile.slabs * tile.tokens / 2 + (promotes ? 16 + part_tokens / 2 : 32) + 32;
-    if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) needed_registers += 16;
-    if (!kind.hopper) needed_registers += 24;
-    needed_registers = formats::at_least(needed_registers, 72);
+    const int sums = tile.slabs * tile.tokens / 2;
+    int others = 32;  // addresses, and values being decoded
+    if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) others += 16;
+    if (!kind.hopper || (tile.split > 1 && tile.tokens > 16)) others += 16;
+    needed_registers = formats::at_least(sums + 32 + others, 72);
+    if (promotes) {  // the widest partial sum that fits, with its scales and one set of fragments
+      const int budget = kind.hopper && tile.tokens > 32
+                             ? (registers_with(tile.blocks_per_sm) * (tile.warpgroups + 1) - 56) / tile.warpgroups / 8 * 8
+                             : registers_with(tile.blocks_per_sm);
+      for (int width = formats::at_most(tile.tokens, 80); width >= formats::at_most(tile.tokens, 32); width -= 8) {
+        if (tile.tokens % width != 0) continue;
+        part_tokens = width;
+        needed_registers = formats::at_least(sums + width / 2 + width / 4 + 16 + others - 4, 72);
+        if (needed_registers <= budget) break;
+      }
+    }
 
     // A narrow tile leaves room for the next kernel's blocks, which start loading early.
     resident_blocks = tile.blocks_per_sm;
@@ -151,18 +163,18 @@ struct GemmGeometry {
     }
     math_registers = loader_registers = registers_with(resident_blocks);
     // A wide tile takes the registers that the loading warpgroup can spare.
-    const int spare = side_words > 2 || !kind.vector_loads ? 56 : 40;
+    const int spare = tile.tokens > 96 || side_words > 2 || !kind.vector_loads ? 56 : 40;
     if (kind.hopper && tile.tokens > 32 && needed_registers + 8 > math_registers &&
         loader_registers > spare) {
       const int pool = math_registers * (tile.warpgroups + 1);
-      math_registers = formats::at_most((pool - spare) / tile.warpgroups / 8 * 8, 248);
+      math_registers = formats::at_most((pool - spare) / tile.warpgroups, needed_registers + 23) / 8 * 8;
       loader_registers = pool - math_registers * tile.warpgroups;
     }
   }
 
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
-    side_stage_bytes = rows * side_words * 4;
+    side_stage_bytes = rows / side_sharing * side_words * 4;
     token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
     weights_at = tile.stages * token_stage_bytes;
     side_at = weights_at + tile.stages * weight_stage_bytes;

@@ -73,38 +73,32 @@ void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRang
   }
 }
 
-// Multiplies MMAs [kFirst, kLast) of a chunk by kWidth tokens from `token`, and adds the result to
-// the sums under its scales. Other warpgroups use the tensor cores meanwhile.
-template <class G, int kWidth, int kFirst, int kLast, class Reader>
-void promote(float* sums, const Fragments& fragments, const Stage<G>& stage, const Reader& weights,
-             int first_chunk, int chunk, int slab, int token) {
-  float part[kWidth / 2];
+// Multiplies MMAs [kFirst, kLast) of a chunk by the part of the tile that starts at `token`, and adds
+// the result to the sums under its scales. Other warpgroups use the tensor cores meanwhile.
+template <class G, int kFirst, int kLast>
+void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
+             const float (&row_scales)[2], int chunk, int token) {
+  constexpr int kWidth = G::kGeometry.part_tokens;
   const int position = chunk * G::kTokens + token;
+  float part[kWidth / 2];
   ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(
       part, fragments, stage.tokens() + position * kChunkBytes);
-  float row_scales[2] = {1, 1};
-  if constexpr (G::kGeometry.scales_after_mma) {
-    const int column = (4 * chunk + kFirst) * G::kGeometry.chunk_columns / 4;
+  float token_scales[kWidth / 8][2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      row_scales[half] = weights.scale(stage, first_chunk, slab, half, column);
+  for (int group = 0; group < kWidth / 8; ++group) {
+    uint2 bits{__float_as_uint(1), __float_as_uint(1)};
+    if constexpr (G::kKind.token_group_scales) {
+      bits = ptx::load_shared8(stage.token_scales() + lane() % 4 * 8 + (position + group * 8) * 4);
     }
+    token_scales[group][0] = __uint_as_float(bits.x);
+    token_scales[group][1] = __uint_as_float(bits.y);
   }
   ptx::wait_for_mmas<0>();
   ptx::pin_sums<kWidth / 2>(part);
 #pragma unroll
-  for (int group = 0; group < kWidth / 8; ++group) {
-    float2 token_scales{1, 1};
-    if constexpr (G::kKind.token_group_scales) {
-      const uint2 bits =
-          ptx::load_shared8(stage.token_scales() + (position + group * 8 + lane() % 4 * 2) * 4);
-      token_scales = {__uint_as_float(bits.x), __uint_as_float(bits.y)};
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float scale = row_scales[i / 2] * (i % 2 == 0 ? token_scales.x : token_scales.y);
-      sums[token / 2 + 4 * group + i] += part[4 * group + i] * scale;
-    }
+  for (int i = 0; i < kWidth / 2; ++i) {
+    float& sum = sums[token / 2 + i];
+    sum = __fmaf_rn(part[i], row_scales[i / 2 % 2] * token_scales[i / 4][i % 2], sum);
   }
 }
 
@@ -112,29 +106,32 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage, con
 template <class G, class Reader>
 void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
                           ChunkRange<G> range, int tokens) {
-  constexpr bool kTwoScales = G::kGeometry.scales_after_mma && G::kKind.group_size == 32;
+  constexpr int kScales = G::kGeometry.scales_after_mma && G::kKind.group_size == 32 ? 2 : 1;
 #pragma unroll 1
   for (int first = range.begin; first < range.end; first += G::kChunks) {
     stage.wait_full();
 #pragma unroll
-    for (int chunk = 0; chunk < G::kChunks; ++chunk) {
-      if (chunk > 0 && first + chunk >= range.end) break;
+    for (int i = 0; i < G::kChunks * G::kSlabs; ++i) {
+      const int chunk = i / G::kSlabs;
+      const int slab = i % G::kSlabs;
+      if (chunk > 0 && slab == 0 && first + chunk >= range.end) break;
+      Fragments fragments;
+      weights.read(fragments, stage, first, chunk, slab);
+      float scales[2][2] = {{1, 1}, {1, 1}};
+      if constexpr (G::kGeometry.scales_after_mma) {
 #pragma unroll
-      for (int slab = 0; slab < G::kSlabs; ++slab) {
-        Fragments fragments;
-        weights.read(fragments, stage, first, chunk, slab);
-        with_width<G>(tokens, [&]<int kWidth>() {
-          constexpr int kPart = kWidth > G::kGeometry.part_tokens ? kWidth / 2 : kWidth;
+        for (int j = 0; j < 2 * kScales; ++j) {
+          scales[j / 2][j % 2] = weights.scale(stage, first, slab, j % 2,
+                                               chunk * G::kGeometry.chunk_columns + j / 2 * 32);
+        }
+      }
 #pragma unroll
-          for (int token = 0; token < kWidth; token += kPart) {
-            float* to = sums.slabs[slab];
-            promote<G, kPart, 0, kTwoScales ? 2 : 4>(to, fragments, stage, weights, first, chunk,
-                                                     slab, token);
-            if constexpr (kTwoScales) {
-              promote<G, kPart, 2, 4>(to, fragments, stage, weights, first, chunk, slab, token);
-            }
-          }
-        });
+      for (int token = 0; token < G::kTokens; token += G::kGeometry.part_tokens) {
+        if (token > 0 && token >= tokens) break;
+        promote<G, 0, 4 / kScales>(sums.slabs[slab], fragments, stage, scales[0], chunk, token);
+        if constexpr (kScales == 2) {
+          promote<G, 2, 4>(sums.slabs[slab], fragments, stage, scales[1], chunk, token);
+        }
       }
     }
     stage.release();

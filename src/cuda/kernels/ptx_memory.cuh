@@ -19,14 +19,25 @@ inline void copy_async(uint32_t to, const void* from, int valid_bytes) {
   }
 }
 
-// The same for 16 bytes at from + row * stride, all or none valid. It is the inner loop of a
-// gather, and the compiler must not keep a 64-bit address per row.
-inline void gather_async(uint32_t to, const void* from, uint32_t row, uint32_t stride, bool valid) {
+template <int kBytes>
+inline constexpr char kCacheLevel[] = {'c', kBytes == 16 ? 'g' : 'a', 0};
+
+// Copies kBytes if `wanted`, as zeros unless `valid`. Loaders are bound by latency, and with the
+// conditions in here the compiler emits one instruction.
+template <int kBytes>
+inline void copy_async_if(uint32_t to, const void* from, bool wanted, bool valid) {
   asm volatile(
-      "{.reg .u64 at; .reg .pred zero; mad.wide.u32 at, %2, %3, %1; setp.eq.u32 zero, %4, 0;"
-      " cp.async.cg.shared.global [%0], [at], 16, zero;}" ::"r"(to),
-      "l"(from), "r"(row), "r"(stride), "r"(uint32_t{valid})
+      "{.reg .pred wanted, zero; setp.ne.u32 wanted, %2, 0; setp.eq.u32 zero, %3, 0;"
+      " @wanted cp.async.%5.shared.global [%0], [%1], %4, zero;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{wanted}), "r"(uint32_t{valid}), "n"(kBytes),
+      "C"(kCacheLevel<kBytes>)
       : "memory");
+}
+
+// Hides how an address was made, so that the compiler keeps it instead of making it again.
+template <class T>
+inline void keep(const T*& address) {
+  asm volatile("" : "+l"(address));
 }
 
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -65,6 +65,13 @@ inline void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+// True in one lane of the warp.
+inline bool elected() {
+  uint32_t chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen != 0;
+}
+
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 // Publishes nothing, so it need not wait for this thread's stores.
 inline void cluster_arrive_relaxed() {

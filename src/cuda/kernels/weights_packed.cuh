@@ -35,50 +35,63 @@ struct PackedWeights {
 
   class Loader {
    public:
-    Loader(const GemmParams& params, const Work& work) : params_(params), work_(work) {}
+    Loader(const GemmParams& params, const Work& work)
+        : first_panel_(NARROWMM_HOPPER ? loader_warp<G>() : 0),
+          row_bytes_(row_blocks(params) * kBlockBytes),
+          policy_(ptx::cache_policy(work.reads_weights_once)) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int tile_row = min(panel(turn), kPanels - 1) * packed::kPanelRows;
+        const Matrix& matrix = params.weights[G::projection_of(tile_row)].matrix;
+        const uint32_t index = weight_row<G>(params, work, tile_row);
+        from_[turn] = static_cast<const char*>(matrix.data) + work.batch * matrix.batch_stride_bytes +
+                      uint64_t{index / packed::kPanelRows} * row_bytes_;
+      }
+    }
 
     void load(const Stage<G>& stage, int first_chunk) const {
-      const int bytes = panel_bytes(first_chunk);
+      const uint32_t offset = first_chunk * kBlocksPerChunk * kBlockBytes;
+      const int bytes = min(kPanelBytes, row_bytes_ - offset);
 #if NARROWMM_HOPPER
-      if (loader_thread<G>() >= 32) return;
-      if (lane() == 0) ptx::barrier_arrive_expecting(stage.full_barrier(), kPanels * bytes);
-      if (lane() < kPanels) {
-        ptx::copy_bulk(stage.weights() + lane() * kPanelBytes, source(lane(), first_chunk), bytes,
-                       stage.full_barrier(), ptx::cache_policy(work_.reads_weights_once));
-      }
+      if (!ptx::elected()) return;
+      if (first_panel_ == 0) ptx::barrier_arrive_expecting(stage.full_barrier(), kPanels * bytes);
+#endif
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const uint32_t to = stage.weights() + panel(turn) * kPanelBytes;
+#if NARROWMM_HOPPER
+        if (kPanels % kTakers == 0 || panel(turn) < kPanels) {
+          ptx::copy_bulk(to, from_[turn] + offset, bytes, stage.full_barrier(), policy_);
+        }
 #else
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const char* from = source(panel, first_chunk);
-        for (int at = loader_thread<G>() * 16; at < bytes; at += G::kLoaderThreads * 16) {
-          ptx::copy_async<16>(stage.weights() + panel * kPanelBytes + at, from + at, 16);
+        for (int first = 0; first < kPanelBytes; first += G::kLoaderThreads * 16) {
+          const int at = first + loader_thread<G>() * 16;
+          ptx::copy_async_if<16>(to + at, from_[turn] + offset + at, at < bytes, true);
         }
-      }
 #endif
+      }
     }
 
     void prefetch(int first_chunk) const {
-      const int panel = loader_thread<G>();
-      if (panel < kPanels) ptx::prefetch_bulk(source(panel, first_chunk), panel_bytes(first_chunk));
+      const uint32_t offset = first_chunk * kBlocksPerChunk * kBlockBytes;
+      if (!ptx::elected()) return;
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (panel(turn) >= kPanels) break;
+        ptx::prefetch_bulk(from_[turn] + offset, min(kPanelBytes, row_bytes_ - offset));
+      }
     }
 
    private:
-    int panel_bytes(int first_chunk) const {
-      return min(kPanelBytes, (row_blocks(params_) - first_chunk * kBlocksPerChunk) * kBlockBytes);
-    }
+    static constexpr int kTakers = NARROWMM_HOPPER ? G::kLoaderWarps : 1;
+    static constexpr int kTurns = (kPanels + kTakers - 1) / kTakers;
+    int panel(int turn) const { return first_panel_ + turn * kTakers; }
 
-    const char* source(int panel, int first_chunk) const {
-      const int tile_row = panel * packed::kPanelRows;
-      const Matrix& matrix = params_.weights[G::projection_of(tile_row)].matrix;
-      const int64_t first_block =
-          int64_t{weight_row<G>(params_, work_, tile_row) / packed::kPanelRows} *
-          row_blocks(params_);
-      return static_cast<const char*>(matrix.data) + work_.batch * matrix.batch_stride_bytes +
-             (first_block + first_chunk * kBlocksPerChunk) * kBlockBytes;
-    }
-
-    const GemmParams& params_;
-    Work work_;
+    int first_panel_;
+    uint32_t row_bytes_;  // of a whole panel
+    uint64_t policy_;
+    const char* from_[kTurns];
   };
 
   class Reader {

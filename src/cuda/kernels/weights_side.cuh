@@ -19,6 +19,7 @@ struct SideData {
   // An item is one scale, or one byte of metadata.
   static constexpr int kItemBytes = G::kSparse || !kPresent ? 1 : F::Scale::kBits / 8;
   static constexpr int kItemColumns = G::kSparse || !kPresent ? 8 : G::kKind.group_size;
+  static constexpr int kSharing = G::kGeometry.side_sharing;
   static constexpr bool kAligned = G::kSparse || kItemBytes == 4;
 
   static const char* row_start(const GemmParams& params, const Work& work, int tile_row) {
@@ -53,7 +54,8 @@ struct SideData {
       if constexpr (kPresent) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          starts_[pass] = row_start(params, work, min(tile_row(pass), G::kRows - 1));
+          starts_[pass] = row_start(params, work, min(line(pass) * kSharing, G::kRows - 1));
+          ptx::keep(starts_[pass]);
         }
       }
     }
@@ -65,29 +67,33 @@ struct SideData {
         const int items = (params_.columns + phase + kItemColumns - 1) / kItemColumns;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (tile_row(pass) >= G::kRows) continue;
           const int first = item - surplus(low_bits(starts_[pass]), item) / kItemBytes;
+          const uint32_t to = stage.side() + line(pass) * kWords * 4;
+          const bool wanted = kLines % G::kLoaderThreads == 0 || line(pass) < kLines;
 #pragma unroll
           for (int word = 0; word < kWords; ++word) {
             const int at = first + word * (4 / kItemBytes);
-            const int valid = min(max(items - at, 0) * kItemBytes, 4);
-            ptx::copy_async<4>(stage.side() + (tile_row(pass) * kWords + word) * 4,
-                               starts_[pass] + offset(valid == 0 ? first : at) * kItemBytes, valid);
+            const char* from = starts_[pass] + offset(at) * kItemBytes;
+            if constexpr (kAligned) {
+              ptx::copy_async_if<4>(to + word * 4, from, wanted, at < items);
+            } else if (wanted) {
+              ptx::copy_async<4>(to + word * 4, from, min(max(items - at, 0) * kItemBytes, 4));
+            }
           }
         }
       }
     }
 
    private:
-    static constexpr int kPasses = (G::kRows + G::kLoaderThreads - 1) / G::kLoaderThreads;
-    static int tile_row(int pass) { return pass * G::kLoaderThreads + loader_thread<G>(); }
+    static constexpr int kLines = G::kRows / kSharing;
+    static constexpr int kPasses = (kLines + G::kLoaderThreads - 1) / G::kLoaderThreads;
+    static int line(int pass) { return pass * G::kLoaderThreads + loader_thread<G>(); }
 
     int64_t offset(int item) const {
       const Matrix& matrix = params_.weights[0].matrix;
       if (G::kSparse) return item;
-      if (matrix.scale_layout == ScaleLayout::kLinear) {
-        return kItemBytes == 4 ? item * matrix.scale_column_stride : item;
-      }
+      if (kItemBytes == 4) return item * matrix.scale_column_stride;
+      if (matrix.scale_layout == ScaleLayout::kLinear) return item;
       return (item >> 2) * (matrix.scale_layout == ScaleLayout::k128x4 ? 512 : 32) + (item & 3);
     }
 
@@ -99,11 +105,12 @@ struct SideData {
    public:
     Reader(const GemmParams& params, const Work& work) : params_(params) {
       const Thread thread;
-      row_ = G::first_row(thread, thread.lane / 4);
+      const uint32_t row = G::first_row(thread, thread.lane / 4);
+      line_ = row / kSharing;
       if constexpr (kPresent && !kAligned) {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
-          starts_[i] = low_bits(row_start(params, work, row_ + G::row_step(i / 2, i % 2)));
+          starts_[i] = low_bits(row_start(params, work, row + G::row_step(i / 2, i % 2)));
         }
       }
     }
@@ -112,13 +119,13 @@ struct SideData {
     uint32_t address(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
       const int skipped =
           kAligned ? 0 : surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
-      return stage.side() + (row_ + G::row_step(slab, half)) * kWords * 4 +
+      return stage.side() + (line_ + G::row_step(slab, half) / kSharing) * kWords * 4 +
              column / kItemColumns * kItemBytes + skipped;
     }
 
    private:
     const GemmParams& params_;
-    int row_;
+    int line_;
     uint32_t starts_[2 * G::kSlabs] = {};
   };
 };

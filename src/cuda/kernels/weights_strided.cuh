@@ -43,21 +43,23 @@ struct StridedWeights {
   class Loader {
    public:
     Loader(const GemmParams& params, const Work& work)
-        : params_(params), work_(work), side_(params, work) {}
+        : params_(params), work_(work), side_(params, work), warp_(loader_warp<G>()) {}
 
     void load(const Stage<G>& stage, int first_chunk) const {
 #if NARROWMM_HOPPER
-      if (loader_thread<G>() == 0) {
+      if (ptx::elected()) {
         const uint64_t policy = ptx::cache_policy(work_.reads_weights_once);
-        ptx::barrier_arrive_expecting(stage.full_barrier(), G::kGeometry.weight_stage_bytes);
+        if (warp_ == 0) ptx::barrier_arrive_expecting(stage.full_barrier(), G::kGeometry.weight_stage_bytes);
 #pragma unroll
-        for (int i = 0; i < 2 * kBoxes; ++i) {
+        for (int first = 0; first < 2 * kBoxes; first += G::kLoaderWarps) {
+          const uint32_t i = first + warp_;
+          if (i >= 2 * kBoxes) break;
           ptx::copy_box(stage.weights() + i * kHalfRows * kBoxBytes, params_.tensor_maps[i % 2],
                         corner(first_chunk, i / 2, i % 2), stage.full_barrier(), policy);
         }
       }
 #else
-#pragma unroll
+#pragma unroll 2
       for (int i = 0; i < 2 * kBoxes; ++i) {
         copy_box(stage.weights() + i * kHalfRows * kBoxBytes, first_chunk, i / 2, i % 2);
       }
@@ -66,7 +68,7 @@ struct StridedWeights {
     }
 
     void prefetch(int first_chunk) const {
-      if (loader_thread<G>() != 0) return;
+      if (warp_ != 0 || !ptx::elected()) return;
 #pragma unroll
       for (int i = 0; i < 2 * kBoxes; ++i) {
         ptx::prefetch_box(params_.tensor_maps[i % 2], corner(first_chunk, i / 2, i % 2));
@@ -102,22 +104,28 @@ struct StridedWeights {
       const int valid = byte < 0 ? 0 : min(max(params_.columns * F::kBits / 8 - byte, 0), 16);
       const int64_t column = blocks ? (byte >> 7) * matrix.row_stride_bytes + (byte & 127) : byte;
       const char* from = static_cast<const char*>(matrix.data) +
-                         work_.batch * matrix.batch_stride_bytes + (valid == 0 ? 0 : column);
+                         work_.batch * matrix.batch_stride_bytes + column;
       const uint32_t stride = blocks ? 128 : matrix.row_stride_bytes;
-      const uint32_t last_row = formats::stored_rows(matrix) - 1;
+      const int line = loader_thread<G>() / kPieces;
+      const int rows_left = formats::stored_rows(matrix) - first_stored_row(half) - line;
+      from += uint64_t{stride} * (first_stored_row(half) + line);
 #pragma unroll
       for (int first = 0; first < kHalfRows; first += kRowsPerPass) {
-        const int row = first + loader_thread<G>() / kPieces;
-        if (row >= kHalfRows) continue;
-        ptx::copy_async<16>(to + (swizzled(row) ^ piece),
-                            from + uint64_t{min(first_stored_row(half) + row, last_row)} * stride,
-                            valid);
+        const uint32_t at = to + (swizzled(line) ^ piece) + first * kBoxBytes;
+        const bool wanted = kHalfRows % kRowsPerPass == 0 || first + line < kHalfRows;
+        if constexpr (G::kKind.vector_loads && kNative) {
+          ptx::copy_async_if<16>(at, from, wanted, valid != 0 && first < rows_left);
+        } else if (wanted) {
+          ptx::copy_async<16>(at, from, first < rows_left ? valid : 0);
+        }
+        ptx::keep(from += uint64_t{stride} * kRowsPerPass);
       }
     }
 
     const GemmParams& params_;
     Work work_;
     typename Side::Loader side_;
+    int warp_;
   };
 
   class Reader {

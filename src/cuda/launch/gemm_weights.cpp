@@ -50,7 +50,7 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
   }
   if (!scales_run_along_rows(m)) return true;
   if (m.scale_layout != ScaleLayout::kLinear) {
-    return is_aligned(m.scales, 4) && m.scale_batch_stride % 4 == 0;
+    return info.scale_bytes != 4 && is_aligned(m.scales, 4) && m.scale_batch_stride % 4 == 0;
   }
   return info.scale_bytes == 4 || m.scale_column_stride == 1 || formats::scale_columns(m) == 1;
 }
