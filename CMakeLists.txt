@@ -25,6 +25,8 @@ include(cmake/dependencies.cmake)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi
                     -fno-semantic-interposition)
 if(NARROWMM_SANITIZE)
+  # Instrumenting fmt's headers again in every file would slow the build.
+  find_package(fmt REQUIRED)
   add_compile_options(-fsanitize=${NARROWMM_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${NARROWMM_SANITIZE})
 endif()
@@ -34,7 +36,11 @@ function(narrowmm_internal target)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
   target_include_directories(${target} SYSTEM PRIVATE
     "${NARROWMM_FMT_INCLUDE}" "${NARROWMM_JSON_INCLUDE}" "${NARROWMM_CUDA_INCLUDE}")
-  target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY=1)
+  if(TARGET fmt::fmt)
+    target_link_libraries(${target} PRIVATE fmt::fmt)
+  else()
+    target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY=1)
+  endif()
 endfunction()
 
 # Our copies of fmt and nlohmann/json stay hidden, so that they cannot meet another library's.
