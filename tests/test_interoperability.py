@@ -9,6 +9,8 @@ import narrowmm as nm
 from checks import assert_same_bits
 from narrowmm.compat import flashinfer
 
+pytestmark = pytest.mark.slow  # the two packages take seconds to import
+
 
 def load(module):
     package = module.partition(".")[0]

@@ -86,6 +86,8 @@ RECIPES = {
     "nvfp4": Recipe("fp4_block_scale", "nvfp4", "nvfp4"),
     "mxfp4_bf16": Recipe("fp4_block_scale", "mxfp4", None),
     "mxfp4_mxfp8": Recipe("fp4_block_scale", "mxfp4", "mxfp8"),
+    "mxfp4": Recipe("fp4_block_scale", "mxfp4", "mxfp4"),
+    "mxfp4_fp8": Recipe("fp4_block_scale", "mxfp4", "fp8"),
     "mxint4": Recipe("mxint4_block_scale", "int4", None, block_major=True),
 }
 _ACTIVATION_TYPES = {"swiglu": 3, "geglu": 4, "relu2": 6}
@@ -216,7 +218,8 @@ class Layer:
         if self.intermediate_scale is None:
             return torch.ones(self.batches, device=self.device)
         tokens = self.intermediate_scale if weights is self.down else self.x.global_scale
-        return tokens * weights.global_scale
+        own = weights.global_scale
+        return tokens * (torch.ones(self.batches, device=self.device) if own is None else own)
 
     def _add_scalars(self, clamped):
         scalars = [None] * 3

@@ -54,8 +54,9 @@ def fp4_layer_tokens(function: str, hidden_states: Any, scales: Any, weights: st
         return data
     if data.dtype != _E4M3:
         return _with_linear_scales(function, data, scales, weights)
-    if scales is None:
-        return _view("fp8", {"data": data})
+    if scales is None:  # scaled per tensor, but only tokens with row scales pair with MXFP4
+        ones = data.new_ones((data.shape[0], 1), dtype=torch.float32)
+        return _view("fp8_row", {"data": data, "scales": ones})
     return _with_linear_scales(function, data, scales, "mxfp8")
 
 
