@@ -2,10 +2,12 @@
 
     python examples/perplexity.py                     # downloads Granite 3.1 1B (2.7 GB)
 
-KL is the mean divergence, in nats, from the next-token distribution of transformers' own experts.
+The rest of the model runs in FP32, so that all of the change is the experts'. KL is the mean
+divergence, in nats, from the next-token distribution with transformers' own FP32 experts.
 """
 
 import argparse
+import copy
 from pathlib import Path
 
 import torch
@@ -34,17 +36,19 @@ def main() -> None:
     prompt = tokenizer(options.prompt, return_tensors="pt").to(options.device)
     print(f"{options.model}, {text.shape[1]} tokens, on {options.device}")
     print(f"{'experts':13} {'perplexity':>10} {'KL':>7}  {options.prompt}...")
+    original = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    original.to(options.device)
     reference = None
     for name in ("transformers", *options.formats):
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-        model.to(options.device)
+        # New modules around the same tensors, so that the original stays whole.
+        model = copy.deepcopy(original, {id(tensor): tensor for tensor in original.parameters()})
         if name != "transformers":
             nm.convert(model, weights=name)
         predicted = model(text).logits[0, :-1].float().log_softmax(-1)
         reference = predicted if reference is None else reference
         perplexity = torch.nn.functional.nll_loss(predicted, text[0, 1:]).exp()
         divergence = (reference.exp() * (reference - predicted)).sum(-1).mean()
-        tokens = model.generate(**prompt, max_new_tokens=8, do_sample=False)
+        tokens = model.generate(**prompt, max_new_tokens=6, do_sample=False)
         answer = tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :])
         print(f"{name:13} {perplexity:10.3f} {divergence:7.4f}  {answer!r}", flush=True)
 

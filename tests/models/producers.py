@@ -93,9 +93,8 @@ def modelopt(model, folder, recipe):
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
-    model.save_pretrained(folder / "plain")
+    copy.deepcopy(model).save_pretrained(folder / "plain")
     plain = load_file(folder / "plain/model.safetensors")
-    model = copy.deepcopy(model)
     batch = torch.cat([prompt().roll(shift, 1) * shift % 96 for shift in range(1, 24)])
     quantization.quantize(model, getattr(quantization, recipe), lambda model: model(batch))
     export_hf_checkpoint(model, export_dir=folder)
