@@ -21,7 +21,8 @@ HERE = Path(__file__).parent
 def run_ranks(size, tmp_path, **arguments):
     """Stops every rank as soon as one fails, as the others would wait for it."""
     path = os.pathsep.join(sys.path)
-    environment = os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment = os.environ | loopback | {"PYTHONPATH": path}
     arguments |= {"size": size, "store": str(tmp_path / "store")}
     command = [sys.executable, HERE / "distributed_worker.py"]
     ranks = [

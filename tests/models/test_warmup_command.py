@@ -86,8 +86,8 @@ def test_the_cache_is_filled_without_a_gpu(tmp_path, device):
     environment = os.environ | {"NARROWMM_CACHE_DIR": str(cache)}
     command = [sys.executable, "-m", "narrowmm", "warmup", tmp_path, "--tp=2", "--max-tokens=8"]
     subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
-    entries = set(cache.rglob("*.*"))
+    entries = set(cache.glob("kernels/*"))
     assert len(entries) >= 3
     if device == "cuda":
         subprocess.run([sys.executable, "-c", RUN_A_SHARE, tmp_path], env=environment, check=True)
-        assert set(cache.rglob("*.*")) == entries
+        assert set(cache.glob("kernels/*")) == entries

@@ -154,7 +154,7 @@ class ExpertParallel(torch.nn.Module):
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self.group)
         sent, received = torch.stack((counts, arriving)).tolist()
-        senders = torch.nonzero_static(visits, size=sum(sent))[:, 1]
+        senders = visits.nonzero()[:, 1]
         results = self._run(message, self._exchange(message.rows[senders], sent, received))
         positions = visits.flatten().cumsum(0, dtype=torch.int32).view_as(visits) - 1
         row_of = torch.where(visits, positions, -1).T.contiguous()
