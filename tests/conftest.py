@@ -56,10 +56,21 @@ def pytest_runtest_call(item):
     return result
 
 
-def pytest_runtest_setup(item):
-    """A fault poisons the CUDA context for good, so later failures would only be noise."""
-    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
-        try:
+def _context_is_broken():
+    try:
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        except RuntimeError:
-            pytest.skip("an earlier test, which failed, left this process's CUDA context broken")
+    except RuntimeError:
+        return True
+    return False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A fault breaks a process's CUDA context for good, so later failures would only be noise."""
+    result = yield
+    if item.get_closest_marker("gpu") and _context_is_broken():
+        if UNDER_XDIST:
+            os._exit(1)  # the test is reported already, and xdist starts a new worker
+        item.session.shouldfail = f"{item.nodeid} broke the CUDA context"
+    return result

@@ -6,8 +6,9 @@ import time
 
 import torch
 
+from helper_kernels import checked, driver
 from narrowmm._system import kernel_counts
-from problems import MAINLOOP_PAIRS, Layer, Pair
+from problems import MAINLOOP_PAIRS, NVFP4, Layer, Pair
 
 
 def after_warmup(tokens_format, weights_format):
@@ -38,6 +39,20 @@ def first_calls():
     return seconds
 
 
+def second_context():
+    layer, api = Layer("cuda", NVFP4), driver()
+    x, logits = layer.tokens(19), layer.logits(19)
+    want, out = layer.check(x, logits), torch.zeros_like(x)
+    workspace = x.new_empty(layer.moe.workspace_bytes(19), dtype=torch.uint8)
+    torch.cuda.synchronize()
+    context = checked(api.cuCtxCreate(None, 0, checked(api.cuDeviceGet(x.device.index))))
+    layer.moe(x, logits, out=out, workspace=workspace)
+    assert int(checked(api.cuCtxGetCurrent())) == int(context)
+    checked(api.cuCtxSynchronize())
+    checked(api.cuCtxDestroy(context))
+    return {"in it": torch.equal(out, want), "after it": torch.equal(layer.run(x, logits), want)}
+
+
 if __name__ == "__main__":
-    measurement = {"after_warmup": after_warmup, "first_calls": first_calls}[sys.argv[1]]
+    measurement = {f.__name__: f for f in (after_warmup, first_calls, second_context)}[sys.argv[1]]
     print(json.dumps(measurement(*sys.argv[2:])))

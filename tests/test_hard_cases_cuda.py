@@ -97,11 +97,6 @@ def test_tuned_buckets_serve_the_sizes_between_and_beyond(tmp_path):
         assert_rows_close(nm.gemm(x[:tokens], packed), oracle.gemm(x[:tokens], w), GEMM_BOUND)
 
 
-def in_a_new_thread(call):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(call).result()
-
-
 def test_a_thread_with_no_context():
     layer = Layer("cuda", NVFP4)
     x, logits = layer.tokens(19), layer.logits(19)
@@ -113,29 +108,8 @@ def test_a_thread_with_no_context():
         assert int(checked(driver().cuCtxGetCurrent())) == 0
         return layer.moe(x, logits, **buffers)
 
-    assert_same_bits(in_a_new_thread(call), want)
-
-
-def test_a_second_context():
-    layer = Layer("cuda", NVFP4)
-    x, logits = layer.tokens(19), layer.logits(19)
-    want, api = layer.check(x, logits), driver()
-    buffers = {"out": poison(torch.empty_like(x))}
-    buffers["workspace"] = x.new_empty(layer.moe.workspace_bytes(19), dtype=torch.uint8)
-    torch.cuda.synchronize()
-
-    def call():
-        card = checked(api.cuDeviceGet(x.device.index))
-        context = checked(api.cuCtxCreate(None, 0, card))
-        try:
-            layer.moe(x, logits, **buffers)
-            checked(api.cuCtxSynchronize())
-        finally:
-            checked(api.cuCtxDestroy(context))
-
-    in_a_new_thread(call)
-    assert_same_bits(buffers["out"], want)
-    assert_same_bits(layer.run(x, logits), want)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(call).result(), want)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

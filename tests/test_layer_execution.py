@@ -44,14 +44,14 @@ def test_calls_queue_on_the_current_stream_without_waiting(pair):
     wants = [layer.moe(x, logits) for x, logits in inputs]
     torch.cuda.synchronize()
 
-    def run_on_copies():
-        return [layer.moe(x.clone(), logits.clone()) for x, logits in inputs]
+    def run_on_copies(factor):
+        return [layer.moe(x * factor, logits) for x, logits in inputs]
 
     with torch.cuda.stream(torch.cuda.Stream()):
-        run_on_copies()  # fills the allocator's pool for this stream
+        run_on_copies(-1)  # fills this stream's memory pool, with other values
         torch.cuda._sleep(500_000_000)  # about a quarter of a second
         sleeping = torch.cuda.current_stream().record_event()
-        gots = run_on_copies()
+        gots = run_on_copies(1)
         assert not sleeping.query(), "a call waited for the stream"
     torch.cuda.synchronize()
     for got, want in zip(gots, wants, strict=True):
@@ -73,6 +73,13 @@ def run_fresh_process(*arguments, **environment):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_second_context():
+    pytest.importorskip("cuda.bindings.driver")
+    assert run_fresh_process("second_context") == {"in it": True, "after it": True}
 
 
 @pytest.mark.gpu

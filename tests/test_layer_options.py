@@ -12,7 +12,7 @@ from problems import BF16, COMMON_PAIRS, FP8_BLOCK, MAINLOOP_PAIRS, NVFP4, Layer
 def routing_options(method, experts, device):
     if method not in ("deepseek_v3", "minimax2"):
         return {}
-    options = {"bias": torch.randn(experts, device=device) / 4, "scale": 2.5}
+    options = {"bias": torch.randn(experts).to(device) / 4, "scale": 2.5}
     return options | ({"groups": 4, "top_groups": 2} if method == "deepseek_v3" else {})
 
 
@@ -22,7 +22,7 @@ def test_route(device, method, experts, top_k):
     top_k = 1 if method == "llama4" else top_k
     options = routing_options(method, experts, device)
     routing = nm.Routing(method, top_k=top_k, **options)
-    logits = torch.randn(37, experts, device=device)
+    logits = torch.randn(37, experts).to(device)
     # BF16 logits tie often; whole numbers tie nearly always.
     for values in (logits, logits.bfloat16(), logits.round()):
         ids, weights = nm.route(values, routing)

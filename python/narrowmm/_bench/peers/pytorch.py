@@ -1,6 +1,7 @@
 """PyTorch's cuBLAS and grouped GEMMs. Formats that they lack run in BF16, and are named so."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -53,10 +54,11 @@ class Fp8Gemm:
     def bind(self, x: Operand, counts: torch.Tensor | None) -> Call:
         x = quantize(x, "fp8_row") if isinstance(x, torch.Tensor) else x
         weights, data, tokens = self._weights, x.data, x.shape[0]
-        options = {"out_dtype": torch.bfloat16, "use_fast_accum": self._fast_accum}
+        options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": self._fast_accum}
         if counts is not None:
             operands = (data, weights.data.mT, _row_scales(x), _row_scales(weights))
             return partial(torch._scaled_grouped_mm, *operands, _offsets(counts), **options)
+        scales: tuple[Any, Any]
         if x.scales is None or weights.scales is None:
             scales = (x.global_scale, weights.global_scale)
         elif weights.format == "fp8_row":
