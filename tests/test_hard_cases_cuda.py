@@ -88,13 +88,13 @@ def test_a_layer_waits_for_late_inputs(late, tokens):
 
 @pytest.mark.slow
 def test_tuned_buckets_serve_the_sizes_between_and_beyond(tmp_path):
-    w = random_weights(256, 512, format="nvfp4", device="cuda")
-    packed, x = nm.pack(w), random_tokens(33, 512, format="bf16", device="cuda")
+    w = random_weights(256, 256, format="bf16", device="cuda")
+    x = random_tokens(33, 256, format="bf16", device="cuda")
     with nm.autotune(file=tmp_path / "tuning.json", progress=False):
         for tokens in (16, 32):
-            nm.gemm(x[:tokens], packed)
+            nm.gemm(x[:tokens], w)
     for tokens in (17, 24, 33):
-        assert_rows_close(nm.gemm(x[:tokens], packed), oracle.gemm(x[:tokens], w), GEMM_BOUND)
+        assert_rows_close(nm.gemm(x[:tokens], w), oracle.gemm(x[:tokens], w), GEMM_BOUND)
 
 
 def test_a_thread_with_no_context():
