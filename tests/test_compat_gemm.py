@@ -7,8 +7,9 @@ import torch
 
 import oracle
 from checks import GEMM_BOUND, Guards, assert_rows_close, assert_same_bits, capture
-from narrowmm import compat
+from narrowmm import autotune, compat
 from narrowmm.compat import flashinfer, trtllm
+from test_tuning import file  # noqa: F401
 from upstream import fp4_operand, shuffle, tile_scales
 
 
@@ -190,11 +191,13 @@ def test_runner_buckets(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batches", [None, 2])
-def test_a_profiled_config_runs_any_row_count(batches, device, monkeypatch, tmp_path):
-    monkeypatch.setenv("NARROWMM_TUNING_FILE", str(tmp_path / "tuning.json"))
+def test_a_profiled_config_runs_any_row_count(batches, device, file):  # noqa: F811
+    with autotune(file=file):
+        pass  # keeps the winners out of the user's own file
     runner = (trtllm.FP4BmmRunner if batches else trtllm.FP4GemmRunner)(torch.float16)
     shape = (160, 160, batches) if batches else (160, 160)
     runner.run_profile(*shape, [8])
+    assert (runner.get_best_config_id(8, *shape) != 0) == torch.cuda.is_available()
     for m, format in ((3, "nvfp4"), (17, "nvfp4"), (8, "mxfp4")):
         product = Product(device, format, m, batches=batches)
         run = runner.run_bmm if batches else runner.run_gemm

@@ -5,11 +5,11 @@ from functools import partial
 
 import pytest
 import torch
-from narrowmm._bench.timing import Replay
 
 import narrowmm as nm
 from compat_calls import call, prepared
 from narrowmm import compat
+from narrowmm._bench.timing import Replay
 from narrowmm.compat import flashinfer
 from upstream import Layer, fp4_operand, pack_choices
 
