@@ -74,6 +74,10 @@ class _Runner:
         with autotune(progress=False) as results:
             tensors = (codes[0], codes[1], scales[0], scales[1])
             self._run("run_profile", tensors, torch.ones(1, device="cuda"), False, 0)
+        if not results:
+            raise RuntimeError(
+                f"run_profile: no config could be timed for m = {m}, n = {n}, k = {k}"
+            )
         return results[0].config
 
     def _best_id(self, m: int, shape: _Shape) -> int:
