@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from narrowmm._formats import FORMATS, ceil_div, round_up
+from narrowmm._library import literal
 
 # For each layout, the dimensions of `data` that one matrix takes.
 MATRIX_DIMS = {
@@ -68,15 +69,19 @@ class Arrangement(NamedTuple):
             return (rows, columns)
         return (round_up(rows, SCALE_TILE_ROWS[self.scale_layout]) * round_up(columns, 4),)
 
-    def spec(self) -> str:
-        text = f"format={self.format}"
+    def spec(self, *, sized: bool = True) -> str:
+        """The fields of a spec entry. Unless `sized`, the shape of the data tells the size."""
+        text = "format=" + self.format
+        numbers = {}
         if FORMATS[self.format].takes_group_size:
-            text += f",group_size={self.block_columns}"
-        if self.scale_layout != "linear":
-            text += f",scale_layout={self.scale_layout}"
+            numbers["group_size"] = self.block_columns
         if self.size is not None:
-            text += f",layout={self.layout},rows={self.size[0]},columns={self.size[1]}"
-            text += f",first={self.first},step={self.step},shuffle={self.shuffle}"
+            text += ",layout=" + self.layout + ",scale_layout=" + self.scale_layout
+            numbers.update(first=self.first, step=self.step, shuffle=self.shuffle)
+            if sized:
+                numbers.update(rows=self.size[0], columns=self.size[1])
         if self.row_phase or self.column_phase:
-            text += f",row_phase={self.row_phase},column_phase={self.column_phase}"
+            numbers.update(row_phase=self.row_phase, column_phase=self.column_phase)
+        for name, number in numbers.items():
+            text += "," + name + "=" + literal(number)
         return text

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowmm._checks import check_int, check_number, check_type
-from narrowmm._library import query_op, run_op
+from narrowmm._library import literal, query_op, run_op
 from narrowmm._qtensor import Operand, QTensor
 
 
@@ -50,7 +50,7 @@ class Call:
     def count(self, role: str, value: int | None, least: int = 0) -> Self:
         if value is not None:
             check_int(self.function, role, value, least)
-            self.spec += f" {role}:value={value}"
+            self.spec += " " + role + ":value=" + literal(value)
         return self
 
     def flag(self, role: str, value: bool | None) -> Self:
@@ -64,14 +64,7 @@ class Call:
         if isinstance(value, Tensor):
             return self.read(role, value)
         if value is not None:
-            self.spec += f" {role}:value={check_number(self.function, role, value)}"
-        return self
-
-    def include(self, other: "Call") -> Self:
-        """Adds the operands of `other`. Where a role comes twice, the later one counts."""
-        self.spec += other.spec
-        self.inputs += other.inputs
-        self.outputs += other.outputs
+            self.spec += " " + role + ":value=" + literal(check_number(self.function, role, value))
         return self
 
     def run(self, function: str) -> None:

@@ -11,7 +11,7 @@ from narrowmm._arrangement import Arrangement
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_choice, check_int, check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
-from narrowmm._library import gemm_op, refuse_backward, run_op
+from narrowmm._library import gemm_op, literal, refuse_backward, run_op
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._quantize import allocate, write_with_given_scale
 
@@ -100,7 +100,15 @@ def gemm(
         tensors += x._tensors
     else:
         simple = False
-    if simple and not options:
+    if simple and options:
+        extra = Call("gemm")
+        _add_options(extra, w, options)
+        spec += extra.spec
+        tensors += extra.inputs
+        simple = (
+            not extra.outputs and "out_format" not in options and "out_global_scale" not in options
+        )
+    if simple:
         if out is None:
             if out_dtype is not None:
                 spec += " out_format:value=" + float_format("gemm", "out_dtype", out_dtype)
@@ -301,7 +309,7 @@ def _add_rows(
         check_type(call.function, "rows", rows, list, tuple, Tensor, Tiles)
         for count in rows:
             check_int(call.function, "a count in rows", count, 0)
-        call.text("host_rows", "/".join([f"{count}" for count in rows]))
+        call.text("host_rows", "/".join([literal(count) for count in rows]))
     call.count("row_alignment", row_alignment, 1).read("route", route).flag("shared_x", shared_x)
 
 

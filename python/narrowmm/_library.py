@@ -24,6 +24,15 @@ FLOAT_FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "
 FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
 
+def literal(number: float) -> str:
+    """A number as a spec holds it. While tracing, this fixes a symbolic one to its value."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        number = guard_scalar(number)
+    return f"{number}"
+
+
 def _refuse_mixed_meta(tensors: list[Tensor]) -> None:
     """One meta tensor sends a call here, where the others' results would be left unwritten."""
     devices = {tensor.device.type for tensor in tensors}

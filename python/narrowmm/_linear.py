@@ -76,8 +76,7 @@ class Linear(PackedModule):
         if self.act_format is not None and isinstance(x, Tensor):
             x, _ = quantize_tokens(x, self.act_format, None, w.column_phase)
         call = Call("Linear")
-        options = GemmOptions(**self._options)
-        describe(call, x, w, bias=self._buffers.get("bias"), shapes_only=True, **options)
+        describe(call, x, w, bias=self._buffers.get("bias"), shapes_only=True, **self._options)
         call.query("check_gemm")
 
     def forward(
@@ -104,8 +103,7 @@ class Linear(PackedModule):
             w.column_phase,
         )
         if token_scale is not None:
-            options = GemmOptions(**options)
-            options["token_scale"] = token_scale
+            options = {**options, "token_scale": token_scale}
         if out is None:
             y = gemm(tokens, w, bias=bias, out_dtype=out_dtype or x.dtype, **options)
             return refuse_backward(y.view(shape), [x])

@@ -63,7 +63,13 @@ class QTensor:
         self._arrangement = arrangement
         self._parts = parts
         self._tensors = list(parts.values())
-        self._spec = ",".join([*parts, arrangement.spec()])
+        # Tokens' specs leave out what their data shows, so that one serves every token count.
+        shown = arrangement.size is None or (
+            arrangement.layout == "row_major"
+            and arrangement.step == 1
+            and arrangement.size == logical_shape(arrangement.plain(), parts["data"])[-2:]
+        )
+        self._spec = ",".join([*parts, arrangement.spec(sized=not shown)])
         self._is_single = parts["data"].ndim == MATRIX_DIMS[arrangement.layout]
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "QTensor":

@@ -105,7 +105,8 @@ Matrix Call::matrix(const Role& role, Leading leading, bool weights) {
   }
   // Only rows that share no scale and no padding with their neighbours can be regrouped.
   const bool separate_rows =
-      !found.has_size && info.group_rows == 1 &&
+      !found.has_size && info.group_rows == 1 && matrix.row_map.shuffle == 0 &&
+      matrix.scale_layout == ScaleLayout::kLinear &&
       (found.parts[kGlobalScale] < 0 || tensor(role, kGlobalScale).numel() == 1);
   const Leading folding = separate_rows ? leading : Leading::kBatches;
 
