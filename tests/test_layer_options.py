@@ -32,6 +32,12 @@ def test_route(device, method, experts, top_k):
         assert_rows_close(weights, want_weights, 1e-5, f"{values.dtype} logits")
 
 
+def test_softmax_over_4096_experts_keeps_its_small_terms(device):
+    logits = (3 * torch.randn(100, 4096)).round().to(device)
+    weights = nm.route(logits, nm.Routing("softmax", top_k=3))[1]
+    assert_rows_close(weights, oracle.route(logits, "softmax", 3)[1], 1e-5)
+
+
 def test_route_breaks_ties_towards_the_lower_index(device):
     logits = torch.zeros(2, 64, device=device)
     assert nm.route(logits, nm.Routing("softmax", top_k=3))[0].tolist() == [[0, 1, 2]] * 2

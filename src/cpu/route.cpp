@@ -70,15 +70,15 @@ class Router {
       return formats::weight_term(routing.method, logit, logits_[ids[0]]);
     };
     vectorized([&] {
-      float sum = 0;
+      double sum = 0;  // one FP32 sum in a row would lose the small terms of many experts
       if (formats::sums_all_experts(routing.method)) {
         for (const float logit : logits_) sum += term(logit);
       } else {
         for (int j = 0; j < routing.top_k; ++j) sum += term(logits_[ids[j]]);
       }
       for (int j = 0; j < routing.top_k; ++j) {
-        weights[j] =
-            formats::routing_weight(routing.method, term(logits_[ids[j]]), sum, routing.scale);
+        weights[j] = formats::routing_weight(routing.method, term(logits_[ids[j]]),
+                                             static_cast<float>(sum), routing.scale);
       }
     });
   }
