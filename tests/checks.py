@@ -150,7 +150,7 @@ def repeatable(call, device):
         return call
     graph, result = capture(call)
 
-    def replay():
+    def replay(_keeps_the_inputs_alive=call):
         graph.replay()
         return result
 
