@@ -24,15 +24,24 @@ def check_checkpoint(folder, **options):
     whole = nm.MoE.from_checkpoint(folder, layer=1, **options)
     x = tokens(20, 0, device)
     layer = TensorParallel.from_checkpoint(folder, layer=1, **options)
+    layer.warmup(20)
     assert_rows_close(layer(x), whole(x), LAYER_BOUND, f"tensor parallel, {folder}")
+    layer = TensorParallel(layer.layer, reduce_dtype=torch.bfloat16)
+    assert_rows_close(layer(x), whole(x), LAYER_BOUND, f"16-bit sums, {folder}")
     for capacity in (None, 24):
         layer = ExpertParallel.from_checkpoint(folder, layer=1, capacity=capacity, **options)
+        layer.warmup(20)
         # Ranks have different numbers of tokens; then one has none; then all have none.
         for count in (20 - 7 * rank, 5 * rank, 0):
             x = tokens(count, rank, device)
             y = layer(x)
             assert_rows_close(y, whole(x), LAYER_BOUND, f"{capacity=}, {count=}, {folder}")
             assert_same_bits(layer(x), y)
+    if dist.get_backend() == "nccl":
+        x = tokens(20, rank, device)
+        torch.cuda.set_sync_debug_mode("error")
+        layer(x)
+        torch.cuda.set_sync_debug_mode("default")
     with pytest.raises(ValueError, match="25 tokens, expected at most capacity, 24"):
         layer(tokens(25, 0, device))
 

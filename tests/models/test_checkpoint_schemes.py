@@ -103,6 +103,28 @@ def test_load_runs_the_whole_model_without_expanding_it(written):
     assert model.generate(prompt(), max_new_tokens=3).shape == (2, 12)
 
 
+def test_load_allocates_nothing_for_the_weights_that_it_replaces(tmp_path, monkeypatch):
+    gpt_oss_mxfp4(build("gpt_oss"), tmp_path)
+    replace, sizes = torch.nn.Module.set_submodule, []
+
+    def record(model, name, module):
+        sizes.extend(p.untyped_storage().nbytes() for p in model.get_submodule(name).parameters())
+        replace(model, name, module)
+
+    monkeypatch.setattr(torch.nn.Module, "set_submodule", record)
+    narrowmm.transformers.load(tmp_path, device="cpu")
+    assert sizes == [2] * 8
+
+
+def test_fp8_tokens_meet_shares_that_cut_a_block(tmp_path, device):
+    reference = deepseek_fp8(build("qwen3", moe_intermediate_size=384), tmp_path)
+    x = tokens(device=device)
+    shares = [read(tmp_path, device, tp=(rank, 2)) for rank in range(2)]
+    assert (shares[1].act_format, shares[1].weights()[2].column_phase) == ("fp8_group", 64)
+    total = sum(share(x, out_dtype=torch.float32) for share in shares)
+    assert_rows_close(total, block_output(reference, x), 0.1)
+
+
 def test_calibrated_scales_are_the_checkpoints(tmp_path):
     compressed_tensors(build("qwen3"), tmp_path, "NVFP4")
     stem = "model.layers.1.mlp.experts.3."

@@ -23,9 +23,10 @@ def run(*command):
 
 @pytest.fixture
 def granite():
-    cached = huggingface_hub.try_to_load_from_cache(GRANITE, "model.safetensors")
-    if not isinstance(cached, str) and not os.environ.get("NARROWMM_TEST_DOWNLOADS"):
-        pytest.skip(f"downloads {GRANITE} (2.7 GB); set NARROWMM_TEST_DOWNLOADS=1")
+    if not os.environ.get("NARROWMM_TEST_DOWNLOADS"):
+        pytest.skip(
+            f"downloads {GRANITE} (2.7 GB) and takes minutes; set NARROWMM_TEST_DOWNLOADS=1"
+        )
     try:
         huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])
     except OSError as error:

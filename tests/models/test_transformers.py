@@ -13,6 +13,12 @@ import narrowmm as nm
 import narrowmm.transformers
 from checks import LAYER_BOUND, assert_rows_close, assert_same_bits, row_errors
 
+OTHER_SIZES = {
+    "qwen2_moe": {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "olmoe": {"num_experts": 8},
+    "phimoe": {"num_local_experts": 8},
+}
+
 
 def assert_same_logits(model, reference):
     """Both round to BF16 after every operation, which can tip a later router's choice."""
@@ -63,6 +69,14 @@ def test_convert_to_bf16_keeps_the_logits(family, device):
     model = nm.convert(copy.deepcopy(reference).to(device), weights="bf16")
     assert_same_logits(model, reference)
     assert model.generate(prompt(device), max_new_tokens=3).shape == (2, 12)
+
+
+@pytest.mark.parametrize("family", OTHER_SIZES)
+def test_convert_takes_other_architectures_with_the_same_interface(family):
+    reference = build(family, intermediate_size=64, **OTHER_SIZES[family])
+    model = nm.convert(copy.deepcopy(reference), linear=True)
+    assert moe_calls(model) == 2
+    assert_same_logits(model, reference)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
