@@ -28,7 +28,7 @@ def prune(w: Operand) -> Operand:
     units = _units(q)
     kept = _kept_positions(_magnitudes(q))
     data = torch.zeros_like(units).scatter_(-1, kept, units.gather(-1, kept))
-    parts = {**q._parts, "data": data.flatten(-2).view(q.data.dtype)}
+    parts = {**_copied_scales(q), "data": data.flatten(-2).view(q.data.dtype)}
     return unwrapped(QTensor._of(q._arrangement, parts))
 
 
@@ -49,7 +49,7 @@ def compress(w: Operand) -> QTensor:
     kept = _kept_positions(magnitudes)
     codes = (kept[..., 0] + 4 * kept[..., 1]).to(torch.uint8)
     parts = {
-        **q._parts,
+        **_copied_scales(q),
         "data": _units(q).gather(-1, kept).flatten(-2).view(q.data.dtype),
         "metadata": codes[..., 0::2] | (codes[..., 1::2] << 4),
     }
@@ -67,6 +67,11 @@ def _checked(function: str, w: Operand) -> QTensor:
     if q.shape[-1] % multiple:
         raise ValueError(f"{function}: K is {q.shape[-1]}, expected a multiple of {multiple}")
     return q
+
+
+def _copied_scales(q: QTensor) -> dict[str, Tensor]:
+    """The parts of `q`, such that loading into a result with new data cannot change `q`."""
+    return {name: part if name == "data" else part.clone() for name, part in q._parts.items()}
 
 
 def _units(q: QTensor) -> Tensor:
