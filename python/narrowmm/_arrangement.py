@@ -75,8 +75,10 @@ class Arrangement(NamedTuple):
         numbers = {}
         if FORMATS[self.format].takes_group_size:
             numbers["group_size"] = self.block_columns
+        if self.scale_layout != "linear":
+            text += ",scale_layout=" + self.scale_layout
         if self.size is not None:
-            text += ",layout=" + self.layout + ",scale_layout=" + self.scale_layout
+            text += ",layout=" + self.layout
             numbers.update(first=self.first, step=self.step, shuffle=self.shuffle)
             if sized:
                 numbers.update(rows=self.size[0], columns=self.size[1])

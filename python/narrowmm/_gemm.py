@@ -139,8 +139,9 @@ def grouped_gemm(
     [B, capacity, K], only the first rows[b] rows of each batch are read and written.
 
     Args:
-        rows: B counts, as a list or a tensor on the device, or `stages.Tiles`. The host never reads device
-            counts; they are clamped to the buffers. Rows outside the tiles are not written.
+        rows: B counts, as a list or a tensor on the device, or `stages.Tiles`. The host never
+            reads device counts; they are clamped to the buffers. Rows outside the tiles are not
+            written.
         row_alignment: each batch starts at a multiple of this.
         route: int32; output row p reads row route[p] of x, or zeros if there is no such row.
         shared_x: every batch reads x from its first row.

@@ -163,7 +163,7 @@ def experts(
 
     # Rows outside the tiles are quantised too, so they must hold numbers.
     shape = (len(row_source), layer.intermediate_size)
-    hidden = storage_of(x).new_zeros(shape, dtype=dtype if act_format is None else torch.float32)
+    hidden = storage_of(x).new_zeros(shape, dtype=dtype)
     scale = options.get("intermediate_scale")
     grouped_gemm(
         x,
@@ -184,7 +184,7 @@ def experts(
         if scale is not None:
             batch = slots.tiles.batch.clamp(0, len(scale) - 1)
             token_scale = scale[batch].repeat_interleave(tile_rows)
-            hidden /= token_scale[:, None]
+            hidden = hidden / token_scale[:, None]
         given = 1.0 if scale is not None and FORMATS[act_format].has_global_scale else None
         phase = layer._weight("down").column_phase
         middle, measured = quantize_tokens(hidden, act_format, given, phase)

@@ -108,21 +108,11 @@ bool check_gemm(const Context& context, const GemmArgs& args) {
 }
 
 void check_memory(const GemmArgs& args, Workspace workspace) {
-  constexpr Name kOut{kFunction, "out"};
-  constexpr Name kWorkspace{kFunction, "workspace"};
-  check_readable({kFunction, "x"}, args.x);
-  check_writable(kOut, args.out);
-  const Memory x = memory_of(args.x);
-  const Memory out = memory_of(args.out);
-  const Memory scratch = memory_of(workspace.data, workspace.bytes);
-  check_apart(kOut, out, "x", x);
-  check_apart(kOut, out, "token_scale", memory_of(args.token_scale, args.x.batches, args.x.rows));
-  check_apart(kWorkspace, scratch, "x", x);
-  check_apart(kWorkspace, scratch, "out", out);
-  check_projection_memory({kFunction, "w"}, args.up, out, scratch);
-  if (is_gated(args.activation.kind)) {
-    check_projection_memory({kFunction, "gate"}, args.gate, out, scratch);
-  }
+  const Written written = Written::checked(kFunction, args.x, args.out, workspace);
+  written.check_spares("x", memory_of(args.x));
+  written.check_spares("token_scale", memory_of(args.token_scale, args.x.batches, args.x.rows));
+  written.check_spares("w", args.up);
+  written.check_spares("gate", args.gate);
   if (args.batches.kind == BatchKind::kTiles) {
     check_pointer({kFunction, "tile_batch"}, args.batches.tile_batch, 4);
     check_pointer({kFunction, "tile_limit"}, args.batches.tile_limit, 4);

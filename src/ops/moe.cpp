@@ -120,30 +120,19 @@ bool check_moe(const Context& context, const MoeArgs& args) {
 }
 
 void check_memory(const MoeArgs& args, Workspace workspace) {
-  constexpr Name kOut{kFunction, "out"};
-  constexpr Name kWorkspace{kFunction, "workspace"};
-  check_readable({kFunction, "x"}, args.x);
-  check_writable(kOut, args.out);
-  const Memory x = memory_of(args.x);
-  const Memory out = memory_of(args.out);
-  const Memory scratch = memory_of(workspace.data, workspace.bytes);
+  const Written written = Written::checked(kFunction, args.x, args.out, workspace);
   const bool in_place =
       args.out.data == args.x.data && args.out.format == args.x.format &&
       args.out.row_stride_bytes == args.x.row_stride_bytes &&
       (args.x.batches == 1 || args.out.batch_stride_bytes == args.x.batch_stride_bytes);
-  if (!in_place) check_apart(kOut, out, "x without being x itself", x);
-  check_apart(kWorkspace, scratch, "x", x);
-  check_apart(kWorkspace, scratch, "out", out);
-  check_projection_memory({kFunction, "up"}, args.up, out, scratch);
-  check_projection_memory({kFunction, "down"}, args.down, out, scratch);
-  if (is_gated(args.activation.kind)) {
-    check_projection_memory({kFunction, "gate"}, args.gate, out, scratch);
-  }
+  if (!in_place) written.check_spares("x without being x itself", memory_of(args.x));
+  written.check_spares("gate", args.gate);
+  written.check_spares("up", args.up);
+  written.check_spares("down", args.down);
 
   if (has_logits(args)) {
     check_readable({kFunction, "logits"}, args.logits);
-    check_apart(kOut, out, "logits", memory_of(args.logits));
-    check_apart(kWorkspace, scratch, "logits", memory_of(args.logits));
+    written.check_spares("logits", memory_of(args.logits));
   } else if (args.masked_rows == nullptr) {
     const Choices& choices = args.choices;
     if (choices.ids == nullptr || (choices.weights.data == nullptr && !choices.packed)) {
@@ -152,10 +141,8 @@ void check_memory(const MoeArgs& args, Workspace workspace) {
     const int64_t slots = args.x.rows * args.routing.top_k;
     const int id_bytes = choices.wide_ids ? 8 : 4;
     check_pointer({kFunction, "ids"}, choices.ids, id_bytes);
-    for (const auto& [name, memory] : {std::pair{kOut, out}, std::pair{kWorkspace, scratch}}) {
-      check_apart(name, memory, "ids", memory_of(choices.ids, slots * id_bytes));
-      check_apart(name, memory, "weights", memory_of(choices.weights, 1, slots));
-    }
+    written.check_spares("ids", memory_of(choices.ids, slots * id_bytes));
+    written.check_spares("weights", memory_of(choices.weights, 1, slots));
   }
 }
 

@@ -167,18 +167,29 @@ void check_options(const char* function, const Context& context, const GemmOptio
   }
 }
 
-void check_projection_memory(Name name, const Projection& projection, const Memory& out,
-                             const Memory& scratch) {
+Written Written::checked(const char* function, const Matrix& x, const Matrix& out,
+                         Workspace workspace) {
+  check_readable({function, "x"}, x);
+  check_writable({function, "out"}, out);
+  const Written written{function, memory_of(out), memory_of(workspace.data, workspace.bytes)};
+  check_apart({function, "workspace"}, written.scratch, "x", memory_of(x));
+  check_apart({function, "workspace"}, written.scratch, "out", written.out);
+  return written;
+}
+
+void Written::check_spares(const char* argument, const Memory& memory) const {
+  check_apart({function, "out"}, out, argument, memory);
+  check_apart({function, "workspace"}, scratch, argument, memory);
+}
+
+void Written::check_spares(const char* argument, const Projection& projection) const {
   const Matrix& weights = projection.weights;
-  check_readable(name, weights);
+  if (weights.columns == 0) return;
+  check_readable({function, argument}, weights);
   const int64_t rows = formats::stored_rows(weights);
-  const Memory memory = memory_of(weights);
-  const Name out_name{name.function, "out"};
-  check_apart(out_name, out, name.argument, memory);
-  check_apart(out_name, out, "bias", memory_of(projection.bias, weights.batches, rows));
-  check_apart(out_name, out, "channel_scale",
-              memory_of(projection.channel_scale, weights.batches, rows));
-  check_apart({name.function, "workspace"}, scratch, name.argument, memory);
+  check_spares(argument, memory_of(weights));
+  check_spares("bias", memory_of(projection.bias, weights.batches, rows));
+  check_spares("channel_scale", memory_of(projection.channel_scale, weights.batches, rows));
 }
 
 }  // namespace narrowmm::ops
