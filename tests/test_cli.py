@@ -10,8 +10,8 @@ import torch
 
 import oracle
 from checks import assert_rows_close
-from narrowmm._bench import RECIPES, GemmShape, MoeShape, build, reference, select, shapes
-from narrowmm._bench.cells import BYTES_PER_SECOND
+from narrowmm._bench import RECIPES, GemmShape, MoeShape, build, reference, runner, select, shapes
+from narrowmm._bench.cells import BYTES_PER_SECOND, Cell
 from narrowmm._bench.results import Result, Run
 from narrowmm._cli import main
 from problems import random_weights
@@ -58,6 +58,14 @@ def test_a_failing_cell_does_not_stop_the_rest(tmp_path, capsys):
     failed, passed = Run.load(path).results
     assert "63" in failed.failure and passed.failure is None and passed.us > 0
     assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_fresh_process_takes_over_from_a_broken_one(monkeypatch):
+    monkeypatch.setattr(runner, "_context_is_broken", lambda settings: True)  # here, not there
+    cells = [Cell(GemmShape("tiny", 64, 64), RECIPES["bf16"], tokens) for tokens in (1, 2, 3)]
+    results = list(runner.run(cells, runner.Settings("cpu")))
+    assert [(result.tokens, result.failure) for result in results] == [(n, None) for n in (1, 2, 3)]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

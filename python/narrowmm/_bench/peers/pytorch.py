@@ -58,8 +58,8 @@ class Fp8Gemm:
         if counts is not None:
             operands = (data, weights.data.mT, _row_scales(x), _row_scales(weights))
             return partial(torch._scaled_grouped_mm, *operands, _offsets(counts), **options)
-        scales: tuple[Any, Any]
         if x.scales is None or weights.scales is None:
+            assert x.global_scale is not None and weights.global_scale is not None
             scales = (x.global_scale, weights.global_scale)
         elif weights.format == "fp8_row":
             scales = (x.scales, weights.scales.T)
