@@ -132,6 +132,15 @@ def test_quantize_and_dequantize(format):
         torch.testing.assert_close(got, want.dequantize(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_group"])
+def test_quantize_aligned_tokens(format, dtype):
+    for rows, columns in [(3, 128), (131, 2944), (5, 8192), (40000, 128)]:
+        x = with_specials(torch.randn(rows, columns) * torch.logspace(-25, 25, rows)[:, None])
+        x = x.to(dtype)
+        assert_same_parts(nm.quantize(x.to(GPU), format), nm.quantize(x, format))
+
+
 def test_quantize_divides_exactly():
     """Values lie within a few bits of the ties between FP8 codes, under scales of every size."""
     codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()

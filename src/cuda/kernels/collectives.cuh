@@ -46,6 +46,16 @@ inline uint32_t max_over_threads(uint32_t value, int threads) {
   return __reduce_max_sync(kAllLanes, warp_maxima[(warp_index() & ~last) | (lane_index() & last)]);
 }
 
+// The same for the whole block, of any number of warps.
+inline uint32_t max_over_block(uint32_t value) {
+  __shared__ uint32_t warp_maxima[kWarpLanes];
+  __syncthreads();
+  value = __reduce_max_sync(kAllLanes, value);
+  if (lane_index() == 0) warp_maxima[warp_index()] = value;
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes, lane_index() < block_warps() ? warp_maxima[lane_index()] : 0);
+}
+
 struct Scan {
   int64_t before;  // the sum over earlier threads
   int64_t total;

@@ -4,7 +4,7 @@
 // first block's shared memory. That block sorts them. All later blocks quantise.
 #pragma once
 
-#include "cuda/kernels/quantize.cuh"
+#include "cuda/kernels/quantize_aligned.cuh"
 #include "cuda/kernels/slots.cuh"
 #include "cuda/kernels/sorted_rows.cuh"
 
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
 // The slots of a single routed token have distinct experts, so there is nothing to sort: each local
 // slot is a row and a tile, in the order of the slots. One warp does it all in registers.
 template <class Router, class Tokens>
-__global__ void __launch_bounds__(kRowThreads, 1)
+__global__ void __launch_bounds__(kDispatchThreads, 1)
     dispatch_one_kernel(const __grid_constant__ FewTokensParams params) {
   if (quantize_if_spare<Tokens>(params) || __shfl_sync(kAllLanes, warp_index(), 0) != 0) return;
   const SlotSource& source = params.source;

@@ -39,27 +39,53 @@ struct SlotBatch {
       const char* row =
           static_cast<const char*>(params.rows.data) + indices[i] * params.rows.row_stride_bytes;
       rows[i] = indices[i] >= 0 && indices[i] < params.rows.rows ? row : nullptr;
+      if (!rows[i]) weights[i] = 0;
     }
   }
 
+  // A token with few local rows has too few loads in flight to keep DRAM busy, so it asks for its
+  // later columns too.
+  void prefetch_if_sparse(int64_t first_byte, int64_t step_bytes, int64_t end_byte) const {
+    int present = 0;
+#pragma unroll
+    for (const char* row : rows) present += row != nullptr;
+    if (present > 2) return;
+#pragma unroll 1
+    for (int64_t byte = first_byte; byte < end_byte; byte += step_bytes) {
+#pragma unroll
+      for (const char* row : rows) {
+        if (row) prefetch_to_l2(row + byte);
+      }
+    }
+  }
+
+  // Adds zeros unless `live`.
   template <Format kRows, bool kVectors>
-  void add_to(Floats<kFinalizeColumns>& sums, const Matrix& source, int64_t column) const {
-    RawFloats<kRows, kFinalizeColumns> values[kCount];
+  void add_to(Floats<kFinalizeColumns>& sums, const FinalizeParams& params, int64_t column,
+              bool live) const {
+    RawFloats<kRows, kFinalizeColumns> values[kCount] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (!rows[i]) continue;
-
+      if (!rows[i] || !live) continue;
       if constexpr (kVectors) {
         load_words<true>(values[i].words, rows[i] + column * float_bytes(kRows));
       } else {
-        values[i].load(rows[i], column, source.columns);
+        values[i].load(rows[i], column, params.rows.columns);
       }
     }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (!rows[i]) continue;
+    const auto add = [&](int i) {
 #pragma unroll
       for (int j = 0; j < kFinalizeColumns; ++j) sums[j] = fmaf(weights[i], values[i][j], sums[j]);
+    };
+    // A warp with an SM nearly to itself adds an absent row's zeros sooner than it branches.
+    if (params.starts_early) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) add(i);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (rows[i]) add(i);
+      }
     }
   }
 };
@@ -73,26 +99,35 @@ __global__ void __launch_bounds__(kFinalizeThreads, kVectors&& kRows != Format::
   char* out = static_cast<char*>(params.out.data) + token * params.out.row_stride_bytes;
 
   if (!params.slots_ready) wait_for_predecessor();
+  release_successor();
   SlotBatch slots;
   slots.load(params, token, 0);
-  if (params.slots_ready) wait_for_predecessor();
-  release_successor();
   if (token >= params.out.rows) return;
 
+  // A block that has time to spare first takes a step without data, to fill the instruction cache.
+  const int64_t begin = int64_t{thread} * kFinalizeColumns;
+  const int64_t step = int64_t{params.threads_per_token} * kFinalizeColumns;
 #pragma unroll 1
-  for (int64_t column = int64_t{thread} * kFinalizeColumns; column < params.out.columns;
-       column += int64_t{params.threads_per_token} * kFinalizeColumns) {
+  for (int64_t column = params.starts_early ? begin - step : begin; column < params.out.columns;
+       column += step) {
+    if (column == begin) {
+      wait_for_predecessor();
+      constexpr int kBytes = float_bytes(kRows);
+      if (step < params.out.columns)
+        slots.prefetch_if_sparse((begin + step) * kBytes, step * kBytes,
+                                 params.out.columns * kBytes);
+    }
     Floats<kFinalizeColumns> sums{};
     int first = 0;
 #pragma unroll 1
     do {
-      slots.add_to<kRows, kVectors>(sums, params.rows, column);
+      slots.add_to<kRows, kVectors>(sums, params, column, column >= 0);
       if (params.slots_per_token <= SlotBatch::kCount) break;
       // After the last batch comes the first again, for the next columns.
       first = first + SlotBatch::kCount < params.slots_per_token ? first + SlotBatch::kCount : 0;
       slots.load(params, token, first);
     } while (first != 0);
-    store_floats(params.out.format, out, column, params.out.columns, sums);
+    if (column >= 0) store_floats(params.out.format, out, column, params.out.columns, sums);
   }
 }
 

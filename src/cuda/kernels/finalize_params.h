@@ -15,7 +15,8 @@ struct FinalizeParams {
   Vector weights;
   int32_t slots_per_token;
   int32_t threads_per_token;
-  bool slots_ready;  // slot_to_row and the weights are complete before the kernel starts
+  bool slots_ready;   // slot_to_row and the weights are complete before the kernel starts
+  bool starts_early;  // few blocks, which will wait for a GEMM
 };
 
 }  // namespace narrowmm::stages

@@ -22,28 +22,35 @@ __noinline__ Chunk<F::kBits> encode_out_of_line(Values values, BlockScale block)
   return encode_each<F>(values, block);
 }
 
-// F::encode on a chunk. For the formats that divide, `largest` bounds its magnitudes' bits.
+// Whether nothing overflows in encode_quotients(). `largest` bounds the magnitudes' bits.
+inline bool divides_by_reciprocal(float scale, uint32_t largest) {
+  return scale > 0x1p-60f && scale < 0x1p60f && largest < formats::to_bits(0x1p60f);
+}
+
+// One reciprocal and a correction by the exact remainder give the division's own quotients. The
+// signs are arranged to keep -0.
+template <class F, class Values>
+Chunk<F::kBits> encode_quotients(const Values& values, float scale) {
+  const float reciprocal = reciprocal_in_range(scale);
+  const auto quotient = [&](int i) {
+    const float estimate = formats::multiply(values[i], reciprocal);
+    const float excess = formats::multiply_add(estimate, scale, -values[i]);
+    return formats::multiply_add(-excess, reciprocal, estimate);
+  };
+  Chunk<F::kBits> chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunkValues; i += 2) {
+    chunk.put(i, F::Element::encode_pair(quotient(i), quotient(i + 1)));
+  }
+  return chunk;
+}
+
+// F::encode on a chunk.
 template <class F, class Values>
 Chunk<F::kBits> encode_chunk(const Values& values, uint32_t largest, BlockScale block) {
   if constexpr (requires { F::scale_for(0u, 0.0f); }) {
-    // One reciprocal and a correction by the exact remainder give the division's own quotients, if
-    // nothing overflows. The signs are arranged to keep -0.
-    const float scale = block.factor;
-    if (!(scale > 0x1p-60f && scale < 0x1p60f && largest < formats::to_bits(0x1p60f))) {
-      return encode_out_of_line<F>(values, block);
-    }
-    const float reciprocal = reciprocal_in_range(scale);
-    const auto quotient = [&](int i) {
-      const float estimate = formats::multiply(values[i], reciprocal);
-      const float excess = formats::multiply_add(estimate, scale, -values[i]);
-      return formats::multiply_add(-excess, reciprocal, estimate);
-    };
-    Chunk<F::kBits> chunk{};
-#pragma unroll
-    for (int i = 0; i < kChunkValues; i += 2) {
-      chunk.put(i, F::Element::encode_pair(quotient(i), quotient(i + 1)));
-    }
-    return chunk;
+    if (!divides_by_reciprocal(block.factor, largest)) return encode_out_of_line<F>(values, block);
+    return encode_quotients<F>(values, block.factor);
   } else {
     return encode_each<F>(values, block);
   }

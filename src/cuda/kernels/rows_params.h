@@ -9,6 +9,7 @@ inline constexpr int kRowThreads = 256;
 inline constexpr int kChunkValues = 16;  // neighbouring values that one thread handles
 
 inline constexpr int kSegmentThreads = 8;
+inline constexpr int kMostAlignedThreads = 512;  // in a block of AlignedQuantizer
 
 // The chunks that a quantising thread holds at once.
 constexpr int thread_chunks(bool whole_rows) { return whole_rows ? 2 : 1; }

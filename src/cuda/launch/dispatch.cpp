@@ -86,11 +86,15 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   FewTokensParams params{source, out, routing_blocks(plan, source)};
   const int cluster = params.routing_blocks;
   params.block_tokens = static_cast<int32_t>(divide_up(source.tokens, cluster));
-  const int threads = params.block_tokens * kLanes > kRowThreads ? kDispatchThreads : kRowThreads;
+  const int least_threads =
+      std::max(params.block_tokens * kLanes, quantize ? quantize->block_threads : 0);
+  const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
   int64_t quantizing_blocks = 0;
   if (quantize) {
     params.tokens = quantize->params;
-    quantizing_blocks = std::min<int64_t>(divide_up(quantize->threads, threads), 2 * plan.sms());
+    quantizing_blocks = std::min<int64_t>(
+        quantize->block_per_row ? source.tokens : divide_up(quantize->threads, threads),
+        2 * plan.sms());
   }
   const auto shared_bytes = static_cast<int>(
       source.tokens * source.slots_per_token() * sizeof(Slot) + source.batches() * sizeof(int32_t));

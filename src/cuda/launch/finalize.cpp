@@ -26,7 +26,8 @@ void plan_finalize(Plan& plan, const FinalizeArgs& args) {
             instance("finalize_kernel", {format_argument(rows.format), flag_argument(vectors)})},
            {divide_up(threads, block_threads), block_threads},
            FinalizeParams{rows, args.out, args.slot_to_row, args.weights, args.slots_per_token,
-                          static_cast<int32_t>(threads_per_token), !plan.empty()});
+                          static_cast<int32_t>(threads_per_token), !plan.empty(),
+                          !plan.empty() && block_threads < kFinalizeThreads});
 }
 
 void finalize(const Context& context, const FinalizeArgs& args) {

@@ -62,9 +62,38 @@ void quantize_rows(Plan& plan, const Matrix& in, const Matrix& out, GlobalScaleK
   add_quantize(plan, make_quantize_job(params, out.format));
 }
 
+bool is_aligned_matrix(const Matrix& matrix) {
+  return is_plain(matrix) && matrix.batches == 1 && matrix.column_phase == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && matrix.row_stride_bytes % 16 == 0;
+}
+
+// Null unless AlignedQuantizer can do the work.
+std::optional<QuantizeJob> make_aligned_job(const QuantizeParams& params) {
+  constexpr int kGroupBlockThreads = 128;
+  const Matrix& in = params.in;
+  const formats::FormatInfo info = formats::format_info(params.out.format);
+  const bool per_row = params.out.format == Format::kFp8Row;
+  const int64_t chunks = in.columns / kChunkValues;
+  const bool fits =
+      per_row ? in.columns % kChunkValues == 0 && chunks <= kMostAlignedThreads
+              : params.out.format == Format::kFp8Group && in.columns % info.group_size == 0;
+  if (!fits || chunks == 0 || in.rows * chunks > INT32_MAX || in.format == Format::kFp32 ||
+      !is_aligned_matrix(in) || !is_aligned_matrix(params.out) ||
+      params.live.per_batch != nullptr || params.live.tiles.entries != nullptr) {
+    return std::nullopt;
+  }
+  const int threads = per_row ? static_cast<int>(divide_up(chunks, 32) * 32) : kGroupBlockThreads;
+  return QuantizeJob{instance("AlignedQuantizer",
+                              {format_argument(in.format), format_argument(params.out.format)}),
+                     params, in.rows * (per_row ? threads : chunks), threads, per_row};
+}
+
 }  // namespace
 
 QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stored) {
+  if (stored == params.out.format) {
+    if (std::optional<QuantizeJob> job = make_aligned_job(params)) return *std::move(job);
+  }
   const formats::FormatInfo info = formats::format_info(params.out.format);
   const bool whole_rows = params.row_scales != nullptr ||
                           (info.scale_bytes != 0 && info.group_size == formats::kWholeRow);
@@ -89,6 +118,12 @@ QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stor
 }
 
 void support::add_quantize(Plan& plan, const QuantizeJob& job) {
+  if (job.block_threads != 0) {
+    const int sm_threads = plan.card().hopper ? 2048 : 1024;
+    return plan.add(
+        {"cuda/kernels/quantize_aligned.cuh", instance("quantize_aligned_kernel", {job.quantizer})},
+        row_launch(plan, job.threads, job.params.live, job.block_threads, sm_threads), job.params);
+  }
   plan.add({"cuda/kernels/quantize.cuh", instance("quantize_kernel", {job.quantizer})},
            row_launch(plan, job.threads, job.params.live), job.params);
 }

@@ -10,8 +10,8 @@
 namespace narrowmm::cuda::support {
 namespace {
 
-constexpr int kResidentBlocksPerSm = 4;
-constexpr int kQueuedBlocksPerSm = 32;
+constexpr int kMostBlocksPerSm = 32;
+constexpr int kQueuedWaves = 8;
 
 // "fp8_row" is Format::kFp8Row.
 std::string enumerator_of(std::string_view name) {
@@ -54,11 +54,13 @@ std::string instance(std::string_view name, std::initializer_list<std::string_vi
   return text;
 }
 
-LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live) {
+LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live,
+                       int block_threads, int sm_threads) {
   const bool counted_on_device = live.total != nullptr || live.tiles.entries != nullptr;
-  const int64_t most =
-      int64_t{plan.sms()} * (counted_on_device ? kResidentBlocksPerSm : kQueuedBlocksPerSm);
-  return {std::min(divide_up(threads, stages::kRowThreads), most), stages::kRowThreads};
+  const int64_t most = int64_t{plan.sms()} *
+                       std::min(sm_threads / block_threads, kMostBlocksPerSm) *
+                       (counted_on_device ? 1 : kQueuedWaves);
+  return {std::min(divide_up(threads, block_threads), most), block_threads};
 }
 
 TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile) {

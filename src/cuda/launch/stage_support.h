@@ -30,7 +30,8 @@ std::string instance(std::string_view name, std::initializer_list<std::string_vi
 
 // For a kernel that loops over `threads` threads' worth of work. Where only the device knows how
 // many rows are live, all blocks are resident at once, so that idle ones cost nothing.
-LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live = {});
+LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live = {},
+                       int block_threads = stages::kRowThreads, int sm_threads = 1024);
 
 // Room for a table of `rows` rows in at most `runs` runs, with any token tile.
 TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile);
@@ -39,6 +40,9 @@ struct QuantizeJob {
   std::string quantizer;  // the device type
   stages::QuantizeParams params;
   int64_t threads = 0;  // that do it in one pass
+  // AlignedQuantizer only: a block's threads, and whether it takes one row at a time.
+  int block_threads = 0;
+  bool block_per_row = false;
 };
 
 // Cuts the rows of `params` into segments. `stored` is params.out.format, or a 16-bit format.
