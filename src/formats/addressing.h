@@ -18,8 +18,8 @@ constexpr int64_t stored_row(const RowMap& map, int64_t row) {
   const int64_t index = map.first + row * map.step;
   if (map.shuffle == 0) return index;
   const int within = static_cast<int>(index) & (map.shuffle - 1);
-  const int per_lane = map.shuffle / 8;
-  return index - within + within % per_lane * 8 + within / per_lane;
+  const int lane_bits = map.shuffle / 16;  // a lane takes 2 or 4 rows
+  return index - within + (within & ((1 << lane_bits) - 1)) * 8 + (within >> lane_bits);
 }
 
 constexpr int64_t stored_rows(const Matrix& matrix) { return matrix.rows * matrix.row_map.step; }

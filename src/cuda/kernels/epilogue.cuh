@@ -39,11 +39,15 @@ class Epilogue {
     const Thread thread;
     const WeightOperand& weights = lane_operand(thread);
     const int row = weight_row<G>(params, work, lane_row(thread));
-    const int64_t stored = formats::stored_row(weights.vector_map, row);
-    row_scale_ = Source::load_row_scale(weights.matrix, work.batch, row);
-    global_scale_ = formats::read_global_scale(weights.matrix, work.batch);
-    bias_.load(weights.bias, work.batch, stored);
-    channel_scale_.load(weights.channel_scale, work.batch, stored);
+    row_scale_ = Source::load_row_scale(params, weights.matrix, work.batch, row);
+    if constexpr (G::Weights::kHasGlobalScale) {
+      global_scale_ = formats::read_global_scale(weights.matrix, work.batch);
+    }
+    if constexpr (G::kKind.channel_vectors) {
+      const int64_t stored = formats::stored_row(weights.vector_map, row);
+      bias_.load(weights.bias, work.batch, stored);
+      channel_scale_.load(weights.channel_scale, work.batch, stored);
+    }
     number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)],
                                       work.batch);
     if constexpr (kTokenFactors) load_token_factors(thread);
@@ -121,10 +125,13 @@ class Epilogue {
     factors.output_scale = number(kOutputScale);
     if constexpr (G::kKind.out == Format::kFp8) factors.output_scale /= number(kOutGlobalScale);
 
-    const WeightOperand& weights = lane_operand(thread);
-    float scale = Source::row_scale(row_scale_) * (global_scale_ * number(kTokenGlobalScale)) *
-                  channel_scale_.get(weights.channel_scale, 1);
-    float bias = bias_.get(weights.bias, 0);
+    float scale = Source::row_scale(row_scale_) * (global_scale_ * number(kTokenGlobalScale));
+    float bias = 0;
+    if constexpr (G::kKind.channel_vectors) {
+      const WeightOperand& weights = lane_operand(thread);
+      scale *= channel_scale_.get(weights.channel_scale, 1);
+      bias = bias_.get(weights.bias, 0);
+    }
     if constexpr (kActivation == ActivationKind::kNone) {
       scale *= factors.output_scale;
       bias *= factors.output_scale;
@@ -132,7 +139,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2 * G::kSlabs; ++i) {
       factors.scales[i / 2][i % 2] = __shfl_sync(~0U, scale, i * 8 + thread.lane / 4);
-      factors.biases[i / 2][i % 2] = __shfl_sync(~0U, bias, i * 8 + thread.lane / 4);
+      factors.biases[i / 2][i % 2] = G::kKind.channel_vectors ? __shfl_sync(~0U, bias, i * 8 + thread.lane / 4) : 0;
     }
     return factors;
   }
@@ -180,7 +187,7 @@ class Epilogue {
   const GemmParams& params_;
   Work work_;
   uint32_t row_scale_;
-  float global_scale_;
+  float global_scale_ = 1;
   PendingValue bias_;
   PendingValue channel_scale_;
   float number_;

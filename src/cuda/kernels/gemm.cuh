@@ -13,14 +13,14 @@
 
 namespace narrowmm {
 
-// Keeps DRAM busy while the previous kernel drains. Weights that are known to be ready go into the
-// ring, and the rest into L2, which is harmless even if they are still being written.
-// Returns how many stages now hold their weights.
+// Keeps DRAM busy while the previous kernel drains, or while the route is read. Weights that are
+// known to be `ready` go into the ring, and the rest into L2, which is harmless even if they are still
+// being written. Returns how many stages now hold their weights.
 template <class G, class Source>
-int fetch_early(const GemmParams& params, TileSchedule<G> tiles) {
+int fetch_early(const GemmParams& params, TileSchedule<G> tiles, bool ready) {
   const ChunkRange<G> range(params);
   Stage<G> stage;
-  int room = params.weights_ready ? G::kStages : 0;
+  int room = ready ? G::kStages : 0;
   int loaded = 0;
   for (int left = params.early_stages; left > 0 && !tiles.done(); tiles.advance()) {
     const typename Source::Loader weights(params, tiles.work());
@@ -57,6 +57,9 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
         weights.load(stage, chunk);
       }
       tokens.load(stage, chunk);
+      if constexpr (NARROWMM_HOPPER) {
+        if (params.prefetch_chunks > 0 && chunk + params.prefetch_chunks < range.end) weights.prefetch(chunk + params.prefetch_chunks);
+      }
     }
     if (tiles.done()) release_successor();
     if constexpr (G::kSplit > 1) SplitSums<G>::stand_by();
@@ -72,15 +75,14 @@ void multiply_tiles(const GemmParams& params, TileSchedule<G> tiles) {
     const Work work = tiles.work();
     const Epilogue<G, Source> epilogue(params, work);
     const typename Source::Reader weights(params, work);
-    const int tokens = __shfl_sync(~0U, work.tokens, 0);  // tells ptxas that the warp agrees
     Sums<G> sums;
     if constexpr (G::kGeometry.promotes) {
-      accumulate_promoting(sums, stage, weights, range, tokens);
+      accumulate_promoting(sums, stage, weights, range, work.tokens);
     } else {
-      accumulate(sums, stage, weights, range, tokens);
+      accumulate(sums, stage, weights, range, work.tokens);
     }
-    tiles.advance();
     epilogue.finish(sums);
+    tiles.advance();
   }
 }
 
@@ -92,19 +94,22 @@ void run_gemm(const GemmParams& params) {
   if (is_loader) Source::prefetch_descriptors(params);
   Stage<G>::set_up_ring();
 
-  const bool schedule_ready = params.weights_ready || params.tiles.entries == nullptr;
-  if (!schedule_ready) wait_for_predecessor();
-  const TileSchedule<G> tiles(params);
+  const auto schedule = [&] {
+    if (!params.weights_ready && params.tiles.entries != nullptr) wait_for_predecessor();
+    return TileSchedule<G>(params);
+  };
 
   if (is_loader) {
     if constexpr (kMoveRegisters) ptx::shrink_registers<G::kGeometry.loader_registers>();
+    const TileSchedule<G> tiles = schedule();
     int preloaded = 0;
-    if constexpr (NARROWMM_HOPPER) preloaded = fetch_early<G, Source>(params, tiles);
+    if constexpr (NARROWMM_HOPPER) preloaded = fetch_early<G, Source>(params, tiles, params.weights_ready || params.tiles.entries != nullptr);
     wait_for_predecessor();
     if (!params.release_late) release_successor();
     load_tiles<G, Source>(params, tiles, preloaded);
   } else {
     if constexpr (kMoveRegisters) ptx::grow_registers<G::kGeometry.math_registers>();
+    const TileSchedule<G> tiles = schedule();
     wait_for_predecessor();
     multiply_tiles<G, Source>(params, tiles);
   }

@@ -12,6 +12,8 @@ struct WeightOperand {
   RowMap vector_map;  // the two vectors' order
 };
 
+inline constexpr int kMostChannelTiles = 1 << 22;
+
 // The epilogue's per-batch numbers, as indices into GemmParams::numbers.
 enum EpilogueNumber : int32_t {
   kAlpha,
@@ -30,6 +32,7 @@ struct alignas(64) GemmParams {
   uint64_t tensor_maps[2][16];
   WeightOperand weights[2];  // gate and up; or the only projection first
   bool one_matrix;
+  int64_t exponents_offset;  // of packed weights
   int32_t boxes_per_batch;  // the third coordinate's step from batch to batch
 
   TokenOperand tokens;
@@ -43,6 +46,8 @@ struct alignas(64) GemmParams {
   int32_t uniform_rows;
   int32_t channels;  // of the output; the weights may have more
   int32_t channel_tiles;
+  bool even_rounds;
+  int32_t prefetch_chunks;
 
   // Chunks start `leading_columns` before column 0, on the border of a scale block.
   int32_t columns;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/gemm_traits.cuh"
+#include "cuda/kernels/ptx_mma.cuh"
 #include "cuda/kernels/ptx_sync.cuh"
 
 namespace narrowmm {
@@ -42,6 +43,10 @@ class Stage {
 
   uint32_t full_barrier() const { return at(G::kGeometry.barriers_at, 16); }
   uint32_t tokens() const { return at(0, G::kGeometry.token_stage_bytes); }
+  // The MMA's handle on the tokens from `position`, which counts through the stage's chunks.
+  uint64_t operand(int position) const {
+    return ptx::token_operand(tokens()) + position * ptx::kOperandStep;
+  }
   uint32_t weights() const { return at(G::kGeometry.weights_at, G::kGeometry.weight_stage_bytes); }
   uint32_t side() const { return at(G::kGeometry.side_at, G::kGeometry.side_stage_bytes); }
   uint32_t token_scales() const {

@@ -22,63 +22,87 @@ int weight_row(const GemmParams& params, const Work& work, int tile_row) {
 
 // Tiles are numbered by group, then channel tile, then token tile, so that the blocks that share
 // weights run side by side. Clusters take them in turn.
+//
+// Each lane looks up one of the block's next 32 tiles, so that the loads and divisions are not paid
+// per tile.
 template <class G>
 class TileSchedule {
  public:
-  explicit TileSchedule(const GemmParams& params)
-      : params_(params), index_(blockIdx.x / G::kSplit), stride_(gridDim.x / G::kSplit) {
+  explicit TileSchedule(const GemmParams& params) : params_(params), stride_(gridDim.x / G::kSplit) {
     const TileTable& table = params.tiles;
-    total_ = table.entries == nullptr ? table.capacity : __ldcg(table.count);
-    fetch();
-    total_ *= params.channel_tiles;
-    // Use no more clusters than the number of rounds needs: a short last round cannot fill DRAM.
-    if (total_ > stride_) {
-      const uint32_t rounds = (total_ + stride_ - 1) / stride_;
-      stride_ = (total_ + rounds - 1) / rounds;
-      if (index_ >= stride_) index_ = total_;
+    const uint32_t token_tiles = table.entries == nullptr ? table.capacity : __ldcg(table.count);
+    TileEntry entry = fetch();
+    const uint32_t total = token_tiles * params.channel_tiles;
+    turns_ = cluster() < total ? 1 : 0;
+    if (total > stride_) {
+      // Use no more clusters than the number of rounds needs: a short last round cannot fill DRAM.
+      const uint32_t rounds = (total + stride_ - 1) / stride_;
+      if (params.even_rounds) {
+        stride_ = (total + rounds - 1) / rounds;
+        entry = fetch();
+      }
+      turns_ = cluster() >= stride_ ? 0 : rounds - (cluster() + (rounds - 1) * stride_ >= total ? 1 : 0);
     }
+    resolve(entry);
   }
 
-  bool done() const { return index_ >= total_; }
+  bool done() const { return turn_ >= turns_; }
 
   Work work() const {
-    constexpr uint32_t kGrain = 8;
-    const uint32_t tiles = (entry_.rows + G::kTokens - 1) / G::kTokens;
-    const uint32_t first = index_ / params_.channel_tiles - entry_.index;
-    const uint32_t within = index_ - first * params_.channel_tiles;
-    if (tiles == 1) return {entry_.batch, entry_.first_row, entry_.rows, int(within), true};
-    const int share = (entry_.rows + tiles * kGrain - 1) / (tiles * kGrain) * kGrain;
-    const int skipped = within % tiles * share;
-    return {entry_.batch, entry_.first_row + skipped, min(share, entry_.rows - skipped),
-            int(within / tiles), false};
+    const uint32_t packed = __shfl_sync(~0U, packed_, turn_ % 32);
+    return {__shfl_sync(~0U, batch_, turn_ % 32), __shfl_sync(~0U, first_token_, turn_ % 32),
+            int(packed >> 1 & 511), int(packed >> kChannelTileShift), (packed & 1) != 0};
   }
 
-  // Starts loading the next tile's entry; nothing waits for it until work().
   void advance() {
-    index_ += stride_;
-    if (!done()) fetch();
+    if (++turn_ % 32 == 0 && !done()) resolve(fetch());
   }
 
  private:
-  void fetch() {
-    const uint32_t tile = index_ / params_.channel_tiles;
+  static constexpr int kChannelTileShift = 10;
+  static_assert(G::kTokens < 512 && kMostChannelTiles == 1 << (32 - kChannelTileShift));
+
+  static uint32_t cluster() { return blockIdx.x / G::kSplit; }
+  uint32_t lane_turn() const { return turn_ + Thread().lane; }
+  uint32_t lane_index() const { return cluster() + lane_turn() * stride_; }
+
+  TileEntry fetch() const {
+    const uint32_t tile = min(lane_index() / params_.channel_tiles, params_.tiles.capacity - 1U);
     if (params_.tiles.entries != nullptr) {
       const int4 e = __ldcg(reinterpret_cast<const int4*>(params_.tiles.entries) + tile);
-      entry_ = {e.x, e.y, e.z, e.w};
-      return;
+      return {e.x, e.y, e.z, e.w};
     }
     constexpr int kGroupRows = kGroupTiles * G::kTokens;
     const uint32_t per_batch = (params_.uniform_rows + G::kTokens - 1) / G::kTokens;
     const int first_row = tile % per_batch / kGroupTiles * kGroupRows;
-    entry_ = {int(tile / per_batch), first_row, min(kGroupRows, params_.uniform_rows - first_row),
-              int(tile % per_batch % kGroupTiles)};
+    return {int(tile / per_batch), first_row, min(kGroupRows, params_.uniform_rows - first_row),
+            int(tile % per_batch % kGroupTiles)};
+  }
+
+  // A group's rows are spread evenly over its tiles, in eights.
+  void resolve(const TileEntry& entry) {
+    const uint32_t index = lane_index();
+    const uint32_t first = index / params_.channel_tiles - entry.index;
+    const uint32_t within = index - first * params_.channel_tiles;
+    batch_ = entry.batch;
+    first_token_ = entry.first_row;
+    packed_ = within << kChannelTileShift | entry.rows << 1 | 1;
+    if (lane_turn() < turns_ && entry.rows > G::kTokens) {
+      const uint32_t tiles = (entry.rows + G::kTokens - 1) / G::kTokens;
+      const int share = (entry.rows + tiles * 8 - 1) / (tiles * 8) * 8;
+      const int skipped = within % tiles * share;
+      first_token_ += skipped;
+      packed_ = within / tiles << kChannelTileShift | min(share, entry.rows - skipped) << 1;
+    }
   }
 
   const GemmParams& params_;
-  uint32_t index_;
   uint32_t stride_;
-  uint32_t total_;
-  TileEntry entry_;
+  uint32_t turns_;
+  uint32_t turn_ = 0;
+  int batch_;
+  int first_token_;
+  uint32_t packed_;
 };
 
 // This block's share of a tile's chunks, in whole stages but for the matrix's last.

@@ -26,6 +26,7 @@ struct GemmKind {
   bool token_group_scales = false;
   bool token_row_scales = false;
   bool token_vector = false;  // a scale per token, or a route that must be checked
+  bool channel_vectors = false;  // a bias or a channel scale
   ActivationKind activation = ActivationKind::kNone;
   Format out = Format::kBf16;
   bool vector_loads = true;   // token rows are whole runs of 16 bytes
@@ -66,7 +67,7 @@ struct GemmGeometry {
   bool scales_after_mma = false;
   bool promotes = false;  // partial sums are added to FP32 sums by ordinary instructions
   int part_tokens = 0;    // of one partial sum
-  int widths[10] = {};    // of the MMA, widest first, so that a tile can fit its batch's rows
+  int widths[8] = {};    // of the MMA, widest first, so that a tile can fit its batch's rows
   int width_count = 0;
 
   int math_threads = 0;
@@ -117,14 +118,13 @@ struct GemmGeometry {
 
   constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
     widths[width_count++] = tile.tokens;
-    if (tile.tokens <= 32) return;
-    // Fine steps near the top, where most tiles fall, then two coarse ones for small batches.
-    const int step = kind.hopper && tile.tokens > 64 && tile.tokens <= 160 ? 8 : 16;
-    const int fine = step == 8 || tile.tokens > 160 ? 8 : 4;
-    int width = tile.tokens;
-    while (width_count < fine && width - step >= 32) widths[width_count++] = width -= step;
-    if (width > 64) widths[width_count++] = 64;
-    if (width > 40) widths[width_count++] = 32;
+    // Tiles are chosen with some room, so most fall a little below the top: the steps are finest there.
+    const int unit = tile.tokens > 160 ? 16 : 8;
+    for (int step = 0; step < 7; ++step) {
+      const int units = step == 0 ? 16 / unit : step < 4 ? 1 : step < 6 ? 2 : 6;
+      const int width = formats::at_least(widths[width_count - 1] - units * unit, 32);
+      if (width < widths[width_count - 1]) widths[width_count++] = width;
+    }
   }
 
   // Each of an SM's four schedulers has 512 registers a lane, handed to warps in eights.

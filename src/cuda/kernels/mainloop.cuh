@@ -12,21 +12,54 @@ struct Sums {
   float slabs[G::kSlabs][G::kTokens / 2] = {};
 };
 
-// Calls visitor.operator()<width>() with the narrowest MMA width that holds `tokens`, by bisection.
-template <class G, int kFirst = 0, int kEnd = G::kGeometry.width_count, class Visitor>
-void with_width(int tokens, Visitor&& visitor) {
-  constexpr int kMiddle = (kFirst + kEnd) / 2;
-  constexpr int kWidth = G::kGeometry.widths[kMiddle];
-  if constexpr (kMiddle == kFirst) {
-    visitor.template operator()<kWidth>();
-  } else if (tokens > kWidth) {
-    with_width<G, kFirst, kMiddle>(tokens, visitor);
+#if NARROWMM_HOPPER
+
+// The index of the narrowest MMA width that holds `tokens`.
+template <class G, int kIndex = 1>
+int width_index(int tokens) {
+  if constexpr (kIndex == G::kGeometry.width_count) {
+    return 0;
   } else {
-    with_width<G, kMiddle, kEnd>(tokens, visitor);
+    constexpr int kWidth = G::kGeometry.widths[kIndex];
+    return (tokens <= kWidth) + width_index<G, kIndex + 1>(tokens);
   }
 }
 
-// The sums stay in the tensor cores. One slab's weights are decoded while the last one's multiply.
+// Finds the width bit by bit: three tests that the compiler can make once for the whole tile.
+template <class G, int kBit = 4, int kIndex = 0>
+void start_fitted_mmas(int index, float* sums, const Fragments& weights, uint64_t tokens) {
+  if constexpr (kBit == 0) {
+    ptx::start_mmas<G::kElement, G::kSparse, G::kGeometry.widths[kIndex], true>(sums, weights, tokens);
+  } else {
+    if constexpr (kIndex + kBit < G::kGeometry.width_count) {
+      if (index & kBit) return start_fitted_mmas<G, kBit / 2, kIndex + kBit>(index, sums, weights, tokens);
+    }
+    start_fitted_mmas<G, kBit / 2, kIndex>(index, sums, weights, tokens);
+  }
+}
+
+#else
+
+// mma.sync needs no fixed width: it stops after the last run of tokens that has any.
+template <class G>
+int width_index(int tokens) {
+  return tokens;
+}
+
+template <class G>
+void start_fitted_mmas(int count, float* sums, const Fragments& weights, uint64_t tokens) {
+  constexpr int kRun = G::kTokens < 16 ? 8 : G::kTokens % 32 == 0 && G::kTokens > 32 ? 32 : 16;
+#pragma unroll
+  for (int first = 0; first < G::kTokens; first += kRun) {
+    if (first > 0 && first >= count) break;
+    ptx::start_mmas<G::kElement, false, kRun, true>(sums + first / 2, weights, tokens + first * ptx::kOperandStep);
+  }
+}
+
+#endif
+
+// The sums stay in the tensor cores. While one slab's weights multiply, the next one's are decoded
+// and the codes after those are fetched.
 template <class G, class Reader>
 void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRange<G> range,
                 int tokens) {
@@ -34,35 +67,47 @@ void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRang
   constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
   // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
   constexpr bool kReleaseAtOnce = G::kTokens <= 32 || !NARROWMM_HOPPER;
+  constexpr bool kLookAhead = !kReleaseAtOnce && G::kKind.source == WeightSource::kPacked && G::kStages > 3;
+  const int width = __shfl_sync(~0U, width_index<G>(tokens), 0);
   Fragments fragments[2];
+  typename Reader::Codes codes;
+  const auto enter = [&](const Stage<G>& next, int first_chunk) {
+    next.wait_full();
+    codes = weights.fetch(next, first_chunk, 0, 0);
+  };
+  if (kLookAhead) enter(stage, range.begin);
 #pragma unroll 1
   for (int lap = range.begin;; lap += kLap) {
 #pragma unroll
-    for (int i = 0; i < kLap; ++i) {
-      const int chunk = i % G::kChunks;
-      if (chunk == 0) stage.wait_full();
-#pragma unroll
-      for (int slab = 0; slab < G::kSlabs; ++slab) {
-        Fragments& next = fragments[(i * G::kSlabs + slab) % 2];
-        weights.read(next, stage, lap + i - chunk, chunk, slab);
-        with_width<G>(tokens, [&]<int kWidth>() {
-          ptx::start_mmas<G::kElement, G::kSparse, kWidth, true>(
-              sums.slabs[slab], next, stage.tokens() + chunk * G::kTokens * kChunkBytes);
-        });
-        ptx::wait_for_mmas<1>();
-        if (!kReleaseAtOnce && chunk == 0 && slab == 0 && lap + i != range.begin) {
-          stage.release_previous();
-        }
+    for (int i = 0; i < kLap * G::kSlabs; ++i) {
+      const int slab = i % G::kSlabs;
+      const int chunk = i / G::kSlabs % G::kChunks;
+      const int position = lap + i / G::kSlabs;
+      const bool ends_tile = slab + 1 == G::kSlabs && position + 1 == range.end;
+      const bool ends_stage = slab + 1 == G::kSlabs && chunk + 1 == G::kChunks;
+
+      if (!kLookAhead && chunk == 0 && slab == 0) enter(stage, position);
+      weights.decode(fragments[i % 2], codes, slab);
+      if (!ends_stage) {
+        codes = weights.fetch(stage, position - chunk, chunk + (slab + 1) / G::kSlabs, (slab + 1) % G::kSlabs);
+      } else if (kLookAhead && !ends_tile) {
+        Stage<G> next = stage;
+        next.advance();
+        enter(next, position + 1);
       }
-      if (lap + i + 1 == range.end) {
+      start_fitted_mmas<G>(width, sums.slabs[slab], fragments[i % 2], stage.operand(chunk * G::kTokens));
+      ptx::wait_for_mmas<1>();
+      if (!kReleaseAtOnce && chunk == 0 && slab == 0 && position != range.begin) stage.release_previous();
+
+      if (ends_tile) {
         ptx::wait_for_mmas<0>();
-        stage.release();
-        stage.advance();
 #pragma unroll
         for (auto& slab_sums : sums.slabs) ptx::pin_sums<G::kTokens / 2>(slab_sums);
+        stage.release();
+        stage.advance();
         return;
       }
-      if (chunk == G::kChunks - 1) {
+      if (ends_stage) {
         if (kReleaseAtOnce) {
           ptx::wait_for_mmas<0>();
           stage.release();
@@ -82,7 +127,7 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
   const int position = chunk * G::kTokens + token;
   float part[kWidth / 2];
   ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(
-      part, fragments, stage.tokens() + position * kChunkBytes);
+      part, fragments, stage.operand(position));
   float token_scales[kWidth / 8][2];
 #pragma unroll
   for (int group = 0; group < kWidth / 8; ++group) {
@@ -116,7 +161,7 @@ void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
       const int slab = i % G::kSlabs;
       if (chunk > 0 && slab == 0 && first + chunk >= range.end) break;
       Fragments fragments;
-      weights.read(fragments, stage, first, chunk, slab);
+      weights.decode(fragments, weights.fetch(stage, first, chunk, slab), slab);
       float scales[2][2] = {{1, 1}, {1, 1}};
       if constexpr (G::kGeometry.scales_after_mma) {
 #pragma unroll

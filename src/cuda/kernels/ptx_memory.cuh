@@ -40,6 +40,8 @@ inline void keep(const T*& address) {
   asm volatile("" : "+l"(address));
 }
 
+inline void keep(uint32_t& address) { asm volatile("" : "+r"(address)); }
+
 inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // An L2 policy. Data that is read once should not push out what the next kernel needs.

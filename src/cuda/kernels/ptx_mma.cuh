@@ -54,12 +54,16 @@ struct MmaText<Format::kFp8> {
   static constexpr char kTail[] = " ";
 };
 
+// A matrix descriptor: the address / 16, 1024 bytes between groups of 8 tokens, 128-byte swizzle.
+inline uint64_t token_operand(uint32_t address) {
+  return (address & 0x3FFFF) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
+}
+inline constexpr int kOperandStep = 128 / 16;  // from one token to the next
+
 // Starts MMAs [kFirst, kLast) of a chunk. Without kAdd, they overwrite the sums.
 template <Format kElement, bool kSparse, int kWidth, bool kAdd, int kFirst = 0, int kLast = 4>
-inline void start_mmas(float* sums, const Fragments& weights, uint32_t tokens) {
+inline void start_mmas(float* sums, const Fragments& weights, uint64_t b) {
   using Text = MmaText<kElement>;
-  // Address / 16, with 1024 bytes between groups of 8 tokens and the 128-byte swizzle.
-  const uint64_t b = (tokens & 0x3FFFF) >> 4 | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   if constexpr (kSparse) {
     constexpr int kSecondPick = kElement == Format::kFp8 ? 0 : 1;
@@ -84,6 +88,9 @@ inline void wait_for_mmas() {
 
 #else
 
+inline uint64_t token_operand(uint32_t address) { return address; }
+inline constexpr int kOperandStep = 128;
+
 template <Format kElement>
 struct MmaText {
   static constexpr char kShape[] = "m16n8k16.row.col.f32.bf16.bf16.f32";
@@ -106,10 +113,10 @@ inline void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 }
 
 template <Format kElement, bool kSparse, int kWidth, bool kAdd, int kFirst = 0, int kLast = 4>
-inline void start_mmas(float* sums, const Fragments& weights, uint32_t tokens) {
+inline void start_mmas(float* sums, const Fragments& weights, uint64_t tokens) {
   static_assert(!kSparse);
   const int lane = threadIdx.x % 32;
-  const uint32_t row = tokens + lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
+  const uint32_t row = static_cast<uint32_t>(tokens) + lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
   if constexpr (!kAdd) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;

@@ -26,8 +26,8 @@ struct PackedWeights {
   }
 
   // What the epilogue multiplies a row by, as it is stored and as a number.
-  static uint32_t load_row_scale(const Matrix& matrix, int batch, int row) {
-    return *formats::PackedRow<F>(matrix, batch, row).exponent;
+  static uint32_t load_row_scale(const GemmParams& params, const Matrix& matrix, int batch, int row) {
+    return static_cast<const uint8_t*>(matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
   static float row_scale(uint32_t stored) { return F::template row_factor<G::kElement>(stored); }
 
@@ -102,40 +102,51 @@ struct PackedWeights {
       const int panel = row / packed::kPanelRows * kPanelBytes;
       codes_ = panel + packed::word_offset(row % packed::kPanelRows, thread.lane % 4, 0);
       scales_ = panel + packed::scales_offset(row % packed::kPanelRows, kScaleBytes);
+      ptx::keep(codes_);
+      ptx::keep(scales_);
       if constexpr (F::template kDecodeReadsExponent<G::kElement>) {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
           const int tile_row = row + G::row_step(i / 2, i % 2);
-          exponents_[i] = load_row_scale(params.weights[G::projection_of(tile_row)].matrix,
+          exponents_[i] = load_row_scale(params, params.weights[G::projection_of(tile_row)].matrix,
                                          work.batch, weight_row<G>(params, work, tile_row));
         }
       }
     }
 
+    struct Codes {
+      uint2 words[2][kBlocksPerChunk];
+      uint32_t scales[2][kBlocksPerChunk];
+    };
+
     // `chunk` counts from the stage's first, which is the row's `first_chunk`.
-    void read(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
-              int slab) const {
+    Codes fetch(const Stage<G>& stage, int first_chunk, int chunk, int slab) const {
+      Codes codes;
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocksPerChunk; ++i) {
+        const int block = i / 2;
+        const int step = G::row_step(slab, i % 2);
+        const int line = step % packed::kPanelRows;
+        // A row may end halfway through an FP8 chunk. The tokens are zero there, but stale bytes
+        // could decode to NaN, so the first block is read again.
+        const bool stale = block == 1 && (first_chunk + chunk) * 2 + 1 >= row_blocks_;
+        const uint32_t at = step / packed::kPanelRows * kPanelBytes +
+                            (chunk * kBlocksPerChunk + (stale ? 0 : block)) * kBlockBytes;
+        codes.words[i % 2][block] = ptx::load_shared8(stage.weights() + codes_ + (at + line * packed::kRowCodeBytes));
+        codes.scales[i % 2][block] = ptx::load_shared<kScaleBytes>(stage.weights() + scales_ + (at + line * kScaleBytes));
+      }
+      return codes;
+    }
+
+    void decode(Fragments& fragments, const Codes& codes, int slab) const {
       constexpr int kRegisters = 8 / kBlocksPerChunk;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int step = G::row_step(slab, half);
-        const int line = step % packed::kPanelRows;
+      for (int i = 0; i < 2 * kBlocksPerChunk; ++i) {
+        uint32_t decoded[kRegisters];
+        F::template decode_chunk<G::kElement>(codes.words[i % 2][i / 2], codes.scales[i % 2][i / 2],
+                                              exponents_[2 * slab + i % 2], decoded);
 #pragma unroll
-        for (int block = 0; block < kBlocksPerChunk; ++block) {
-          // A row may end halfway through an FP8 chunk. The tokens are zero there, but stale bytes
-          // could decode to NaN, so the first block is read again.
-          const bool stale = block == 1 && (first_chunk + chunk) * 2 + 1 >= row_blocks_;
-          const uint32_t at = stage.weights() + step / packed::kPanelRows * kPanelBytes +
-                              (chunk * kBlocksPerChunk + (stale ? 0 : block)) * kBlockBytes;
-          uint32_t decoded[kRegisters];
-          F::template decode_chunk<G::kElement>(
-              ptx::load_shared8(at + codes_ + line * packed::kRowCodeBytes),
-              ptx::load_shared<kScaleBytes>(at + scales_ + line * kScaleBytes),
-              exponents_[2 * slab + half], decoded);
-#pragma unroll
-          for (int i = 0; i < kRegisters; ++i)
-            fragments.at(half, block * kRegisters + i) = decoded[i];
-        }
+        for (int j = 0; j < kRegisters; ++j) fragments.at(i % 2, i / 2 * kRegisters + j) = decoded[j];
       }
       fragments.pin<4>();
     }

@@ -23,7 +23,7 @@ struct StridedWeights {
   static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
   static constexpr bool kRowScales = F::kHasScales && F::kGroupSize == formats::kWholeRow;
 
-  static uint32_t load_row_scale(const Matrix& matrix, int batch, int row) {
+  static uint32_t load_row_scale(const GemmParams& /*params*/, const Matrix& matrix, int batch, int row) {
     return kRowScales ? formats::read_scale<F>(matrix, batch, row, 0) : 0;
   }
   static float row_scale(uint32_t stored) { return kRowScales ? F::Scale::decode(stored) : 1.0F; }
@@ -148,8 +148,19 @@ struct StridedWeights {
       }
     }
 
-    void read(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
-              int slab) const {
+    // There are no registers to hold a slab's codes early, so fetching only notes where they are.
+    struct Codes {
+      Stage<G> stage;
+      int first_chunk;
+      int chunk;
+    };
+
+    Codes fetch(const Stage<G>& stage, int first_chunk, int chunk, int /*slab*/) const {
+      return {stage, first_chunk, chunk};
+    }
+
+    void decode(Fragments& fragments, const Codes& codes, int slab) const {
+      const auto& [stage, first_chunk, chunk] = codes;
       if constexpr (kNative) {
 #pragma unroll
         for (int j = 0; j < kRowChunkBytes / 32; ++j) {
@@ -160,7 +171,7 @@ struct StridedWeights {
       } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          decode(fragments, stage, first_chunk, chunk, slab, half);
+          widen_row(fragments, stage, first_chunk, chunk, slab, half);
         fragments.pin<4>();
       }
     }
@@ -192,7 +203,7 @@ struct StridedWeights {
           side_.address(stage, first_chunk, slab, half, column));
     }
 
-    void decode(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk, int slab,
+    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk, int slab,
                 int half) const {
       constexpr bool kScaled = Side::kPresent && !G::kGeometry.scales_after_mma;
       uint32_t scale = 0;

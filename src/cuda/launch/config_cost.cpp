@@ -54,6 +54,12 @@ int sm_shares(const TileConfig& config, const GemmProblem& /*problem*/, const Ca
   return card.hopper && config.tokens <= 16 && config.blocks_per_sm == 1 ? 2 : 1;
 }
 
+// A cluster lies within one group of 16 or 18 SMs, so those of more than two blocks leave gaps.
+int resident_clusters(const TileConfig& config, int sms) {
+  const int gaps = config.split > 2 ? sms / 11 : 0;
+  return std::max(1, (sms * config.blocks_per_sm - gaps) / config.split);
+}
+
 double estimate_microseconds(const TileConfig& config, const GemmProblem& problem, int sms) {
   const GemmGeometry geometry(problem.kind, config);
   const Load load = expected_load(problem, config.tokens);

@@ -1,5 +1,7 @@
 #include "cuda/launch/gemm_launch.h"
 
+#include "cuda/launch/config_cost.h"
+
 #include <fmt/compile.h>
 
 #include <algorithm>
@@ -28,11 +30,11 @@ KernelName kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
   return {"cuda/kernels/gemm.cuh",
           fmt::format(FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-                                  "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},"
+                                  "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},"
                                   "narrowmm::ActivationKind({}),narrowmm::Format({}),{},{},{}}},"
                                   "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
                       number(k.weights), number(k.source), k.group_size, number(k.element),
-                      k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector,
+                      k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors,
                       number(k.activation), number(k.out), k.vector_loads, k.vector_stores,
                       k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
                       c.blocks_per_sm, c.split)};
@@ -83,6 +85,9 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
   kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;
   kind.token_vector = launch.token_vector.data != nullptr || launch.route_is_foreign;
+  for (const WeightOperand& operand : launch.weights.operands) {
+    kind.channel_vectors |= operand.bias.data != nullptr || operand.channel_scale.data != nullptr;
+  }
   kind.activation = launch.activation.kind;
   kind.out = launch.out.format;
   kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
@@ -112,17 +117,19 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
                                   ? launch.out.batches * divide_up(launch.out.rows, config.tokens)
                                   : launch.tiles.capacity;
   const int64_t channel_tiles = divide_up(problem.channels, geometry.channels);
-  if (token_tiles * channel_tiles >= INT32_MAX) {
-    throw std::invalid_argument("the problem has 2^31 tiles or more; split it into several calls");
+  if (token_tiles * channel_tiles >= INT32_MAX || channel_tiles > kMostChannelTiles) {
+    throw std::invalid_argument("the problem has too many tiles; split it into several calls");
   }
   params.tiles = launch.tiles;
   params.tiles.capacity = static_cast<int32_t>(token_tiles);
   params.uniform_rows = static_cast<int32_t>(launch.out.rows);
   params.channel_tiles = static_cast<int32_t>(channel_tiles);
 
-  const int64_t clusters = std::clamp<int64_t>(plan.sms() * config.blocks_per_sm / config.split, 1,
+  const int64_t clusters = std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1,
                                                token_tiles * channel_tiles);
   const int64_t blocks = clusters * config.split;
+  params.even_rounds = knob("NM_EVEN", 1) != 0;
+  params.prefetch_chunks = int(knob("NM_PF", 0)) * config.chunks;
   params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
   params.release_late = knob(launch.gemm_follows ? "NM_LATE1" : "NM_LATE2", 0) != 0;
   if (plan.card().hopper && plan.context().dependent_launch) {
@@ -131,6 +138,7 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
                                                      : 0);
     params.early_stages = static_cast<int32_t>(
         bytes / static_cast<double>(blocks * geometry.weight_stage_bytes) + 0.5);
+    if (!uniform && !params.weights_ready) params.early_stages = int(knob("NM_FIRST", 2));
     if (params.weights_ready) params.early_stages += config.stages;
   }
   plan.add(kernel_name(problem.kind, config),
