@@ -77,6 +77,7 @@ class Epilogue {
 
  private:
   static constexpr ActivationKind kActivation = G::kKind.activation;
+  static constexpr bool kPlain = G::kKind.plain_activation;
   static constexpr bool kTokenFactors = G::kKind.token_row_scales || G::kKind.token_vector;
   static constexpr uint32_t kNoToken = formats::kSignBit;  // as a factor, -0
   static constexpr int kTokenPasses = (G::kTokens + 31) / 32;
@@ -132,14 +133,16 @@ class Epilogue {
       scale *= channel_scale_.get(weights.channel_scale, 1);
       bias = bias_.get(weights.bias, 0);
     }
-    if constexpr (kActivation == ActivationKind::kNone) {
+    // Where the result is linear in a row, that row takes the output scale.
+    if (kActivation == ActivationKind::kNone || (G::kGated && kPlain && thread.lane / 8 % 2 == 1)) {
       scale *= factors.output_scale;
       bias *= factors.output_scale;
     }
 #pragma unroll
     for (int i = 0; i < 2 * G::kSlabs; ++i) {
       factors.scales[i / 2][i % 2] = __shfl_sync(~0U, scale, i * 8 + thread.lane / 4);
-      factors.biases[i / 2][i % 2] = G::kKind.channel_vectors ? __shfl_sync(~0U, bias, i * 8 + thread.lane / 4) : 0;
+      factors.biases[i / 2][i % 2] =
+          G::kKind.channel_vectors ? __shfl_sync(~0U, bias, i * 8 + thread.lane / 4) : 0;
     }
     return factors;
   }
@@ -169,9 +172,9 @@ class Epilogue {
                          factors.biases[slab][i / 2]);
       }
       if constexpr (G::kGated) {
-        runs[slab] = {
-            activate_gated<kActivation>(v[0], v[2], factors.activation) * factors.output_scale,
-            activate_gated<kActivation>(v[1], v[3], factors.activation) * factors.output_scale};
+        const float scale = kPlain ? 1 : factors.output_scale;
+        runs[slab] = {activate_gated<kActivation, kPlain>(v[0], v[2], factors.activation) * scale,
+                      activate_gated<kActivation, kPlain>(v[1], v[3], factors.activation) * scale};
       } else {
         if constexpr (kActivation != ActivationKind::kNone) {
 #pragma unroll

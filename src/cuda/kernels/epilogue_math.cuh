@@ -37,10 +37,10 @@ float normal_distribution(float x) {
   return 0.5F + 0.5F * erff(x * 0.70710678F);
 }
 
-template <ActivationKind kKind>
+template <ActivationKind kKind, bool kPlain>
 float activate_gated(float gate, float up, const ActivationNumbers& n) {
-  const float z = n.input_scale * smaller(gate, n.limit);
-  const float linear = larger(smaller(up, n.limit), -n.limit) + n.beta;
+  const float z = kPlain ? gate : n.input_scale * smaller(gate, n.limit);
+  const float linear = kPlain ? up : larger(smaller(up, n.limit), -n.limit) + n.beta;
   if constexpr (kKind == ActivationKind::kSwiglu) return linear * (z * fast_sigmoid(n.alpha, z));
   return linear * (z * normal_distribution<kKind == ActivationKind::kGegluTanh>(n.alpha * z));
 }

@@ -14,8 +14,8 @@
 namespace narrowmm {
 
 // Keeps DRAM busy while the previous kernel drains, or while the route is read. Weights that are
-// known to be `ready` go into the ring, and the rest into L2, which is harmless even if they are still
-// being written. Returns how many stages now hold their weights.
+// known to be `ready` go into the ring, and the rest into L2, which is harmless even if they are
+// still being written. Returns how many stages now hold their weights.
 template <class G, class Source>
 int fetch_early(const GemmParams& params, TileSchedule<G> tiles, bool ready) {
   const ChunkRange<G> range(params);
@@ -57,9 +57,6 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
         weights.load(stage, chunk);
       }
       tokens.load(stage, chunk);
-      if constexpr (NARROWMM_HOPPER) {
-        if (params.prefetch_chunks > 0 && chunk + params.prefetch_chunks < range.end) weights.prefetch(chunk + params.prefetch_chunks);
-      }
     }
     if (tiles.done()) release_successor();
     if constexpr (G::kSplit > 1) SplitSums<G>::stand_by();
@@ -103,7 +100,9 @@ void run_gemm(const GemmParams& params) {
     if constexpr (kMoveRegisters) ptx::shrink_registers<G::kGeometry.loader_registers>();
     const TileSchedule<G> tiles = schedule();
     int preloaded = 0;
-    if constexpr (NARROWMM_HOPPER) preloaded = fetch_early<G, Source>(params, tiles, params.weights_ready || params.tiles.entries != nullptr);
+    if constexpr (NARROWMM_HOPPER)
+      preloaded = fetch_early<G, Source>(params, tiles,
+                                         params.weights_ready || params.tiles.entries != nullptr);
     wait_for_predecessor();
     if (!params.release_late) release_successor();
     load_tiles<G, Source>(params, tiles, preloaded);

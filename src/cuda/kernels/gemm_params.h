@@ -33,7 +33,7 @@ struct alignas(64) GemmParams {
   WeightOperand weights[2];  // gate and up; or the only projection first
   bool one_matrix;
   int64_t exponents_offset;  // of packed weights
-  int32_t boxes_per_batch;  // the third coordinate's step from batch to batch
+  int32_t boxes_per_batch;   // the third coordinate's step from batch to batch
 
   TokenOperand tokens;
   const int32_t* route;  // output row -> row of tokens; null if they are the same
@@ -46,8 +46,6 @@ struct alignas(64) GemmParams {
   int32_t uniform_rows;
   int32_t channels;  // of the output; the weights may have more
   int32_t channel_tiles;
-  bool even_rounds;
-  int32_t prefetch_chunks;
 
   // Chunks start `leading_columns` before column 0, on the border of a scale block.
   int32_t columns;

@@ -34,9 +34,7 @@ class Stage {
   void wait_empty() const { ptx::barrier_wait(empty_barrier(), lap_parity_ ^ 1); }
   void wait_full() const {
     ptx::barrier_wait(full_barrier(), lap_parity_);
-#ifndef NM_NO_FENCE
     ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
-#endif
   }
   void release() const { release(index_); }
   void release_previous() const { release(index_ == 0 ? G::kStages - 1 : index_ - 1); }

@@ -28,7 +28,8 @@ int weight_row(const GemmParams& params, const Work& work, int tile_row) {
 template <class G>
 class TileSchedule {
  public:
-  explicit TileSchedule(const GemmParams& params) : params_(params), stride_(gridDim.x / G::kSplit) {
+  explicit TileSchedule(const GemmParams& params)
+      : params_(params), stride_(gridDim.x / G::kSplit) {
     const TileTable& table = params.tiles;
     const uint32_t token_tiles = table.entries == nullptr ? table.capacity : __ldcg(table.count);
     TileEntry entry = fetch();
@@ -37,11 +38,10 @@ class TileSchedule {
     if (total > stride_) {
       // Use no more clusters than the number of rounds needs: a short last round cannot fill DRAM.
       const uint32_t rounds = (total + stride_ - 1) / stride_;
-      if (params.even_rounds) {
-        stride_ = (total + rounds - 1) / rounds;
-        entry = fetch();
-      }
-      turns_ = cluster() >= stride_ ? 0 : rounds - (cluster() + (rounds - 1) * stride_ >= total ? 1 : 0);
+      stride_ = (total + rounds - 1) / rounds;
+      entry = fetch();
+      turns_ =
+          cluster() >= stride_ ? 0 : rounds - (cluster() + (rounds - 1) * stride_ >= total ? 1 : 0);
     }
     resolve(entry);
   }

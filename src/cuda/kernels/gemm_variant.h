@@ -25,9 +25,10 @@ struct GemmKind {
   bool fast_accum = false;
   bool token_group_scales = false;
   bool token_row_scales = false;
-  bool token_vector = false;  // a scale per token, or a route that must be checked
+  bool token_vector = false;     // a scale per token, or a route that must be checked
   bool channel_vectors = false;  // a bias or a channel scale
   ActivationKind activation = ActivationKind::kNone;
+  bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;
   bool vector_loads = true;   // token rows are whole runs of 16 bytes
   bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
@@ -51,7 +52,7 @@ struct GemmGeometry {
         channels(is_gated(kind.activation) ? rows / 2 : rows),
         chunk_columns(kind.element == Format::kFp8 ? 128 : 64) {
     size_weights(kind, tile);
-    choose_widths(kind, tile);
+    choose_widths(tile);
     share_registers(kind, tile);
     place_stages(kind, tile);
   }
@@ -65,10 +66,12 @@ struct GemmGeometry {
   int side_words = 0;       // the aligned words that cover them
   int side_sharing = 1;     // rows that share them
   bool scales_after_mma = false;
-  bool promotes = false;  // partial sums are added to FP32 sums by ordinary instructions
-  int part_tokens = 0;    // of one partial sum
-  int widths[8] = {};    // of the MMA, widest first, so that a tile can fit its batch's rows
+  bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
+  int part_tokens = 0;         // of one partial sum
+  int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
+  int widths[8] = {};          // of the MMA, widest first, so that a tile can fit its batch's rows
   int width_count = 0;
+  int fixed_width = 0;  // of a first MMA, where one is too narrow for the tile
 
   int math_threads = 0;
   int loader_threads = 0;
@@ -116,10 +119,12 @@ struct GemmGeometry {
                (kind.element == Format::kFp8 && !kind.fast_accum);
   }
 
-  constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
-    widths[width_count++] = tile.tokens;
-    // Tiles are chosen with some room, so most fall a little below the top: the steps are finest there.
-    const int unit = tile.tokens > 160 ? 16 : 8;
+  constexpr void choose_widths(const TileConfig& tile) {
+    fixed_width = tile.tokens > 256 ? tile.tokens / 2 : 0;
+    widths[width_count++] = tile.tokens - fixed_width;
+    // Tiles are chosen with some room, so most fall a little below the top: the steps are finest
+    // there.
+    const int unit = widths[0] > 160 ? 16 : 8;
     for (int step = 0; step < 7; ++step) {
       const int units = step == 0 ? 16 / unit : step < 4 ? 1 : step < 6 ? 2 : 6;
       const int width = formats::at_least(widths[width_count - 1] - units * unit, 32);
@@ -132,9 +137,13 @@ struct GemmGeometry {
     return formats::at_most(512 / ((threads / 32 * blocks + 3) / 4) / 8 * 8, 248);
   }
 
+  // A loading thread holds an address for every sixteenth token.
+  static constexpr int loader_need(const TileConfig& tile) { return tile.tokens > 160 ? 72 : 56; }
+
   constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
     math_threads = 128 * tile.warpgroups;
-    const bool light_loads = kind.hopper && tile.tokens <= 16 && side_words * rows / side_sharing <= 256;
+    const bool light_loads =
+        kind.hopper && tile.tokens <= 16 && side_words * rows / side_sharing <= 256;
     loader_threads = light_loads ? 32 : 128;
     threads = math_threads + loader_threads;
 
@@ -144,13 +153,18 @@ struct GemmGeometry {
     if (!kind.hopper || (tile.split > 1 && tile.tokens > 16)) others += 16;
     needed_registers = formats::at_least(sums + 32 + others, 72);
     if (promotes) {  // the widest partial sum that fits, with its scales and one set of fragments
-      const int budget = kind.hopper && tile.tokens > 32
-                             ? (registers_with(tile.blocks_per_sm) * (tile.warpgroups + 1) - 56) / tile.warpgroups / 8 * 8
-                             : registers_with(tile.blocks_per_sm);
-      for (int width = formats::at_most(tile.tokens, 80); width >= formats::at_most(tile.tokens, 32); width -= 8) {
+      const int budget =
+          kind.hopper && tile.tokens > 32
+              ? (registers_with(tile.blocks_per_sm) * (tile.warpgroups + 1) - loader_need(tile)) /
+                    tile.warpgroups / 8 * 8
+              : registers_with(tile.blocks_per_sm);
+      for (int width = formats::at_most(tile.tokens, 80);
+           width >= formats::at_most(tile.tokens, 32); width -= 8) {
         if (tile.tokens % width != 0) continue;
         part_tokens = width;
-        needed_registers = formats::at_least(sums + width / 2 + width / 4 + 16 + others - 4, 72);
+        needed_registers = formats::at_least(sums + width / 2 + 16 + others - 4, 72);
+        early_scale_groups =
+            formats::at_most(formats::at_least((budget - needed_registers) / 2, 1), width / 8);
         if (needed_registers <= budget) break;
       }
     }
@@ -163,11 +177,13 @@ struct GemmGeometry {
     }
     math_registers = loader_registers = registers_with(resident_blocks);
     // A wide tile takes the registers that the loading warpgroup can spare.
-    const int spare = tile.tokens > 96 || side_words > 2 || !kind.vector_loads ? 56 : 40;
+    const int spare =
+        side_words > 2 || !kind.vector_loads || tile.tokens > 96 ? loader_need(tile) : 40;
     if (kind.hopper && tile.tokens > 32 && needed_registers + 8 > math_registers &&
         loader_registers > spare) {
       const int pool = math_registers * (tile.warpgroups + 1);
-      math_registers = formats::at_most((pool - spare) / tile.warpgroups, needed_registers + 23) / 8 * 8;
+      math_registers =
+          formats::at_most((pool - spare) / tile.warpgroups, needed_registers + 23) / 8 * 8;
       loader_registers = pool - math_registers * tile.warpgroups;
     }
   }

@@ -29,10 +29,12 @@ int width_index(int tokens) {
 template <class G, int kBit = 4, int kIndex = 0>
 void start_fitted_mmas(int index, float* sums, const Fragments& weights, uint64_t tokens) {
   if constexpr (kBit == 0) {
-    ptx::start_mmas<G::kElement, G::kSparse, G::kGeometry.widths[kIndex], true>(sums, weights, tokens);
+    ptx::start_mmas<G::kElement, G::kSparse, G::kGeometry.widths[kIndex], true>(sums, weights,
+                                                                                tokens);
   } else {
     if constexpr (kIndex + kBit < G::kGeometry.width_count) {
-      if (index & kBit) return start_fitted_mmas<G, kBit / 2, kIndex + kBit>(index, sums, weights, tokens);
+      if (index & kBit)
+        return start_fitted_mmas<G, kBit / 2, kIndex + kBit>(index, sums, weights, tokens);
     }
     start_fitted_mmas<G, kBit / 2, kIndex>(index, sums, weights, tokens);
   }
@@ -52,7 +54,8 @@ void start_fitted_mmas(int count, float* sums, const Fragments& weights, uint64_
 #pragma unroll
   for (int first = 0; first < G::kTokens; first += kRun) {
     if (first > 0 && first >= count) break;
-    ptx::start_mmas<G::kElement, false, kRun, true>(sums + first / 2, weights, tokens + first * ptx::kOperandStep);
+    ptx::start_mmas<G::kElement, false, kRun, true>(sums + first / 2, weights,
+                                                    tokens + first * ptx::kOperandStep);
   }
 }
 
@@ -67,8 +70,10 @@ void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRang
   constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
   // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
   constexpr bool kReleaseAtOnce = G::kTokens <= 32 || !NARROWMM_HOPPER;
-  constexpr bool kLookAhead = !kReleaseAtOnce && G::kKind.source == WeightSource::kPacked && G::kStages > 3;
-  const int width = __shfl_sync(~0U, width_index<G>(tokens), 0);
+  constexpr bool kLookAhead =
+      !kReleaseAtOnce && G::kKind.source == WeightSource::kPacked && G::kStages > 3;
+  constexpr int kFixed = NARROWMM_HOPPER ? G::kGeometry.fixed_width : 0;
+  const int width = __shfl_sync(~0U, width_index<G>(tokens - kFixed), 0);
   Fragments fragments[2];
   typename Reader::Codes codes;
   const auto enter = [&](const Stage<G>& next, int first_chunk) {
@@ -89,15 +94,23 @@ void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRang
       if (!kLookAhead && chunk == 0 && slab == 0) enter(stage, position);
       weights.decode(fragments[i % 2], codes, slab);
       if (!ends_stage) {
-        codes = weights.fetch(stage, position - chunk, chunk + (slab + 1) / G::kSlabs, (slab + 1) % G::kSlabs);
+        codes = weights.fetch(stage, position - chunk, chunk + (slab + 1) / G::kSlabs,
+                              (slab + 1) % G::kSlabs);
       } else if (kLookAhead && !ends_tile) {
         Stage<G> next = stage;
         next.advance();
         enter(next, position + 1);
       }
-      start_fitted_mmas<G>(width, sums.slabs[slab], fragments[i % 2], stage.operand(chunk * G::kTokens));
-      ptx::wait_for_mmas<1>();
-      if (!kReleaseAtOnce && chunk == 0 && slab == 0 && position != range.begin) stage.release_previous();
+      const uint64_t operand = stage.operand(chunk * G::kTokens);
+      if constexpr (kFixed != 0) {
+        ptx::start_mmas<G::kElement, G::kSparse, kFixed, true>(sums.slabs[slab], fragments[i % 2],
+                                                               operand);
+      }
+      start_fitted_mmas<G>(width, sums.slabs[slab] + kFixed / 2, fragments[i % 2],
+                           operand + kFixed * ptx::kOperandStep);
+      ptx::wait_for_mmas<kFixed == 0 ? 1 : 2>();
+      if (!kReleaseAtOnce && chunk == 0 && slab == 0 && position != range.begin)
+        stage.release_previous();
 
       if (ends_tile) {
         ptx::wait_for_mmas<0>();
@@ -118,32 +131,34 @@ void accumulate(Sums<G>& sums, Stage<G>& stage, const Reader& weights, ChunkRang
   }
 }
 
-// Multiplies MMAs [kFirst, kLast) of a chunk by the part of the tile that starts at `token`, and adds
-// the result to the sums under its scales. Other warpgroups use the tensor cores meanwhile.
+// Multiplies MMAs [kFirst, kLast) of a chunk by the part of the tile that starts at `token`, and
+// adds the result to the sums under its scales. Other warpgroups use the tensor cores meanwhile.
 template <class G, int kFirst, int kLast>
 void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
              const float (&row_scales)[2], int chunk, int token) {
   constexpr int kWidth = G::kGeometry.part_tokens;
   const int position = chunk * G::kTokens + token;
   float part[kWidth / 2];
-  ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(
-      part, fragments, stage.operand(position));
-  float token_scales[kWidth / 8][2];
+  ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(part, fragments,
+                                                                         stage.operand(position));
+  const auto load_scales = [&](int group) -> uint2 {
+    if constexpr (!G::kKind.token_group_scales) return {__float_as_uint(1), __float_as_uint(1)};
+    return ptx::load_shared8(stage.token_scales() + lane() % 4 * 8 + (position + group * 8) * 4);
+  };
+  constexpr int kEarly = G::kGeometry.early_scale_groups;
+  uint2 token_scales[kWidth / 8];
 #pragma unroll
-  for (int group = 0; group < kWidth / 8; ++group) {
-    uint2 bits{__float_as_uint(1), __float_as_uint(1)};
-    if constexpr (G::kKind.token_group_scales) {
-      bits = ptx::load_shared8(stage.token_scales() + lane() % 4 * 8 + (position + group * 8) * 4);
-    }
-    token_scales[group][0] = __uint_as_float(bits.x);
-    token_scales[group][1] = __uint_as_float(bits.y);
-  }
+  for (int group = 0; group < kEarly; ++group) token_scales[group] = load_scales(group);
   ptx::wait_for_mmas<0>();
+#pragma unroll
+  for (int group = kEarly; group < kWidth / 8; ++group) token_scales[group] = load_scales(group);
   ptx::pin_sums<kWidth / 2>(part);
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) {
+    const float token_scale =
+        __uint_as_float(i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y);
     float& sum = sums[token / 2 + i];
-    sum = __fmaf_rn(part[i], row_scales[i / 2 % 2] * token_scales[i / 4][i % 2], sum);
+    sum = __fmaf_rn(part[i], row_scales[i / 2 % 2] * token_scale, sum);
   }
 }
 

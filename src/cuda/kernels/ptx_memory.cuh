@@ -29,8 +29,7 @@ inline void copy_async_if(uint32_t to, const void* from, bool wanted, bool valid
   asm volatile(
       "{.reg .pred wanted, zero; setp.ne.u32 wanted, %2, 0; setp.eq.u32 zero, %3, 0;"
       " @wanted cp.async.%5.shared.global [%0], [%1], %4, zero;}" ::"r"(to),
-      "l"(from), "r"(uint32_t{wanted}), "r"(uint32_t{valid}), "n"(kBytes),
-      "C"(kCacheLevel<kBytes>)
+      "l"(from), "r"(uint32_t{wanted}), "r"(uint32_t{valid}), "n"(kBytes), "C"(kCacheLevel<kBytes>)
       : "memory");
 }
 

@@ -26,8 +26,10 @@ struct PackedWeights {
   }
 
   // What the epilogue multiplies a row by, as it is stored and as a number.
-  static uint32_t load_row_scale(const GemmParams& params, const Matrix& matrix, int batch, int row) {
-    return static_cast<const uint8_t*>(matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
+  static uint32_t load_row_scale(const GemmParams& params, const Matrix& matrix, int batch,
+                                 int row) {
+    return static_cast<const uint8_t*>(
+        matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
   static float row_scale(uint32_t stored) { return F::template row_factor<G::kElement>(stored); }
 
@@ -44,7 +46,8 @@ struct PackedWeights {
         const int tile_row = min(panel(turn), kPanels - 1) * packed::kPanelRows;
         const Matrix& matrix = params.weights[G::projection_of(tile_row)].matrix;
         const uint32_t index = weight_row<G>(params, work, tile_row);
-        from_[turn] = static_cast<const char*>(matrix.data) + work.batch * matrix.batch_stride_bytes +
+        from_[turn] = static_cast<const char*>(matrix.data) +
+                      work.batch * matrix.batch_stride_bytes +
                       uint64_t{index / packed::kPanelRows} * row_bytes_;
       }
     }
@@ -132,8 +135,10 @@ struct PackedWeights {
         const bool stale = block == 1 && (first_chunk + chunk) * 2 + 1 >= row_blocks_;
         const uint32_t at = step / packed::kPanelRows * kPanelBytes +
                             (chunk * kBlocksPerChunk + (stale ? 0 : block)) * kBlockBytes;
-        codes.words[i % 2][block] = ptx::load_shared8(stage.weights() + codes_ + (at + line * packed::kRowCodeBytes));
-        codes.scales[i % 2][block] = ptx::load_shared<kScaleBytes>(stage.weights() + scales_ + (at + line * kScaleBytes));
+        codes.words[i % 2][block] =
+            ptx::load_shared8(stage.weights() + codes_ + (at + line * packed::kRowCodeBytes));
+        codes.scales[i % 2][block] =
+            ptx::load_shared<kScaleBytes>(stage.weights() + scales_ + (at + line * kScaleBytes));
       }
       return codes;
     }
@@ -146,7 +151,8 @@ struct PackedWeights {
         F::template decode_chunk<G::kElement>(codes.words[i % 2][i / 2], codes.scales[i % 2][i / 2],
                                               exponents_[2 * slab + i % 2], decoded);
 #pragma unroll
-        for (int j = 0; j < kRegisters; ++j) fragments.at(i % 2, i / 2 * kRegisters + j) = decoded[j];
+        for (int j = 0; j < kRegisters; ++j)
+          fragments.at(i % 2, i / 2 * kRegisters + j) = decoded[j];
       }
       fragments.pin<4>();
     }

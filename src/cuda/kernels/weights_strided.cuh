@@ -23,7 +23,8 @@ struct StridedWeights {
   static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
   static constexpr bool kRowScales = F::kHasScales && F::kGroupSize == formats::kWholeRow;
 
-  static uint32_t load_row_scale(const GemmParams& /*params*/, const Matrix& matrix, int batch, int row) {
+  static uint32_t load_row_scale(const GemmParams& /*params*/, const Matrix& matrix, int batch,
+                                 int row) {
     return kRowScales ? formats::read_scale<F>(matrix, batch, row, 0) : 0;
   }
   static float row_scale(uint32_t stored) { return kRowScales ? F::Scale::decode(stored) : 1.0F; }
@@ -49,7 +50,8 @@ struct StridedWeights {
 #if NARROWMM_HOPPER
       if (ptx::elected()) {
         const uint64_t policy = ptx::cache_policy(work_.reads_weights_once);
-        if (warp_ == 0) ptx::barrier_arrive_expecting(stage.full_barrier(), G::kGeometry.weight_stage_bytes);
+        if (warp_ == 0)
+          ptx::barrier_arrive_expecting(stage.full_barrier(), G::kGeometry.weight_stage_bytes);
 #pragma unroll
         for (int first = 0; first < 2 * kBoxes; first += G::kLoaderWarps) {
           const uint32_t i = first + warp_;
@@ -103,8 +105,8 @@ struct StridedWeights {
       const int byte = first_byte(first_chunk, box) + piece;
       const int valid = byte < 0 ? 0 : min(max(params_.columns * F::kBits / 8 - byte, 0), 16);
       const int64_t column = blocks ? (byte >> 7) * matrix.row_stride_bytes + (byte & 127) : byte;
-      const char* from = static_cast<const char*>(matrix.data) +
-                         work_.batch * matrix.batch_stride_bytes + column;
+      const char* from =
+          static_cast<const char*>(matrix.data) + work_.batch * matrix.batch_stride_bytes + column;
       const uint32_t stride = blocks ? 128 : matrix.row_stride_bytes;
       const int line = loader_thread<G>() / kPieces;
       const int rows_left = formats::stored_rows(matrix) - first_stored_row(half) - line;
@@ -203,8 +205,8 @@ struct StridedWeights {
           side_.address(stage, first_chunk, slab, half, column));
     }
 
-    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk, int slab,
-                int half) const {
+    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
+                   int slab, int half) const {
       constexpr bool kScaled = Side::kPresent && !G::kGeometry.scales_after_mma;
       uint32_t scale = 0;
 #pragma unroll

@@ -30,6 +30,9 @@ std::string config_name(const TileConfig& config);
 // Throws unless `name` is a config that can run the problem.
 TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem);
 
+// Each listed config costs a tuner a compilation, so a list ends here.
+inline constexpr size_t kMostListedConfigs = 16;
+
 struct RankedConfig {
   TileConfig config;
   double microseconds;

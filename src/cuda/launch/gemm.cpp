@@ -122,6 +122,7 @@ std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& ar
   for (const RankedConfig& ranked :
        rank_configs(plan, problem_of(plan, plan_operands(plan, args), args))) {
     names.push_back(config_name(ranked.config));
+    if (names.size() == kMostListedConfigs) break;
   }
   if (blas_supports(context, args)) {
     names.emplace(names.begin() + (prefers_blas(context, args) ? 0 : 1), kBlasConfig);

@@ -18,6 +18,10 @@ double knob(const char* name, double fallback) {
   return text == nullptr ? fallback : std::atof(text);
 }
 
+bool is_always(const PerBatch& number, float value) {
+  return number.values == nullptr && std::min(number.value, kNoLimit) == value;
+}
+
 bool takes_vector_stores(const Matrix& out) {
   const int run_bytes = formats::format_info(out.format).bits;
   return out.format != Format::kFp32 && out.columns % 8 == 0 &&
@@ -28,16 +32,17 @@ bool takes_vector_stores(const Matrix& out) {
 
 KernelName kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
-  return {"cuda/kernels/gemm.cuh",
-          fmt::format(FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-                                  "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},"
-                                  "narrowmm::ActivationKind({}),narrowmm::Format({}),{},{},{}}},"
-                                  "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
-                      number(k.weights), number(k.source), k.group_size, number(k.element),
-                      k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors,
-                      number(k.activation), number(k.out), k.vector_loads, k.vector_stores,
-                      k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
-                      c.blocks_per_sm, c.split)};
+  return {
+      "cuda/kernels/gemm.cuh",
+      fmt::format(FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
+                              "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},"
+                              "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
+                              "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
+                  number(k.weights), number(k.source), k.group_size, number(k.element),
+                  k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector,
+                  k.channel_vectors, number(k.activation), k.plain_activation, number(k.out),
+                  k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs,
+                  c.chunks, c.stages, c.blocks_per_sm, c.split)};
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -89,6 +94,9 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
     kind.channel_vectors |= operand.bias.data != nullptr || operand.channel_scale.data != nullptr;
   }
   kind.activation = launch.activation.kind;
+  kind.plain_activation = is_always(launch.activation.limit, kNoLimit) &&
+                          is_always(launch.activation.beta, 0) &&
+                          is_always(launch.activation.input_scale, 1);
   kind.out = launch.out.format;
   kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
   kind.vector_stores = takes_vector_stores(launch.out);
@@ -125,11 +133,9 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   params.uniform_rows = static_cast<int32_t>(launch.out.rows);
   params.channel_tiles = static_cast<int32_t>(channel_tiles);
 
-  const int64_t clusters = std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1,
-                                               token_tiles * channel_tiles);
+  const int64_t clusters =
+      std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1, token_tiles * channel_tiles);
   const int64_t blocks = clusters * config.split;
-  params.even_rounds = knob("NM_EVEN", 1) != 0;
-  params.prefetch_chunks = int(knob("NM_PF", 0)) * config.chunks;
   params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
   params.release_late = knob(launch.gemm_follows ? "NM_LATE1" : "NM_LATE2", 0) != 0;
   if (plan.card().hopper && plan.context().dependent_launch) {

@@ -165,7 +165,9 @@ void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGe
   if (m.layout == Layout::kBlockMajor) {
     params.boxes_per_batch = static_cast<int32_t>(m.batch_stride_bytes / m.row_stride_bytes);
   }
-  params.exponents_offset = packed::exponents_offset(packed::panels(m.rows), packed::chunks(m.columns, m.column_phase), format_info(m.format).packed_scale_bytes);
+  params.exponents_offset =
+      packed::exponents_offset(packed::panels(m.rows), packed::chunks(m.columns, m.column_phase),
+                               format_info(m.format).packed_scale_bytes);
   TensorMap map{};
   for (int i = 0; i < 2; ++i) {
     params.weights[i] = weights.operands[i];

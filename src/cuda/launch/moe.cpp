@@ -180,6 +180,7 @@ std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args
     }
   }
   std::ranges::stable_sort(pairs, {}, &std::pair<double, std::string>::first);
+  pairs.resize(std::min(pairs.size(), 2 * kMostListedConfigs));
   std::vector<std::string> names;
   names.reserve(pairs.size());
   for (auto& pair : pairs) names.push_back(std::move(pair.second));
