@@ -50,11 +50,10 @@ inline float power_of_two(int exponent) {
   return from_bits(static_cast<uint32_t>(exponent + 127) << 23);
 }
 
-// e^x within 2 units in the last place.
-inline float exponential(float x) {
-  if (is_nan(x)) return x;
-  x = at_most(at_least(x, -105.0F), 89.0F);  // past these the result is 0 and Inf
-  const float n = round_to_even(multiply(x, 1.44269504F));
+inline constexpr float kLog2E = 1.44269504F;
+
+// e^x / 2^n, where n is x * kLog2E rounded to an integer.
+inline float exponential_mantissa(float x, float n) {
   const float r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, x));
   float series = 1.0F / 5040;
   series = multiply_add(series, r, 1.0F / 720);
@@ -63,7 +62,15 @@ inline float exponential(float x) {
   series = multiply_add(series, r, 1.0F / 6);
   series = multiply_add(series, r, 0.5F);
   series = multiply_add(series, r, 1.0F);
-  series = multiply_add(series, r, 1.0F);
+  return multiply_add(series, r, 1.0F);
+}
+
+// e^x within 2 units in the last place.
+inline float exponential(float x) {
+  if (is_nan(x)) return x;
+  x = at_most(at_least(x, -105.0F), 89.0F);  // past these the result is 0 and Inf
+  const float n = round_to_even(multiply(x, kLog2E));
+  const float series = exponential_mantissa(x, n);
   const int half = static_cast<int>(n) / 2;
   return multiply(multiply(series, power_of_two(half)), power_of_two(static_cast<int>(n) - half));
 }

@@ -56,6 +56,17 @@ inline uint32_t max_over_block(uint32_t value) {
   return __reduce_max_sync(kAllLanes, lane_index() < block_warps() ? warp_maxima[lane_index()] : 0);
 }
 
+// The sum over this lane and the earlier ones.
+template <class T>
+T sum_through_lane(T sum) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const T other = __shfl_up_sync(kAllLanes, sum, distance);
+    if (lane_index() >= distance) sum += other;
+  }
+  return sum;
+}
+
 struct Scan {
   int64_t before;  // the sum over earlier threads
   int64_t total;
@@ -64,12 +75,7 @@ struct Scan {
 // Every thread of the block must call this, with a barrier between two calls.
 inline Scan block_scan(int64_t value) {
   __shared__ int64_t warp_totals[kWarpLanes];
-  int64_t sum = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-    const int64_t other = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane_index() >= distance) sum += other;
-  }
+  const int64_t sum = sum_through_lane(value);
   if (lane_index() == kWarpLanes - 1) warp_totals[warp_index()] = sum;
   __syncthreads();
   Scan scan{sum - value, 0};

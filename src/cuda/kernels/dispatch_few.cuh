@@ -14,25 +14,6 @@ struct NoQuantizer {
   static void run(const QuantizeParams&, int64_t, int, int) {}
 };
 
-// The warp fetches `count` values while the previous kernel still runs.
-inline void prefetch_values(const void* data, Format format, int64_t count) {
-  constexpr int kFetchBytes = 64;
-#pragma unroll 1
-  for (int64_t offset = lane_index() * kFetchBytes; offset < count * float_bytes(format);
-       offset += kWarpLanes * kFetchBytes) {
-    prefetch_to_l2(static_cast<const char*>(data) + offset);
-  }
-}
-
-inline void prefetch_routing(const SlotSource& source, int token) {
-  if (!source.logits || token >= source.tokens) return;
-  const Vector& bias = source.routing.bias;
-  const int experts = source.placement.num_experts;
-  prefetch_values(static_cast<const char*>(source.logits) + token * source.logit_stride_bytes,
-                  source.logit_format, experts);
-  if (bias.data) prefetch_values(bias.data, bias.format, experts);
-}
-
 // Returns false in the routing blocks; any other block quantises its share of the tokens.
 template <class Tokens>
 bool quantize_if_spare(const FewTokensParams& params) {
@@ -158,7 +139,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   const int row = __popc(locals & earlier_lanes());
   const int rows = __popc(locals);
   if (local) out.tiles.entries[row] = {own.expert, row, 1, 0};
-  if (slot >= rows && slot < out.tiles.capacity) out.tiles.entries[slot] = {};
+  if (slot >= rows && slot < out.tiles.capacity) clear_entry(out.tiles.entries[slot]);
   if (slot == 0) *out.total = *out.tiles.count = rows;
   if (exists) place_slot(out, slot, 0, own, local ? row : -1);
 }

@@ -60,9 +60,17 @@ struct FewTokensParams {
 
 // Many tokens are cut into shares, one for each block of both launches.
 struct Shares {
-  int32_t tokens = 0;         // per share
-  int32_t* counts = nullptr;  // [shares, stride]: slots per local expert
-  int32_t stride = 0;         // a multiple of 4
+  int32_t tokens = 0;          // per share
+  uint32_t* counts = nullptr;  // [shares, words]: slots per local expert
+  int32_t words = 0;           // a multiple of 4
+  int32_t paired = 0;  // 1 if two experts share a word, which needs every sum to fit 16 bits
+  int32_t slices = 1;  // threads that split the shares between them when they sum a column
+
+  constexpr int word_of(int expert) const { return expert >> paired; }
+  constexpr int shift_of(int expert) const { return (expert & paired) * 16; }
+  constexpr int count_in(const uint32_t* row, int expert) const {
+    return static_cast<int>((row[word_of(expert)] >> shift_of(expert)) & (~0u >> 16 * paired));
+  }
 };
 
 // Between the two launches, slot_to_row holds each slot's local expert.

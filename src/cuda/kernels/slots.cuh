@@ -7,11 +7,26 @@
 
 namespace narrowmm::stages {
 
+inline __noinline__ float weight_term_out_of_line(RoutingMethod method, float logit, float best) {
+  return formats::weight_term(method, logit, best);
+}
+
+// formats::weight_term() in every lane, by a shorter chain of instructions for the usual values.
+inline float quick_weight_term(RoutingMethod method, float logit, float best) {
+  const bool softmax = formats::uses_softmax(method);
+  const float exponent = softmax ? logit - best : -logit;
+  const float power = exponential_in_range(exponent);
+  float term = softmax ? power : reciprocal_in_range(formats::add(1.0f, power));
+  if (__any_sync(kAllLanes, !(fabsf(exponent) < 80.0f)))
+    term = weight_term_out_of_line(method, logit, best);
+  return method == RoutingMethod::kTopK ? logit : term;
+}
+
 // The weight of this lane's expert.
 inline float weigh(const SlotSource& source, RoutingMethod method, const void* logits, int id) {
   const float logit = formats::load_plain(logits, source.logit_format, id);
-  const float best = formats::uses_softmax(method) ? __shfl_sync(kAllLanes, logit, 0) : 0;
-  const float term = formats::weight_term(method, logit, best);
+  const float best = __shfl_sync(kAllLanes, logit, 0);
+  const float term = quick_weight_term(method, logit, best);
   float sum = lane_index() < source.routing.top_k ? term : 0;
   int terms = source.routing.top_k;
   if (formats::sums_all_experts(method)) {
@@ -25,7 +40,7 @@ inline float weigh(const SlotSource& source, RoutingMethod method, const void* l
   }
 #pragma unroll
   for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-    if (distance >= terms) break;
+    if (distance == 8 && terms <= 8) break;
     sum = formats::add(sum, __shfl_xor_sync(kAllLanes, sum, distance));
   }
   // Idle lanes must not send the warp down the division's slow path.
@@ -97,6 +112,25 @@ void for_each_local_slot(const SlotSource& source, int share, int share_tokens, 
            Slot{source.placement.local_experts + i, 1.0f});
     }
   }
+}
+
+// The warp fetches `count` values while the previous kernel still runs.
+inline void prefetch_values(const void* data, Format format, int64_t count) {
+  constexpr int kFetchBytes = 64;
+#pragma unroll 1
+  for (int64_t offset = lane_index() * kFetchBytes; offset < count * float_bytes(format);
+       offset += kWarpLanes * kFetchBytes) {
+    prefetch_to_l2(static_cast<const char*>(data) + offset);
+  }
+}
+
+inline void prefetch_routing(const SlotSource& source, int64_t token) {
+  if (!source.logits || token >= source.tokens) return;
+  const Vector& bias = source.routing.bias;
+  const int experts = source.placement.num_experts;
+  prefetch_values(static_cast<const char*>(source.logits) + token * source.logit_stride_bytes,
+                  source.logit_format, experts);
+  if (bias.data) prefetch_values(bias.data, bias.format, experts);
 }
 
 // A warp per token.

@@ -41,6 +41,8 @@ __global__ void __launch_bounds__(kThreads)
   const SortedSlots& out = params.padded;
   const int64_t tile_rows = out.tile_rows;
   const Share share(params);
+  wait_for_predecessor();
+  share.sum_counts(params);
   const Offsets totals = scan_experts(
       share.totals, params.source.batches(), out.tile_rows,
       [&](int expert, int rows, Offsets before) {

@@ -6,7 +6,7 @@
 
 namespace narrowmm::stages {
 
-struct Offsets {
+struct alignas(8) Offsets {
   int rows;
   int tiles;
 };
@@ -15,25 +15,30 @@ struct Offsets {
 // returns the totals. The whole block calls this, and `counts` is complete.
 template <class Visit>
 Offsets scan_experts(const int32_t* counts, int experts, int token_tile, Visit visit) {
-  int run = 1;
-  while (run * static_cast<int>(blockDim.x) < experts) ++run;
-  const int begin = threadIdx.x * run;
-  const int end = at_most(begin + run, experts);
-  const auto size = [&](int rows) { return int64_t{tiles_for(rows, token_tile)} << 32 | rows; };
-  const auto split = [](int64_t both) {
-    return Offsets{static_cast<int>(both & 0xffffffff), static_cast<int>(both >> 32)};
-  };
-  int64_t own = 0;
+  __shared__ Offsets warp_totals[kWarpLanes];
+  Offsets totals{0, 0};
 #pragma unroll 1
-  for (int expert = begin; expert < end; ++expert) own += size(counts[expert]);
-  Scan scan = block_scan(own);
-#pragma unroll 1
-  for (int expert = begin; expert < end; ++expert) {
-    const int rows = counts[expert];
-    visit(expert, rows, split(scan.before));
-    scan.before += size(rows);
+  for (int first = 0; first < experts; first += blockDim.x) {
+    const int expert = first + threadIdx.x;
+    const int rows = expert < experts ? counts[expert] : 0;
+    const int tiles = tiles_for(rows, token_tile);
+    const Offsets through{sum_through_lane(rows), sum_through_lane(tiles)};
+    if (first > 0) __syncthreads();
+    if (lane_index() == kWarpLanes - 1) warp_totals[warp_index()] = through;
+    __syncthreads();
+    const auto sum_over_warps = [&](int warps) {
+      const Offsets own = lane_index() < warps ? warp_totals[lane_index()] : Offsets{0, 0};
+      return Offsets{totals.rows + __reduce_add_sync(kAllLanes, own.rows),
+                     totals.tiles + __reduce_add_sync(kAllLanes, own.tiles)};
+    };
+    const Offsets earlier = sum_over_warps(warp_index());
+    totals = sum_over_warps(block_warps());
+    if (expert < experts) {
+      visit(expert, rows,
+            Offsets{earlier.rows + through.rows - rows, earlier.tiles + through.tiles - tiles});
+    }
   }
-  return split(scan.total);
+  return totals;
 }
 
 // `row` is -1 for a slot that is not local.

@@ -31,11 +31,14 @@ inline void write_tiles(TileEntry* entries, int batch, int first_row, int rows, 
   }
 }
 
+// Assigning {} can compile to a copy from a constant in global memory, which is seldom cached.
+inline void clear_entry(TileEntry& entry) { reinterpret_cast<uint4&>(entry) = {0, 0, 0, 0}; }
+
 // Thread `thread` of `threads` helps to write the count and to clear the unused entries.
 inline void close_table(const TileTable& table, int count, int thread, int threads) {
   if (thread == 0) *table.count = count;
 #pragma unroll 1
-  for (int i = count + thread; i < table.capacity; i += threads) table.entries[i] = {};
+  for (int i = count + thread; i < table.capacity; i += threads) clear_entry(table.entries[i]);
 }
 
 }  // namespace narrowmm::stages

@@ -4,7 +4,7 @@
 
 #include "cuda/kernels/collectives.cuh"
 #include "cuda/kernels/dispatch_params.h"
-#include "cuda/kernels/float_access.cuh"
+#include "cuda/kernels/lane_values.cuh"
 #include "formats/routing_math.h"
 
 namespace narrowmm::stages {
@@ -43,6 +43,14 @@ inline uint32_t key_without_branch(float score) {
 
 inline __noinline__ float sigmoid_out_of_line(float logit) { return formats::sigmoid(logit); }
 
+// formats::exponential() for magnitudes below 80, without its clamps and slow conversions.
+inline float exponential_in_range(float x) {
+  constexpr float kRounder = 0x1.8p23f;  // a sum with this has the nearest integer in its low bits
+  const float rounded = formats::add(formats::multiply(x, formats::kLog2E), kRounder);
+  const float mantissa = formats::exponential_mantissa(x, formats::add(rounded, -kRounder));
+  return formats::from_bits(formats::to_bits(mantissa) + (formats::to_bits(rounded) << 23));
+}
+
 // formats::sigmoid() on each value, with one branch for them all.
 template <int kCount>
 void apply_sigmoid(float (&values)[kCount]) {
@@ -52,9 +60,7 @@ void apply_sigmoid(float (&values)[kCount]) {
   if (in_range) {
 #pragma unroll
     for (float& value : values) {
-      const float exponent = -value;
-      __builtin_assume(formats::magnitude_bits(exponent) <= formats::kInfinityBits);
-      value = reciprocal_in_range(formats::add(1.0f, formats::exponential(exponent)));
+      value = reciprocal_in_range(formats::add(1.0f, exponential_in_range(-value)));
     }
   } else {
 #pragma unroll
@@ -62,11 +68,13 @@ void apply_sigmoid(float (&values)[kCount]) {
   }
 }
 
-// Each lane holds up to kValues neighbouring experts (exactly that many if kFull), and each group
-// has kGroupLanes lanes of its own. So of two equal keys, the lower lane has the lower id. Unused
-// places hold key 0. The kept groups must have top_k experts between them.
+// Each lane holds up to kValues neighbouring experts (exactly that many, aligned for vector loads,
+// if kFull), and each group has kGroupLanes lanes of its own. So of two equal keys, the lower lane
+// has the lower id. Unused places hold key 0. The kept groups must have top_k experts between them.
 template <int kValues, int kGroupLanes, bool kFull, bool kBiased>
 struct RegisterRouter {
+  static constexpr bool kVectors = kFull && kValues % 4 == 0;
+
   static RoutingMethod method(const Routing& routing) {
     __builtin_assume(kBiased || (routing.method != RoutingMethod::kDeepSeekV3 &&
                                  routing.method != RoutingMethod::kMiniMax2));
@@ -83,12 +91,16 @@ struct RegisterRouter {
       count = at_most(source.group_size - offset, source.lane_experts);
       if (group >= source.routing.groups) count = 0;
     }
+    const Vector& bias = source.routing.bias;
+    LaneValues<kValues, kVectors> own_logits;
+    LaneValues<kValues, kVectors> own_biases;
+    own_logits.load(source.logit_format, logits, first, count);
+    if (kBiased && bias.data) own_biases.load(bias.format, bias.data, first, count);
     float scores[kValues];
-    load(source.logit_format, logits, first, count, scores);
+    own_logits.widen_to(source.logit_format, scores);
     if constexpr (kBiased) {
-      const Vector& bias = source.routing.bias;
-      float biases[kValues] = {};
-      if (bias.data) load(bias.format, bias.data, first, count, biases);
+      float biases[kValues];
+      own_biases.widen_to(bias.format, biases);
       apply_sigmoid(scores);
 #pragma unroll
       for (int i = 0; i < kValues; ++i) scores[i] = formats::add(scores[i], biases[i]);
@@ -105,21 +117,6 @@ struct RegisterRouter {
       if (!keeps_group(source, {queue[0], kValues > 1 ? queue[1 % kValues] : 0})) queue[0] = 0;
     }
     return select(keys, queue, first, source.routing.top_k);
-  }
-
-  static void load(Format format, const void* data, int first, int count, float (&out)[kValues]) {
-    if (format == Format::kFp32) {
-      const float* own = static_cast<const float*>(data) + first;
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) out[i] = i < count ? own[i] : 0;
-    } else {
-      const uint16_t* own = static_cast<const uint16_t*>(data) + first;
-      uint32_t bits[kValues];
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) bits[i] = i < count ? own[i] : 0;
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) out[i] = widen(format, bits[i]);
-    }
   }
 
   // Lanes past the last group score NaN, and so never come before a real group.

@@ -55,10 +55,14 @@ std::string router_type(const SlotSource& source) {
   if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities)) {
     return instance("StreamingRouter", {});
   }
+  const uintptr_t address_bits = reinterpret_cast<uintptr_t>(source.logits) |
+                                 reinterpret_cast<uintptr_t>(routing.bias.data) |
+                                 static_cast<uintptr_t>(source.logit_stride_bytes);
+  const bool full = *capacity * kLanes == source.placement.num_experts &&
+                    (*capacity < 4 || address_bits % 16 == 0);
   return instance("RegisterRouter",
                   {std::to_string(*capacity), std::to_string(source.group_lanes),
-                   flag_argument(*capacity * kLanes == source.placement.num_experts),
-                   flag_argument(formats::uses_bias(routing.method))});
+                   flag_argument(full), flag_argument(formats::uses_bias(routing.method))});
 }
 
 // The device type that produces the slots.
@@ -86,8 +90,11 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   FewTokensParams params{source, out, routing_blocks(plan, source)};
   const int cluster = params.routing_blocks;
   params.block_tokens = static_cast<int32_t>(divide_up(source.tokens, cluster));
+  const int slots = source.tokens * source.slots_per_token();
+  // A thread for each expert and each slot sorts in one pass.
   const int least_threads =
-      std::max(params.block_tokens * kLanes, quantize ? quantize->block_threads : 0);
+      std::max({params.block_tokens * kLanes, quantize ? quantize->block_threads : 0,
+                slots > kLanes ? std::max(slots, source.batches()) : 0});
   const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
   int64_t quantizing_blocks = 0;
   if (quantize) {
@@ -96,8 +103,8 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
         quantize->block_per_row ? source.tokens : divide_up(quantize->threads, threads),
         2 * plan.sms());
   }
-  const auto shared_bytes = static_cast<int>(
-      source.tokens * source.slots_per_token() * sizeof(Slot) + source.batches() * sizeof(int32_t));
+  const auto shared_bytes =
+      static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
   const std::string quantizer = quantize ? quantize->quantizer : instance("NoQuantizer", {});
   const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
                              source.placement.expert_map == nullptr &&
@@ -116,14 +123,19 @@ void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
       std::clamp<int64_t>(divide_up(source.tokens, kBlockWarps), 1, kMostShares);
   Shares& shares = params.shares;
   shares.tokens = std::max(static_cast<int32_t>(divide_up(source.tokens, most_shares)), 1);
-  shares.stride = static_cast<int32_t>(divide_up(std::max(source.batches(), 1), 4) * 4);
-  shares.counts = plan.scratch<int32_t>(most_shares * shares.stride);
+  const int64_t experts = std::max(source.batches(), 1);
+  shares.paired = int64_t{source.tokens} * source.slots_per_token() <= UINT16_MAX;
+  shares.words = static_cast<int32_t>(divide_up(experts, 4 << shares.paired) * 4);
+  shares.counts = plan.scratch<uint32_t>(most_shares * divide_up(experts, 4) * 4);
   const int64_t blocks = std::max<int64_t>(divide_up(source.tokens, shares.tokens), 1);
-  const int count_bytes = shares.stride * static_cast<int>(sizeof(int32_t));
+  shares.slices = std::clamp(
+      std::min(kDispatchThreads / (shares.words / 4), static_cast<int>(blocks / 4)), 1, kLanes);
+  const int count_bytes = shares.words * static_cast<int>(sizeof(uint32_t));
+  const auto cursor_bytes = static_cast<int>(experts * sizeof(int32_t));
   plan.add({"cuda/kernels/dispatch_many.cuh", instance("count_slots_kernel", {slots_type(source)})},
            {blocks, kDispatchThreads, count_bytes}, params);
   plan.add({header, instance(placing_kernel, {std::to_string(kDispatchThreads)})},
-           {blocks, kDispatchThreads, 2 * count_bytes}, params);
+           {blocks, kDispatchThreads, 2 * (count_bytes + cursor_bytes)}, params);
 }
 
 void plan_sort(Plan& plan, const SortArgs& args) {
