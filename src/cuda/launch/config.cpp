@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <charconv>
+#include <cmath>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -73,13 +75,13 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
     const GemmKind& k = p.kind;
     int64_t flags = 0;
     for (const bool flag : {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform,
-                            p.batch_invariant, p.chained, is_gated(k.activation)}) {
+                            p.batch_invariant, p.follows_gemm, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
     key.insert(key.end(),
                {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
                 k.group_size, static_cast<int64_t>(k.element), static_cast<int64_t>(k.out),
-                p.batches, p.channels, p.chunks, static_cast<int64_t>(p.rows * 1024)});
+                p.batches, p.channels, p.chunks, std::bit_cast<int64_t>(p.rows), std::bit_cast<int64_t>(p.live_batches), std::bit_cast<int64_t>(p.most_rows)});
   }
   return key;
 }
@@ -109,6 +111,22 @@ std::vector<TileConfig> best_together(const Plan& plan, const std::vector<GemmPr
 
 }  // namespace
 
+void GemmProblem::expect_uniform(int64_t batch_rows) {
+  uniform = true;
+  rows = most_rows = static_cast<double>(row_bucket(batch_rows));
+  live_batches = static_cast<double>(batches);
+}
+
+void GemmProblem::expect_routed(int64_t tokens, double chance, double share) {
+  uniform = false;
+  most_rows = static_cast<double>(row_bucket(tokens));
+  rows = most_rows * chance * static_cast<double>(batches);
+  const double idle = std::pow(1 - std::min(chance, 1.0), most_rows);
+  live_batches = static_cast<double>(batches) * (1 - idle);
+  // Where all the experts are here, a token that misses one hits another.
+  live_variance = live_batches * idle * (1 - share * (tokens == 1 ? 1 : idle));
+}
+
 std::string config_name(const TileConfig& c) {
   return fmt::format("t{}w{}s{}c{}d{}b{}k{}", c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
                      c.blocks_per_sm, c.split);
@@ -135,16 +153,18 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
   const Card& card = plan.card();
   std::vector<RankedConfig> ranked;
   for (const int tokens : kTokenTiles) {
-    for (TileConfig config : tile_shapes(tokens, problem)) {
-      config = with_stages(config, problem.kind,
-                           card.sm_shared_bytes / sm_shares(config, problem, card));
+    for (Candidate candidate : candidates(tokens, problem, card)) {
+      TileConfig& config = candidate.config;
+      config = with_stages(config, problem.kind, card.sm_shared_bytes / candidate.sm_shares);
       if (fault_of(config, card, problem) != nullptr) continue;
-      ranked.push_back({config, estimate_microseconds(config, problem, plan.sms())});
+      ranked.push_back({config, estimate_microseconds(candidate, problem, plan.sms())});
     }
   }
   std::ranges::sort(ranked, {}, [](const RankedConfig& r) {
     return std::tuple(r.microseconds, fields(r.config));
   });
+  const auto repeats = std::ranges::unique(ranked, {}, [](const RankedConfig& r) { return fields(r.config); });
+  ranked.erase(repeats.begin(), repeats.end());
   return ranked;
 }
 

@@ -17,12 +17,17 @@ struct GemmProblem {
   int64_t batches = 1;
   int64_t channels = 0;
   int64_t chunks = 0;
-  // Of one batch if `uniform`. Else of all batches, and expected: only the device knows.
-  double rows = 0;
-  bool uniform = true;
+  bool uniform = true;  // else only the device knows the rows, and these are expectations
+  double rows = 0;      // of one batch if uniform, else of all
+  double most_rows = 0;  // of one batch
+  double live_batches = 1;  // that have rows
+  double live_variance = 0;
   bool batch_invariant = false;
-  // Another GEMM runs just before or after, and the two should fit an SM together.
-  bool chained = false;
+  bool follows_gemm = false;  // in its call, so it can load weights while that one runs
+
+  void expect_uniform(int64_t batch_rows);
+  // Each of `tokens` goes to each batch with `chance`; the batches are `share` of all that exist.
+  void expect_routed(int64_t tokens, double chance, double share = 1);
 };
 
 // "t64w2s1c2d4b1k1": tokens, warpgroups, slabs, chunks, depth in stages, blocks per SM, K split.

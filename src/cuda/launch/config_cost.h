@@ -5,14 +5,17 @@
 
 namespace narrowmm::cuda {
 
-// The tiles to consider, without their stage counts.
-std::vector<TileConfig> tile_shapes(int tokens, const GemmProblem& problem);
+struct Candidate {
+  TileConfig config;  // with as many stages as fit
+  int sm_shares = 1;  // into this part of an SM's shared memory
+};
 
-// 2 if the kernel should leave half of each SM's shared memory to its neighbour in the stream.
-int sm_shares(const TileConfig& config, const GemmProblem& problem, const Card& card);
+// The tiles to consider, without their stage counts. Some may not be valid.
+std::vector<Candidate> candidates(int tokens, const GemmProblem& problem, const Card& card);
 
+// How many clusters run at once.
 int resident_clusters(const TileConfig& config, int sms);
 
-double estimate_microseconds(const TileConfig& config, const GemmProblem& problem, int sms);
+double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms);
 
 }  // namespace narrowmm::cuda

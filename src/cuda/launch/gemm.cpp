@@ -56,12 +56,13 @@ GemmLaunch plan_operands(Plan& plan, const GemmArgs& args) {
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch, const GemmArgs& args) {
   GemmProblem problem = problem_of(plan, launch);
   const BatchKind kind = args.batches.kind;
-  problem.uniform = kind == BatchKind::kUniform;
   problem.batch_invariant = args.options.batch_invariant;
-  problem.rows = static_cast<double>(row_bucket(args.out.rows));
   if (kind == BatchKind::kUniform || kind == BatchKind::kMasked) problem.batches = args.out.batches;
-  if (kind == BatchKind::kMasked)
-    problem.rows *= kMaskedFill * static_cast<double>(problem.batches);
+  if (kind == BatchKind::kUniform) {
+    problem.expect_uniform(args.out.rows);
+  } else {
+    problem.expect_routed(args.out.rows, kind == BatchKind::kMasked ? kMaskedFill : 1 / static_cast<double>(problem.batches));
+  }
   return problem;
 }
 

@@ -55,17 +55,14 @@ class LayerPlanner {
 
   std::vector<GemmProblem> problems() const {
     const Placement& placement = args_.placement;
-    const double rows_per_token =
-        masked_ ? kMaskedFill * static_cast<double>(args_.x.batches)
-                : 1.0 * args_.routing.top_k * placement.local_experts / placement.num_experts +
-                      placement.shared_experts;
+    const double share = masked_ ? 1 : 1.0 * placement.local_experts / placement.num_experts;
+    const double local_slots = args_.routing.top_k * share + placement.shared_experts;
     std::vector<GemmProblem> problems{problem_of(plan_, first_), problem_of(plan_, second_)};
     for (GemmProblem& problem : problems) {
-      problem.rows = rows_per_token * static_cast<double>(row_bucket(args_.x.rows));
-      problem.uniform = false;
+      problem.expect_routed(args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches), std::min(share, 1.0));
       problem.batch_invariant = args_.options.batch_invariant;
-      problem.chained = true;
     }
+    problems[1].follows_gemm = true;
     return problems;
   }
 
