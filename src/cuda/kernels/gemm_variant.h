@@ -27,6 +27,7 @@ struct GemmKind {
   bool token_row_scales = false;
   bool token_vector = false;     // a scale per token, or a route that must be checked
   bool channel_vectors = false;  // a bias or a channel scale
+  bool shared_scales = false;  // a thread's two rows always lie in one block of scales
   ActivationKind activation = ActivationKind::kNone;
   bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;

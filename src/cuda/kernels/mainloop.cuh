@@ -158,7 +158,7 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
     const float token_scale =
         __uint_as_float(i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y);
     float& sum = sums[token / 2 + i];
-    sum = __fmaf_rn(part[i], row_scales[i / 2 % 2] * token_scale, sum);
+    sum = __fmaf_rn(part[i], row_scales[G::kKind.shared_scales ? 0 : i / 2 % 2] * token_scale, sum);
   }
 }
 
@@ -180,7 +180,7 @@ void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
       float scales[2][2] = {{1, 1}, {1, 1}};
       if constexpr (G::kGeometry.scales_after_mma) {
 #pragma unroll
-        for (int j = 0; j < 2 * kScales; ++j) {
+        for (int j = 0; j < (G::kKind.shared_scales ? 1 : 2 * kScales); ++j) {
           scales[j / 2][j % 2] = weights.scale(stage, first, slab, j % 2,
                                                chunk * G::kGeometry.chunk_columns + j / 2 * 32);
         }

@@ -81,7 +81,8 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
     key.insert(key.end(),
                {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
                 k.group_size, static_cast<int64_t>(k.element), static_cast<int64_t>(k.out),
-                p.batches, p.channels, p.chunks, std::bit_cast<int64_t>(p.rows), std::bit_cast<int64_t>(p.live_batches), std::bit_cast<int64_t>(p.most_rows)});
+                p.batches, p.channels, p.chunks, std::bit_cast<int64_t>(p.rows),
+                std::bit_cast<int64_t>(p.live_batches), std::bit_cast<int64_t>(p.most_rows)});
   }
   return key;
 }
@@ -163,7 +164,8 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
   std::ranges::sort(ranked, {}, [](const RankedConfig& r) {
     return std::tuple(r.microseconds, fields(r.config));
   });
-  const auto repeats = std::ranges::unique(ranked, {}, [](const RankedConfig& r) { return fields(r.config); });
+  const auto repeats =
+      std::ranges::unique(ranked, {}, [](const RankedConfig& r) { return fields(r.config); });
   ranked.erase(repeats.begin(), repeats.end());
   return ranked;
 }

@@ -17,9 +17,9 @@ struct GemmProblem {
   int64_t batches = 1;
   int64_t channels = 0;
   int64_t chunks = 0;
-  bool uniform = true;  // else only the device knows the rows, and these are expectations
-  double rows = 0;      // of one batch if uniform, else of all
-  double most_rows = 0;  // of one batch
+  bool uniform = true;      // else only the device knows the rows, and these are expectations
+  double rows = 0;          // of one batch if uniform, else of all
+  double most_rows = 0;     // of one batch
   double live_batches = 1;  // that have rows
   double live_variance = 0;
   bool batch_invariant = false;

@@ -69,7 +69,8 @@ Load expected_load(const GemmProblem& problem, int tile) {
   double variance = 0;
   for (auto full = static_cast<int64_t>(further + 1) * tile;
        static_cast<double>(full) < std::min(problem.most_rows, mean + reach); full += tile) {
-    const double chance = 0.5 * std::erfc((static_cast<double>(full) + 0.5 - mean) / std::sqrt(2 * mean));
+    const double chance =
+        0.5 * std::erfc((static_cast<double>(full) + 0.5 - mean) / std::sqrt(2 * mean));
     further += chance;
     variance += chance * (1 - chance);
   }
@@ -78,12 +79,15 @@ Load expected_load(const GemmProblem& problem, int tile) {
 }
 
 // The tokens that a tile's MMAs cover.
-double mma_width(const TileConfig& config, const GemmGeometry& geometry, double width, bool uniform) {
+double mma_width(const TileConfig& config, const GemmGeometry& geometry, double width,
+                 bool uniform) {
   if (config.tokens <= 32) return config.tokens;
   if (geometry.promotes) {
-    return divide_up(width + (uniform ? 0 : std::sqrt(width) / 2), geometry.part_tokens) * geometry.part_tokens;
+    return divide_up(width + (uniform ? 0 : std::sqrt(width) / 2), geometry.part_tokens) *
+           geometry.part_tokens;
   }
-  return std::min<double>(config.tokens, std::max(width + (uniform ? 0 : 4), geometry.fixed_width + 32.0));
+  return std::min<double>(config.tokens,
+                          std::max(width + (uniform ? 0 : 4), geometry.fixed_width + 32.0));
 }
 
 // Relative to packed weights with 16-bit tokens.
@@ -101,8 +105,10 @@ std::vector<Candidate> candidates(int tokens, const GemmProblem& problem, const 
   const int deep = geometry.row_chunk_bytes <= 32 ? 4 : 2;
   const int shallow = deep / 2;
   std::vector<Candidate> found;
-  const auto add = [&](int warpgroups, int slabs, int chunks, int blocks, std::initializer_list<int> splits = {1}, int shares = 1) {
-    for (const int split : splits) found.push_back({{tokens, warpgroups, slabs, chunks, 0, blocks, split}, shares});
+  const auto add = [&](int warpgroups, int slabs, int chunks, int blocks,
+                       std::initializer_list<int> splits = {1}, int shares = 1) {
+    for (const int split : splits)
+      found.push_back({{tokens, warpgroups, slabs, chunks, 0, blocks, split}, shares});
   };
   if (tokens <= 16) {
     add(1, 1, deep, 2);
@@ -169,19 +175,30 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
 
   const double issue = k_issue + k_decode * decode + k_promote * promoted;
   const double mma = k_mma * width;
-  const double l2 = (64 * row_bytes + load.width * kChunkBytes / (config.warpgroups * config.slabs)) / k_l2;
-  const double chain = units * (k_c0 + k_c1 * k_decode * decode + k_c2 * mma + k_prom_c * promoted) + stages * k_stage + k_tile + k_tile_w * outputs + (config.split > 1 ? k_split + k_split_w * outputs + k_split_k * config.split : 0);
-  const double busy = config.warpgroups * (units * blend(4, {issue, mma, l2}) + stages * k_stage_i + k_tile_i + k_tile_wi * outputs);
+  const double l2 =
+      (64 * row_bytes + load.width * kChunkBytes / (config.warpgroups * config.slabs)) / k_l2;
+  const double chain =
+      units * (k_c0 + k_c1 * k_decode * decode + k_c2 * mma + k_prom_c * promoted) +
+      stages * k_stage + k_tile + k_tile_w * outputs +
+      (config.split > 1 ? k_split + k_split_w * outputs + k_split_k * config.split : 0);
+  const double busy = config.warpgroups * (units * blend(4, {issue, mma, l2}) + stages * k_stage_i +
+                                           k_tile_i + k_tile_wi * outputs);
   double total = 0;
   for (const double deviations : {-1.2, 0.0, 1.2}) {
-    const double token_tiles = std::max(1.0, std::round(load.token_tiles + deviations * load.spread));
+    const double token_tiles =
+        std::max(1.0, std::round(load.token_tiles + deviations * load.spread));
     const double tiles = token_tiles * divide_up(channels, geometry.channels);
     const double rounds = divide_up(tiles, resident_clusters(config, sms));
     const double blocks = divide_up(tiles, rounds) * config.split;
     const double tile = blend(k_pc, {chain, divide_up(blocks, sms) * busy}) / kCyclesPerMicrosecond;
-    const double in_flight = blocks * (config.stages - k_hold * (config.tokens > 32 ? 2 : 1)) * geometry.weight_stage_bytes / std::sqrt(load.token_tiles / problem.live_batches);
-    const double bytes = problem.live_batches * channels * (gated ? 2 : 1) * row_chunks * row_bytes * token_tiles / load.token_tiles;
-    const double memory = blend(k_pb, {(bytes + k_wpe * problem.rows * channels * 2) / kBytesPerMicrosecond, bytes * k_lat / in_flight, bytes / std::min<double>(blocks, sms) / (k_smbw * 1e3)});
+    const double in_flight = blocks * (config.stages - k_hold * (config.tokens > 32 ? 2 : 1)) *
+                             geometry.weight_stage_bytes /
+                             std::sqrt(load.token_tiles / problem.live_batches);
+    const double bytes = problem.live_batches * channels * (gated ? 2 : 1) * row_chunks *
+                         row_bytes * token_tiles / load.token_tiles;
+    const double memory = blend(
+        k_pb, {(bytes + k_wpe * problem.rows * channels * 2) / kBytesPerMicrosecond,
+               bytes * k_lat / in_flight, bytes / std::min<double>(blocks, sms) / (k_smbw * 1e3)});
     total += blend(k_pn, {memory, rounds * tile});
   }
   return total / 3 + (problem.uniform ? 0 : k_many * config.blocks_per_sm);

@@ -61,7 +61,9 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch, const GemmArg
   if (kind == BatchKind::kUniform) {
     problem.expect_uniform(args.out.rows);
   } else {
-    problem.expect_routed(args.out.rows, kind == BatchKind::kMasked ? kMaskedFill : 1 / static_cast<double>(problem.batches));
+    problem.expect_routed(args.out.rows, kind == BatchKind::kMasked
+                                             ? kMaskedFill
+                                             : 1 / static_cast<double>(problem.batches));
   }
   return problem;
 }

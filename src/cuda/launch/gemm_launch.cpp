@@ -5,18 +5,12 @@
 #include <fmt/compile.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
 
 namespace narrowmm::cuda {
 namespace {
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-double knob(const char* name, double fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::atof(text);
-}
 
 bool is_always(const PerBatch& number, float value) {
   return number.values == nullptr && std::min(number.value, kNoLimit) == value;
@@ -32,17 +26,17 @@ bool takes_vector_stores(const Matrix& out) {
 
 KernelName kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
-  return {
-      "cuda/kernels/gemm.cuh",
-      fmt::format(FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-                              "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},"
-                              "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
-                              "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
-                  number(k.weights), number(k.source), k.group_size, number(k.element),
-                  k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector,
-                  k.channel_vectors, number(k.activation), k.plain_activation, number(k.out),
-                  k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs,
-                  c.chunks, c.stages, c.blocks_per_sm, c.split)};
+  return {"cuda/kernels/gemm.cuh",
+          fmt::format(
+              FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
+                          "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},{},"
+                          "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
+                          "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
+              number(k.weights), number(k.source), k.group_size, number(k.element), k.fast_accum,
+              k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors,
+              k.shared_scales, number(k.activation), k.plain_activation, number(k.out),
+              k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks,
+              c.stages, c.blocks_per_sm, c.split)};
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -59,6 +53,25 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   params.out = out.data;
   params.out_row_stride_bytes = out.row_stride_bytes;
   params.out_batch_stride_bytes = out.batches == 1 ? 0 : out.batch_stride_bytes;
+}
+
+// What the kernel fetches before its tokens. More only queues up in front of them.
+void describe_overlap(const Plan& plan, const GemmLaunch& launch, const TileConfig& config,
+                      int64_t all_blocks_stage_bytes, GemmParams& params) {
+  constexpr int64_t kPrefetchBytes = 4'000'000;  // what DRAM delivers between two kernels
+  constexpr int kStagesBeforeRoute = 2;
+  const bool uniform = launch.tiles.entries == nullptr;
+  params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
+  // A lone GEMM's successor would only prefetch too soon. Clusters are different: launched late,
+  // they crowd onto the SMs that finish first.
+  params.release_late = uniform && config.split == 1;
+  if (!plan.card().hopper || !plan.context().dependent_launch) return;
+  if (uniform) {
+    params.early_stages = static_cast<int32_t>((kPrefetchBytes + all_blocks_stage_bytes / 2) /
+                                               all_blocks_stage_bytes);
+  } else {
+    params.early_stages = params.weights_ready ? config.stages : kStagesBeforeRoute;
+  }
 }
 
 }  // namespace
@@ -93,6 +106,8 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   for (const WeightOperand& operand : launch.weights.operands) {
     kind.channel_vectors |= operand.bias.data != nullptr || operand.channel_scale.data != nullptr;
   }
+  kind.shared_scales = formats::format_info(weights.format).group_rows > 1 &&
+                       !is_gated(launch.activation.kind) && weights.row_phase % 16 == 0;
   kind.activation = launch.activation.kind;
   kind.plain_activation = is_always(launch.activation.limit, kNoLimit) &&
                           is_always(launch.activation.beta, 0) &&
@@ -136,17 +151,7 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   const int64_t clusters =
       std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1, token_tiles * channel_tiles);
   const int64_t blocks = clusters * config.split;
-  params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
-  params.release_late = knob(launch.gemm_follows ? "NM_LATE1" : "NM_LATE2", 0) != 0;
-  if (plan.card().hopper && plan.context().dependent_launch) {
-    const double bytes = 1e6 * (params.weights_ready ? knob("NM_EARLY", 0)
-                                : uniform            ? knob("NM_EARLYD", 8)
-                                                     : 0);
-    params.early_stages = static_cast<int32_t>(
-        bytes / static_cast<double>(blocks * geometry.weight_stage_bytes) + 0.5);
-    if (!uniform && !params.weights_ready) params.early_stages = int(knob("NM_FIRST", 2));
-    if (params.weights_ready) params.early_stages += config.stages;
-  }
+  describe_overlap(plan, launch, config, blocks * geometry.weight_stage_bytes, params);
   plan.add(kernel_name(problem.kind, config),
            {blocks, geometry.threads, geometry.shared_bytes, config.split}, params);
   return blocks;

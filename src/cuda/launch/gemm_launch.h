@@ -27,7 +27,6 @@ struct GemmLaunch {
   TileTable tiles;  // without entries, every batch of `out` is full
   // The tile table was complete before the previous kernel of this call started.
   bool tiles_are_settled = false;
-  bool gemm_follows = false;
 };
 
 // Needs of `launch` only what precedes `tokens`, and tokens.element and tokens.scale_kind.

@@ -46,7 +46,6 @@ class LayerPlanner {
     if (casts_intermediate_) first_.out_global_scale = *args.intermediate_scale;
     first_.activation = args.activation;
     first_.output_scale = args.up_output_scale;
-    first_.gemm_follows = true;
     second_.out =
         masked_ ? args.out : plan_matrix(plan, args.out.format, 1, rows, args.out.columns);
     second_.output_scale = args.down_output_scale;
@@ -59,7 +58,9 @@ class LayerPlanner {
     const double local_slots = args_.routing.top_k * share + placement.shared_experts;
     std::vector<GemmProblem> problems{problem_of(plan_, first_), problem_of(plan_, second_)};
     for (GemmProblem& problem : problems) {
-      problem.expect_routed(args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches), std::min(share, 1.0));
+      problem.expect_routed(
+          args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches),
+          std::min(share, 1.0));
       problem.batch_invariant = args_.options.batch_invariant;
     }
     problems[1].follows_gemm = true;
