@@ -2,9 +2,11 @@
 
 #include "cuda/launch/config_cost.h"
 
-#include <fmt/compile.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <stdexcept>
 
 namespace narrowmm::cuda {
@@ -24,19 +26,27 @@ bool takes_vector_stores(const Matrix& out) {
          (out.batches == 1 || out.batch_stride_bytes % run_bytes == 0);
 }
 
-KernelName kernel_name(const GemmKind& k, const TileConfig& c) {
+// Formatting takes longer than the rest of a launch's planning, so a thread does it once.
+template <class... Values>
+const KernelName& remembered_name(fmt::format_string<const Values&...> pattern,
+                                  const Values&... values) {
+  thread_local std::map<std::array<int, sizeof...(Values)>, KernelName> names;
+  const std::array<int, sizeof...(Values)> key{values...};
+  if (const auto found = names.find(key); found != names.end()) return found->second;
+  return names[key] = {"cuda/kernels/gemm.cuh", fmt::format(pattern, values...)};
+}
+
+const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
-  return {"cuda/kernels/gemm.cuh",
-          fmt::format(
-              FMT_COMPILE("narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-                          "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},{},"
-                          "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
-                          "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>"),
-              number(k.weights), number(k.source), k.group_size, number(k.element), k.fast_accum,
-              k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors,
-              k.shared_scales, number(k.activation), k.plain_activation, number(k.out),
-              k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks,
-              c.stages, c.blocks_per_sm, c.split)};
+  return remembered_name(
+      "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
+      "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},{},"
+      "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
+      "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>",
+      number(k.weights), number(k.source), k.group_size, number(k.element), k.fast_accum,
+      k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors, k.shared_scales,
+      number(k.activation), k.plain_activation, number(k.out), k.vector_loads, k.vector_stores,
+      k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages, c.blocks_per_sm, c.split);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
