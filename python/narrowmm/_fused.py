@@ -10,7 +10,7 @@ from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
 from narrowmm._gemm import check_out_dtype, in_stored_order
-from narrowmm._library import moe_op, refuse_backward
+from narrowmm._library import moe_result, refuse_backward
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._routing import Routing, add_routing
 
@@ -128,7 +128,7 @@ def run(
 ) -> Tensor:
     name = None if out_dtype is None else float_format(call.function, "out_dtype", out_dtype)
     if out is None and workspace is None:
-        return refuse_backward(moe_op(call.inputs, call.text("out_format", name).spec), call.inputs)
+        return moe_result(call.inputs, call.text("out_format", name).spec, call.inputs)
     if out is None:
         shape = (*x.shape[:-1], columns)
         out = storage_of(x).new_empty(shape, dtype=out_dtype or default_dtype(x))

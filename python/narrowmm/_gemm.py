@@ -11,7 +11,7 @@ from narrowmm._arrangement import Arrangement
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_choice, check_int, check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
-from narrowmm._library import gemm_op, literal, refuse_backward, run_op
+from narrowmm._library import gemm_result, literal, refuse_backward, run_op
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._quantize import allocate, write_with_given_scale
 
@@ -50,6 +50,10 @@ class GemmOptions(TypedDict, total=False):
 
 
 _OPTION_NAMES = frozenset(GemmOptions.__annotations__)
+_FLAGS = {
+    name: {value: Call("gemm").flag(name, value).spec for value in (False, True)}
+    for name in ("batch_invariant", "fast_accum", "dependent_launch")
+}
 
 
 def gemm(
@@ -92,15 +96,18 @@ def gemm(
         spec += " bias:data"
         tensors.append(bias)
         simple = simple and isinstance(bias, Tensor) and in_stored_order(bias, w) is bias
-    if isinstance(x, Tensor):
-        spec += " x:data"
-        tensors.append(x)
-    elif type(x) is QTensor:
+    if type(x) is QTensor:
         spec += " x:" + x._spec
         tensors += x._tensors
+    elif isinstance(x, Tensor):
+        spec += " x:data"
+        tensors.append(x)
     else:
         simple = False
-    if simple and options:
+    flags = _flags_spec(options) if options else ""
+    if flags is not None:
+        spec += flags
+    elif simple:
         extra = Call("gemm")
         _add_options(extra, w, options)
         spec += extra.spec
@@ -112,7 +119,7 @@ def gemm(
         if out is None:
             if out_dtype is not None:
                 spec += " out_format:value=" + float_format("gemm", "out_dtype", out_dtype)
-            return refuse_backward(gemm_op(tensors, spec), tensors)
+            return gemm_result(tensors, spec, tensors)
         if out_dtype is None and isinstance(out, Tensor):
             run_op(tensors, [out], spec + " >out:data", "gemm")
             return refuse_backward(out, tensors)
@@ -269,13 +276,23 @@ def _allocate_quantized(
     return allocate(function, Arrangement(format, info.block_columns), shape, like, scale)
 
 
+def _flags_spec(options: Any) -> str | None:
+    """The spec of options that are all flags, or else None."""
+    spec = ""
+    for name, value in options.items():
+        if name not in _FLAGS or type(value) is not bool:
+            return None
+        spec += _FLAGS[name][value]
+    return spec
+
+
 def _add_options(call: Call, w: Operand, options: Any) -> None:
     for name, value in options.items():
         if name not in _OPTION_NAMES:
             raise TypeError(f"{call.function}: there is no option {name!r}")
         if value is None:
             continue
-        if name in ("batch_invariant", "fast_accum", "dependent_launch"):
+        if name in _FLAGS:
             call.flag(name, value)
         elif name in ("gate", "token_scale"):
             call.read(name, value)

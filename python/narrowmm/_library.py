@@ -4,11 +4,13 @@ Every op takes its tensors as lists and everything else as one string, the spec,
 once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 _PATH = Path(__file__).parent / "lib" / "libnarrowmm_torch.so"
 if not _PATH.exists():
@@ -103,3 +105,19 @@ def refuse_backward(result: Tensor, inputs: list[Tensor]) -> Tensor:
             if tensor.requires_grad:
                 return _NoBackward.apply(result, tensor)
     return result
+
+
+def _returning(op: Any) -> Callable[[list[Tensor], str, list[Tensor]], Tensor]:
+    """A function that returns refuse_backward(op(inputs, spec), watched)."""
+    # Calling an op only forwards to this, which takes a microsecond. Dynamo must see the op.
+    direct = getattr(op, "_op", op)
+
+    def call(inputs: list[Tensor], spec: str, watched: list[Tensor]) -> Tensor:
+        result: Tensor = op(inputs, spec) if is_dynamo_compiling() else direct(inputs, spec)
+        return refuse_backward(result, watched)
+
+    return call
+
+
+gemm_result = _returning(gemm_op)
+moe_result = _returning(moe_op)

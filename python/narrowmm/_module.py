@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowmm._arrangement import Arrangement
 from narrowmm._checks import check_shape, check_type
+from narrowmm._direct_module import DirectModule
 from narrowmm._formats import FORMATS, float_format
 from narrowmm._packing import check_loadable, copy_into, packed, plain
 from narrowmm._qtensor import Operand, QTensor, as_qtensor, checked_parts, unwrapped
@@ -19,7 +20,7 @@ def _key(name: str, part: str) -> str:
     return name if part == "data" else f"{name}_{part}"
 
 
-class PackedModule(torch.nn.Module):
+class PackedModule(DirectModule):
     """Holds one copy of its weights, as buffers. state_dict() gives the layout of checkpoints."""
 
     _buffers: dict[str, Tensor]  # type: ignore[assignment]

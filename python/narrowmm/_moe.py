@@ -14,7 +14,7 @@ from narrowmm._formats import FORMATS, quantized_format
 from narrowmm._fused import LayerOptions
 from narrowmm._gemm import describe, gemm
 from narrowmm._layer_state import LayerState
-from narrowmm._library import moe_op, refuse_backward, run_op
+from narrowmm._library import moe_result, refuse_backward, run_op
 from narrowmm._qtensor import Operand, as_qtensor
 
 
@@ -140,7 +140,7 @@ class MoE(LayerState):
                 spec, given = self._choices_spec, [x, ids, weights]
         if spec is not None and workspace is None:
             if out is None:
-                return refuse_backward(moe_op(tensors + given, spec), given)
+                return moe_result(tensors + given, spec, given)
             if isinstance(out, Tensor):
                 run_op(tensors + given, [out], spec + " >out:data", "moe")
                 return refuse_backward(out, given)
