@@ -78,4 +78,17 @@ struct Nvfp4 : Trait<E2M1, E4M3>, E2M1Words {
 #endif
 };
 
+#ifdef __CUDA_ARCH__
+// The scales are small enough to take most of the codes' power of two, which saves a multiply.
+template <Format kElement>
+struct UnpackedDecoder<Nvfp4, kElement> {
+  using P = Pair<kElement>;
+  static constexpr float kRowFactor = 128;
+  static uint32_t codes(uint32_t two) { return tiny_adjacent_pair<kElement>(two); }
+  static uint32_t scales(uint32_t two) {
+    return P::multiply(widen_pair<kElement>(E4M3{}, two), P::power_of_two(P::kBias - 8));
+  }
+};
+#endif
+
 }  // namespace narrowmm::formats

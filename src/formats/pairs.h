@@ -39,20 +39,22 @@ struct Pair {
     } else if constexpr (__CUDA_ARCH__ >= 900) {
       asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
     } else {
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(0x80008000U));
+      pair = multiply_add(a, b, 0x80008000U);
     }
     return pair;
   }
 
-  static uint32_t add(uint32_t a, uint32_t b) {
+  static uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t pair;
     if constexpr (kBf16) {
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(power_of_two(0)), "r"(b));
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     } else {
-      asm("add.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+      asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     }
     return pair;
   }
+
+  static uint32_t add(uint32_t a, uint32_t b) { return multiply_add(a, power_of_two(0), b); }
 };
 
 // One half of a pair in both halves. It is free: a multiply can select halves of its operands.
@@ -81,14 +83,19 @@ inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
 template <Format kElement>
 inline constexpr int kE2M1Bit = Pair<kElement>::kMantissaBits - 1;
 
-// The exact values of two adjacent codes, as they lie in a row-major matrix.
+// Two adjacent codes, as they lie in a row-major matrix, times 2^(1 - bias).
+template <Format kElement>
+uint32_t tiny_adjacent_pair(uint32_t codes) {
+  constexpr int kBit = kE2M1Bit<kElement>;
+  const uint32_t spread = codes * (0x1001U << kBit);
+  return mask_and_flip(spread << (12 - kBit), 0x80008000U, spread & (0x70007U << kBit));
+}
+
+// The exact values of two adjacent codes or scales.
 template <Format kElement>
 uint32_t widen_pair(E2M1 /*type*/, uint32_t codes) {
   using P = Pair<kElement>;
-  constexpr int kBit = kE2M1Bit<kElement>;
-  const uint32_t spread = codes * (0x1001U << kBit);
-  const uint32_t signs = (spread << (12 - kBit)) & 0x80008000U;
-  return P::multiply((spread & (0x70007U << kBit)) | signs, P::power_of_two(P::kBias - 1));
+  return P::multiply(tiny_adjacent_pair<kElement>(codes), P::power_of_two(P::kBias - 1));
 }
 
 // A nibble in the lowest mantissa bits of this power of two adds its own value to it.
@@ -118,16 +125,28 @@ uint32_t widen_pair(E4M3 /*type*/, uint32_t codes) {
 #endif
 }
 
-// A block scale in both halves.
-template <Format kElement, class Scale>
-uint32_t scale_pair(Scale /*type*/, uint32_t code) {
-  const float scale = Scale::decode(code);
-  return Pair<kElement>::of(scale, scale);
-}
 template <Format kElement>
-uint32_t scale_pair(E4M3 type, uint32_t code) {
-  return both_halves(widen_pair<kElement>(type, code), 0);
+uint32_t widen_pair(BFloat16 /*type*/, uint32_t codes) {
+  static_assert(Pair<kElement>::kBf16);
+  return codes;
 }
+
+template <Format kElement>
+uint32_t widen_pair(E8M0 /*type*/, uint32_t codes) {
+  using P = Pair<kElement>;
+  static_assert(P::kBf16);
+  const uint32_t pair = __vmaxu2(pick_bytes(codes, 0, 0x4140) << 7, 0x400040U);  // 0 is 2^-127
+  return P::multiply_add(pair, 0, pair);  // 255 is NaN, not Inf
+}
+
+// How the kernel decodes unpacked rows: weights = codes * scales * kRowFactor. A format may
+// specialise it.
+template <class F, Format kElement>
+struct UnpackedDecoder {
+  static constexpr float kRowFactor = 1;
+  static uint32_t codes(uint32_t two) { return widen_pair<kElement>(typename F::Element{}, two); }
+  static uint32_t scales(uint32_t two) { return widen_pair<kElement>(typename F::Scale{}, two); }
+};
 
 }  // namespace narrowmm::formats
 #endif

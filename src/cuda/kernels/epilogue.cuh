@@ -58,10 +58,12 @@ class Epilogue {
     if constexpr (G::kSplit > 1) SplitSums<G>::publish(sums, work_.tokens);
     const Thread thread;
     const Factors factors = gather_factors(thread);
-    const Writer writer(params_, work_);
+    // Batches between two tests overlap; a split tile has no sums past its last token.
+    constexpr int kCheckedTokens = G::kSplit > 1 ? Writer::kBatchTokens : 32;
+    Writer writer(params_, work_);
 #pragma unroll
     for (int first = 0; first < G::kTokens; first += Writer::kBatchTokens) {
-      if (first >= work_.tokens) break;
+      if (first % kCheckedTokens == 0 && first >= work_.tokens) break;
       if (G::kSplit > 1 && !SplitSums<G>::is_mine(first / Writer::kBatchTokens)) continue;
       float2 values[4] = {};
 #pragma unroll
@@ -72,6 +74,7 @@ class Epilogue {
       }
       writer.store(first, values);
     }
+    writer.flush();
     if constexpr (G::kSplit > 1) SplitSums<G>::finish();
   }
 

@@ -25,14 +25,14 @@ class TileWriter {
     const int token = kVectors ? thread.lane / kRuns : thread.lane % 4 * 2;
     const int channel = work.channel_tile * G::kChannels +
                         G::first_row(thread, kVectors ? thread.lane % kRuns * 8 : thread.lane / 4);
-    tokens_left_ = work.tokens - token;
     channels_left_ = params.channels - channel;
+    tokens_left_ = channels_left_ > 0 ? work.tokens - token : 0;
     to_ = static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
-          (work.first_token + token) * stride_ + int64_t{channel} * kBytes;
+          int64_t{work.first_token + token} * stride_ + int64_t{channel} * kBytes;
   }
 
   // A lane holds two adjacent tokens of one channel in each matrix.
-  void store(int first_token, const float2 (&values)[4]) const {
+  void store(int first_token, const float2 (&values)[4]) {
     if constexpr (kVectors) {
       store_vectors(first_token, values);
     } else {
@@ -42,9 +42,20 @@ class TileWriter {
         const int channel = i / 2 % kRuns * 8;
         if (token >= tokens_left_ || channel >= channels_left_) continue;
         formats::store_code<Element>(
-            to_ + token * stride_, channel,
+            to_ + int64_t{token} * stride_, channel,
             Element::encode(i % 2 == 0 ? values[i / 2].x : values[i / 2].y));
       }
+    }
+  }
+
+  // Each batch is written one call late, so that no store waits for shared memory.
+  void flush() {
+    if (!kVectors || !holds_) return;
+    if constexpr (kBytes == 1) {
+      *reinterpret_cast<uint2*>(held_to_) = {formats::pick_bytes(held_.x, held_.y, 0x6420),
+                                             formats::pick_bytes(held_.z, held_.w, 0x6420)};
+    } else {
+      *reinterpret_cast<uint4*>(held_to_) = held_;
     }
   }
 
@@ -59,7 +70,7 @@ class TileWriter {
     return shared_base() + G::kGeometry.staging_at + (thread.warp * 32 + slot) * 16;
   }
 
-  void store_vectors(int first_token, const float2 (&values)[4]) const {
+  void store_vectors(int first_token, const float2 (&values)[4]) {
     uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -73,22 +84,21 @@ class TileWriter {
     ptx::store_matrices_transposed(write_at_, pairs);
     __syncwarp();
     const uint4 run = ptx::load_shared16(read_at_);
-    if (first_token >= tokens_left_ || channels_left_ <= 0) return;
-    char* to = to_ + first_token * stride_;
-    if constexpr (kBytes == 1) {
-      *reinterpret_cast<uint2*>(to) = {formats::pick_bytes(run.x, run.y, 0x6420),
-                                       formats::pick_bytes(run.z, run.w, 0x6420)};
-    } else {
-      *reinterpret_cast<uint4*>(to) = run;
-    }
+    flush();
+    held_ = run;
+    holds_ = first_token < tokens_left_;
+    held_to_ = to_ + uint64_t{static_cast<uint32_t>(first_token)} * stride_;
   }
 
-  int64_t stride_;
+  uint32_t stride_;
   uint32_t write_at_;
   uint32_t read_at_;
   int tokens_left_;
   int channels_left_;
   char* to_;
+  uint4 held_;
+  char* held_to_;
+  bool holds_ = false;
 };
 
 }  // namespace narrowmm

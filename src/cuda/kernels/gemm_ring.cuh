@@ -7,6 +7,14 @@
 
 namespace narrowmm {
 
+// One lane speaks for its warp, after __syncwarp(). racecheck does not follow that step, so it is
+// run with every lane arriving.
+#ifdef NARROWMM_EVERY_LANE_ARRIVES
+inline constexpr int kLanesPerArrival = 1;
+#else
+inline constexpr int kLanesPerArrival = 32;
+#endif
+
 // A position in the ring. Each thread keeps its own.
 template <class G>
 class Stage {
@@ -18,7 +26,7 @@ class Stage {
       Stage stage;
       stage.index_ = threadIdx.x;
       ptx::barrier_init(stage.full_barrier(), G::kLoaderThreads + NARROWMM_HOPPER);
-      ptx::barrier_init(stage.empty_barrier(), G::kMathThreads / 32);
+      ptx::barrier_init(stage.empty_barrier(), G::kMathThreads / kLanesPerArrival);
       ptx::fence_async_proxy();
     }
     __syncthreads();
@@ -58,7 +66,7 @@ class Stage {
   uint32_t empty_barrier() const { return full_barrier() + 8; }
   static void release(uint32_t index) {
     __syncwarp();
-    if (lane() == 0) ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
+    if (lane() % kLanesPerArrival == 0) ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
   }
 
   uint32_t index_ = 0;

@@ -21,17 +21,12 @@ class TokenLoader {
     const TokenOperand& tokens = params.tokens;
     const int line = loader_thread<G>() / 8;
     const int piece = loader_thread<G>() % 8;
-    const auto stride = static_cast<uint32_t>(tokens.row_stride_bytes);
     lines_left_ = work.tokens - line;
     to_ = line * kChunkBytes + (piece ^ line % 8) * 16;
     byte_ = first_chunk * kChunkBytes + piece * 16 - params.leading_columns * kElementBytes;
-    const char* first =
-        static_cast<const char*>(tokens.data) + work.batch * tokens.batch_stride_bytes + byte_;
+    from_ = static_cast<const char*>(tokens.data) + work.batch * tokens.batch_stride_bytes + byte_;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      from_[pass] = first + uint64_t{safe_row(work, pass * kTokensPerPass + line)} * stride;
-      ptx::keep(from_[pass]);
-    }
+    for (int pass = 0; pass < kPasses; ++pass) rows_[pass] = safe_row(work, pass * kTokensPerPass + line);
     if constexpr (G::kKind.token_group_scales) {
       scales_left_ = work.tokens - loader_thread<G>();
 #pragma unroll
@@ -48,24 +43,26 @@ class TokenLoader {
   void load(const Stage<G>& stage, int first_chunk) {
     const uint32_t row_bytes = params_.columns * kElementBytes;
     const uint32_t to = stage.tokens() + to_;
+    const auto stride = static_cast<uint32_t>(params_.tokens.row_stride_bytes);
 #pragma unroll
     for (int i = 0; i < kPasses * G::kChunks; ++i) {
       const int first = i / G::kChunks * kTokensPerPass;
       const int chunk = i % G::kChunks;
       const uint32_t byte = byte_ + chunk * kChunkBytes;  // wraps round in the leading columns
       const uint32_t at = (to ^ first % 8 * 16) + (chunk * G::kTokens + first) * kChunkBytes;
-      const char* from = from_[i / G::kChunks] + chunk * kChunkBytes;
+      const char* from = from_ + uint64_t{rows_[i / G::kChunks]} * stride + chunk * kChunkBytes;
+      // A wide tile is rarely half empty, and there are few predicates: its last token is repeated.
+      const bool wanted = i / G::kChunks + 5 < kPasses || first < lines_left_;
       if constexpr (G::kKind.vector_loads) {
-        ptx::copy_async_if<16>(at, from, first < lines_left_, byte < row_bytes);
-      } else if (first < lines_left_) {
+        ptx::copy_async_if<16>(at, from, wanted, byte < row_bytes);
+      } else if (wanted) {
         ptx::copy_async<16>(at, from, byte < row_bytes ? min(row_bytes - byte, 16U) : 0);
       }
     }
     if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
     ptx::barrier_arrive_after_copies(stage.full_barrier());
     byte_ += G::kChunks * kChunkBytes;
-#pragma unroll
-    for (const char*& from : from_) ptx::keep(from += G::kChunks * kChunkBytes);
+    from_ += G::kChunks * kChunkBytes;
   }
 
  private:
@@ -100,7 +97,8 @@ class TokenLoader {
   int scales_left_;
   uint32_t to_;
   int byte_;
-  const char* from_[kPasses];
+  const char* from_;
+  uint32_t rows_[kPasses];
   const float* scales_[kScalePasses];
 };
 

@@ -21,6 +21,7 @@ struct GemmKind {
   Format weights = Format::kBf16;
   WeightSource source = WeightSource::kStrided;
   int group_size = 0;              // of the weights' scales
+  int side_alignment = 1;  // of each row of unpacked scales or metadata: 1, 4 or 16 bytes
   Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
   bool fast_accum = false;
   bool token_group_scales = false;
@@ -64,7 +65,8 @@ struct GemmGeometry {
   int row_chunk_bytes = 0;  // codes of one weight row
   int box_bytes = 0;        // of a strided row in one box, and its swizzle
   int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
-  int side_words = 0;       // the aligned words that cover them
+  int side_units = 0;  // the aligned copies that cover them
+  int side_unit_bytes = 4;
   int side_sharing = 1;     // rows that share them
   bool scales_after_mma = false;
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
@@ -106,14 +108,17 @@ struct GemmGeometry {
       row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
     } else if (kind.source == WeightSource::kSparse) {
       side_bytes = stage_columns / 8;
-      side_words = side_bytes / 4;
     } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
       side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
-      side_words = (side_bytes + 4 - weights.scale_bytes + 3) / 4;
       if (weights.group_rows > 1) side_sharing = 8;
       // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
       scales_after_mma =
           weights.scale_bytes == 4 || (kind.element == Format::kFp16 && !weights.has_global_scale);
+    }
+    if (side_bytes != 0) {
+      const int spare = kind.side_alignment == 1 ? 4 - weights.scale_bytes : 0;
+      side_unit_bytes = formats::at_least(kind.side_alignment, 4);
+      side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
     }
     weight_stage_bytes = rows * row_bytes;
     promotes = scales_after_mma || kind.token_group_scales ||
@@ -144,7 +149,7 @@ struct GemmGeometry {
   constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
     math_threads = 128 * tile.warpgroups;
     const bool light_loads =
-        kind.hopper && tile.tokens <= 16 && side_words * rows / side_sharing <= 256;
+        kind.hopper && tile.tokens <= 16 && side_units * rows / side_sharing <= 256;
     loader_threads = light_loads ? 32 : 128;
     threads = math_threads + loader_threads;
 
@@ -179,7 +184,7 @@ struct GemmGeometry {
     math_registers = loader_registers = registers_with(resident_blocks);
     // A wide tile takes the registers that the loading warpgroup can spare.
     const int spare =
-        side_words > 2 || !kind.vector_loads || tile.tokens > 96 ? loader_need(tile) : 40;
+        side_units > 2 || !kind.vector_loads || tile.tokens > 96 ? loader_need(tile) : 40;
     if (kind.hopper && tile.tokens > 32 && needed_registers + 8 > math_registers &&
         loader_registers > spare) {
       const int pool = math_registers * (tile.warpgroups + 1);
@@ -191,7 +196,7 @@ struct GemmGeometry {
 
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
-    side_stage_bytes = rows / side_sharing * side_words * 4;
+    side_stage_bytes = rows / side_sharing * side_units * side_unit_bytes;
     token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
     weights_at = tile.stages * token_stage_bytes;
     side_at = weights_at + tile.stages * weight_stage_bytes;

@@ -5,22 +5,16 @@
 
 namespace narrowmm::ptx {
 
+template <int kBytes>
+inline constexpr char kCacheLevel[] = {'c', kBytes == 16 ? 'g' : 'a', 0};
+
 // Copies kBytes (4 or 16), of which the first `valid_bytes` come from `from` and the rest are zero.
 template <int kBytes>
 inline void copy_async(uint32_t to, const void* from, int valid_bytes) {
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(valid_bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
-                 "r"(valid_bytes)
-                 : "memory");
-  }
+  asm volatile("cp.async.%4.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+               "r"(valid_bytes), "n"(kBytes), "C"(kCacheLevel<kBytes>)
+               : "memory");
 }
-
-template <int kBytes>
-inline constexpr char kCacheLevel[] = {'c', kBytes == 16 ? 'g' : 'a', 0};
 
 // Copies kBytes if `wanted`, as zeros unless `valid`. Loaders are bound by latency, and with the
 // conditions in here the compiler emits one instruction.

@@ -1,7 +1,7 @@
 // What lies beside strided weights: their block scales in any layout, or sparse metadata.
 //
 // Rows of these are too short and too loosely aligned for the copy engine. Each row's bytes for a
-// stage are copied as the aligned words that cover them, and the reader skips the surplus.
+// stage are copied as the aligned units, of 4 or 16 bytes, that cover them, and the reader skips the surplus.
 #pragma once
 
 #include "cuda/kernels/gemm_ring.cuh"
@@ -15,12 +15,13 @@ template <class G>
 struct SideData {
   using F = typename G::Weights;
   static constexpr bool kPresent = G::kGeometry.side_bytes != 0;
-  static constexpr int kWords = G::kGeometry.side_words;
+  static constexpr int kUnits = G::kGeometry.side_units;
+  static constexpr int kUnitBytes = G::kGeometry.side_unit_bytes;
   // An item is one scale, or one byte of metadata.
   static constexpr int kItemBytes = G::kSparse || !kPresent ? 1 : F::Scale::kBits / 8;
   static constexpr int kItemColumns = G::kSparse || !kPresent ? 8 : G::kKind.group_size;
   static constexpr int kSharing = G::kGeometry.side_sharing;
-  static constexpr bool kAligned = G::kSparse || kItemBytes == 4;
+  static constexpr bool kAligned = G::kKind.side_alignment > 1;
 
   static const char* row_start(const GemmParams& params, const Work& work, int tile_row) {
     const Matrix& matrix = params.weights[G::projection_of(tile_row)].matrix;
@@ -42,9 +43,10 @@ struct SideData {
     return (first_chunk * G::kGeometry.chunk_columns + phase) / kItemColumns;
   }
 
-  // Bytes from the first copied word to `item`.
+  // Bytes from the first copied unit to `item`.
   static int surplus(uint32_t row_address, int item) {
-    return kAligned ? 0 : (row_address + item * kItemBytes) % 4;
+    if (kAligned && G::kGeometry.side_bytes % kUnitBytes == 0) return 0;
+    return ((kAligned ? 0 : row_address) + item * kItemBytes) % kUnitBytes;
   }
   static uint32_t low_bits(const char* address) { return reinterpret_cast<uint64_t>(address); }
 
@@ -68,16 +70,16 @@ struct SideData {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const int first = item - surplus(low_bits(starts_[pass]), item) / kItemBytes;
-          const uint32_t to = stage.side() + line(pass) * kWords * 4;
+          const uint32_t to = stage.side() + line(pass) * kUnits * kUnitBytes;
           const bool wanted = kLines % G::kLoaderThreads == 0 || line(pass) < kLines;
 #pragma unroll
-          for (int word = 0; word < kWords; ++word) {
-            const int at = first + word * (4 / kItemBytes);
+          for (int unit = 0; unit < kUnits; ++unit) {
+            const int at = first + unit * (kUnitBytes / kItemBytes);
             const char* from = starts_[pass] + offset(at) * kItemBytes;
-            if constexpr (kAligned) {
-              ptx::copy_async_if<4>(to + word * 4, from, wanted, at < items);
+            if constexpr (kUnitBytes == kItemBytes) {
+              ptx::copy_async_if<4>(to + unit * 4, from, wanted, at < items);
             } else if (wanted) {
-              ptx::copy_async<4>(to + word * 4, from, min(max(items - at, 0) * kItemBytes, 4));
+              ptx::copy_async<kUnitBytes>(to + unit * kUnitBytes, from, min(max(items - at, 0) * kItemBytes, kUnitBytes));
             }
           }
         }
@@ -91,7 +93,7 @@ struct SideData {
 
     int64_t offset(int item) const {
       const Matrix& matrix = params_.weights[0].matrix;
-      if (G::kSparse) return item;
+      if (G::kSparse || kUnitBytes == 16) return item;
       if (kItemBytes == 4) return item * matrix.scale_column_stride;
       if (matrix.scale_layout == ScaleLayout::kLinear) return item;
       return (item >> 2) * (matrix.scale_layout == ScaleLayout::k128x4 ? 512 : 32) + (item & 3);
@@ -117,9 +119,8 @@ struct SideData {
 
     // Where the item of a column, counted from the stage's first, is.
     uint32_t address(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
-      const int skipped =
-          kAligned ? 0 : surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
-      return stage.side() + (line_ + G::row_step(slab, half) / kSharing) * kWords * 4 +
+      const int skipped = surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
+      return stage.side() + (line_ + G::row_step(slab, half) / kSharing) * kUnits * kUnitBytes +
              column / kItemColumns * kItemBytes + skipped;
     }
 

@@ -13,6 +13,7 @@ namespace narrowmm {
 template <class G>
 struct StridedWeights {
   using F = typename G::Weights;
+  using Decoder = formats::UnpackedDecoder<F, G::kElement>;
   using Side = SideData<G>;
   static constexpr int kBoxBytes = G::kGeometry.box_bytes;
   static constexpr int kRowChunkBytes = G::kGeometry.row_chunk_bytes;
@@ -27,7 +28,9 @@ struct StridedWeights {
                                  int row) {
     return kRowScales ? formats::read_scale<F>(matrix, batch, row, 0) : 0;
   }
-  static float row_scale(uint32_t stored) { return kRowScales ? F::Scale::decode(stored) : 1.0F; }
+  static float row_scale(uint32_t stored) {
+    return kRowScales ? F::Scale::decode(stored) : Decoder::kRowFactor;
+  }
 
   static void prefetch_descriptors(const GemmParams& params) {
 #if NARROWMM_HOPPER
@@ -180,7 +183,7 @@ struct StridedWeights {
 
     // A block scale that is applied to sums, for a column counted from the stage's first.
     float scale(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
-      return F::Scale::decode(scale_code(stage, first_chunk, slab, half, column));
+      return F::Scale::decode(ptx::load_shared<Side::kItemBytes>(side_.address(stage, first_chunk, slab, half, column)));
     }
 
    private:
@@ -199,28 +202,29 @@ struct StridedWeights {
              byte / kBoxBytes * G::kRows * kBoxBytes;
     }
 
-    uint32_t scale_code(const Stage<G>& stage, int first_chunk, int slab, int half,
-                        int column) const {
-      return ptx::load_shared<Side::kItemBytes>(
-          side_.address(stage, first_chunk, slab, half, column));
+    // The scales from `column`: two, or one if it spans the chunk.
+    uint32_t two_scales(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
+      const uint32_t at = side_.address(stage, first_chunk, slab, half, column);
+      constexpr int kBytes = Side::kItemBytes;
+      if constexpr (Side::kItemColumns >= kChunkColumns) return ptx::load_shared<kBytes>(at);
+      if constexpr (Side::kAligned) return ptx::load_shared<2 * kBytes>(at);
+      return ptx::load_shared<kBytes>(at) | ptx::load_shared<kBytes>(at + kBytes) << 8 * kBytes;
     }
 
-    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
-                   int slab, int half) const {
+    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk, int slab,
+                   int half) const {
       constexpr bool kScaled = Side::kPresent && !G::kGeometry.scales_after_mma;
-      uint32_t scale = 0;
+      uint32_t scales = 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int column = chunk * kChunkColumns + i * 8;
-        const uint32_t codes =
-            ptx::load_shared<kPairBytes>(address(stage, rows_[slab][half], column * F::kBits / 8));
-        uint32_t pair = formats::widen_pair<G::kElement>(typename F::Element{}, codes);
+        uint32_t pair = Decoder::codes(
+            ptx::load_shared<kPairBytes>(address(stage, rows_[slab][half], column * F::kBits / 8)));
         if constexpr (kScaled) {
-          if (i * 8 % Side::kItemColumns == 0) {
-            scale = formats::scale_pair<G::kElement>(
-                typename F::Scale{}, scale_code(stage, first_chunk, slab, half, column));
+          if (i * 8 % (2 * Side::kItemColumns) == 0) {
+            scales = Decoder::scales(two_scales(stage, first_chunk, slab, half, column));
           }
-          pair = formats::Pair<G::kElement>::multiply(pair, scale);
+          pair = formats::Pair<G::kElement>::multiply(pair, formats::both_halves(scales, i * 8 / Side::kItemColumns % 2));
         }
         fragments.at(half, i) = pair;
       }

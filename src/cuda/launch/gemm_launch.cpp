@@ -40,10 +40,10 @@ const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
   return remembered_name(
       "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-      "narrowmm::WeightSource({}),{},narrowmm::Format({}),{},{},{},{},{},{},"
+      "narrowmm::WeightSource({}),{},{},narrowmm::Format({}),{},{},{},{},{},{},"
       "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
       "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>",
-      number(k.weights), number(k.source), k.group_size, number(k.element), k.fast_accum,
+      number(k.weights), number(k.source), k.group_size, k.side_alignment, number(k.element), k.fast_accum,
       k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors, k.shared_scales,
       number(k.activation), k.plain_activation, number(k.out), k.vector_loads, k.vector_stores,
       k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages, c.blocks_per_sm, c.split);
@@ -108,6 +108,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.weights = weights.format;
   kind.source = launch.weights.source;
   kind.group_size = kind.source == WeightSource::kPacked ? 0 : formats::group_size(weights);
+  kind.side_alignment = launch.weights.side_alignment;
   kind.element = launch.tokens.element;
   kind.fast_accum = launch.fast_accum && kind.element == Format::kFp8;
   kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;

@@ -1,5 +1,6 @@
 #include "cuda/launch/gemm_weights.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "cuda/launch/stages.h"
@@ -96,6 +97,22 @@ Matrix plan_copy(Plan& plan, const Matrix& in, Format element) {
   return out;
 }
 
+int side_alignment(const Matrix& m) {
+  const formats::FormatInfo info = format_info(m.format);
+  auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(m.metadata)) | m.columns / 8;
+  if (m.layout != Layout::kSparse) {
+    if (formats::is_packed(m.layout) || !scales_run_along_rows(m)) return 1;
+    const int least = info.scale_bytes == 4 ? 4 : 1;
+    if (m.column_phase >= formats::group_size(m)) return least;
+    if (m.scale_layout != ScaleLayout::kLinear) return 4;
+    if (info.group_rows > 1 || m.scale_column_stride != 1) return least;
+    address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(m.scales)) |
+                   (m.scale_row_stride | m.scale_batch_stride) * info.scale_bytes;
+  }
+  if (address_bits % 16 == 0) return 16;
+  return address_bits % 4 == 0 ? 4 : 1;
+}
+
 WeightOperand operand_of(const Projection& projection) {
   WeightOperand operand{projection.weights, projection.bias, projection.channel_scale,
                         projection.weights.row_map};
@@ -149,6 +166,7 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
     first = gate != nullptr ? plan_copy(plan, first, element) : second;
   }
   weights.one_matrix = gate == nullptr || first.row_map.step == 2;
+  weights.side_alignment = std::min(side_alignment(first), side_alignment(second));
   weights.leading_columns = leading_columns(first);
   if (formats::is_packed(first.layout)) weights.source = WeightSource::kPacked;
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;

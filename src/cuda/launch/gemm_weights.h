@@ -16,6 +16,7 @@ struct GemmWeights {
   bool one_matrix = true;
   bool converted = false;  // by a launch of this plan, into scratch
   WeightSource source = WeightSource::kStrided;
+  int side_alignment = 1;  // as GemmKind's
   int32_t leading_columns = 0;
 
   const Matrix& matrix() const { return operands[0].matrix; }
