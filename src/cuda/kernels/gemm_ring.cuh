@@ -66,7 +66,8 @@ class Stage {
   uint32_t empty_barrier() const { return full_barrier() + 8; }
   static void release(uint32_t index) {
     __syncwarp();
-    if (lane() % kLanesPerArrival == 0) ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
+    if (lane() % kLanesPerArrival == 0)
+      ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
   }
 
   uint32_t index_ = 0;

@@ -26,7 +26,8 @@ class TokenLoader {
     byte_ = first_chunk * kChunkBytes + piece * 16 - params.leading_columns * kElementBytes;
     from_ = static_cast<const char*>(tokens.data) + work.batch * tokens.batch_stride_bytes + byte_;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) rows_[pass] = safe_row(work, pass * kTokensPerPass + line);
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows_[pass] = safe_row(work, pass * kTokensPerPass + line);
     if constexpr (G::kKind.token_group_scales) {
       scales_left_ = work.tokens - loader_thread<G>();
 #pragma unroll

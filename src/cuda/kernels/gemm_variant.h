@@ -21,14 +21,14 @@ struct GemmKind {
   Format weights = Format::kBf16;
   WeightSource source = WeightSource::kStrided;
   int group_size = 0;              // of the weights' scales
-  int side_alignment = 1;  // of each row of unpacked scales or metadata: 1, 4 or 16 bytes
+  int side_alignment = 1;          // of each row of unpacked scales or metadata: 1, 4 or 16 bytes
   Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
   bool fast_accum = false;
   bool token_group_scales = false;
   bool token_row_scales = false;
   bool token_vector = false;     // a scale per token, or a route that must be checked
   bool channel_vectors = false;  // a bias or a channel scale
-  bool shared_scales = false;  // a thread's two rows always lie in one block of scales
+  bool shared_scales = false;    // a thread's two rows always lie in one block of scales
   ActivationKind activation = ActivationKind::kNone;
   bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;
@@ -65,9 +65,9 @@ struct GemmGeometry {
   int row_chunk_bytes = 0;  // codes of one weight row
   int box_bytes = 0;        // of a strided row in one box, and its swizzle
   int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
-  int side_units = 0;  // the aligned copies that cover them
+  int side_units = 0;       // the aligned copies that cover them
   int side_unit_bytes = 4;
-  int side_sharing = 1;     // rows that share them
+  int side_sharing = 1;  // rows that share them
   bool scales_after_mma = false;
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
   int part_tokens = 0;         // of one partial sum
@@ -156,6 +156,10 @@ struct GemmGeometry {
     const int sums = tile.slabs * tile.tokens / 2;
     int others = 32;  // addresses, and values being decoded
     if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) others += 16;
+    if (kind.source == WeightSource::kPacked && row_chunk_bytes == 64 && tile.tokens <= 32)
+      others += 16;
+    if (tile.tokens > 32 && tile.chunks == 4) others += 24;
+    if (kind.source == WeightSource::kPacked && tile.tokens <= 16 && tile.split > 1) others += 12;
     if (!kind.hopper || (tile.split > 1 && tile.tokens > 16)) others += 16;
     needed_registers = formats::at_least(sums + 32 + others, 72);
     if (promotes) {  // the widest partial sum that fits, with its scales and one set of fragments
@@ -183,8 +187,7 @@ struct GemmGeometry {
     }
     math_registers = loader_registers = registers_with(resident_blocks);
     // A wide tile takes the registers that the loading warpgroup can spare.
-    const int spare =
-        side_units > 2 || !kind.vector_loads || tile.tokens > 96 ? loader_need(tile) : 40;
+    const int spare = loader_need(tile);
     if (kind.hopper && tile.tokens > 32 && needed_registers + 8 > math_registers &&
         loader_registers > spare) {
       const int pool = math_registers * (tile.warpgroups + 1);

@@ -1,7 +1,8 @@
 // What lies beside strided weights: their block scales in any layout, or sparse metadata.
 //
 // Rows of these are too short and too loosely aligned for the copy engine. Each row's bytes for a
-// stage are copied as the aligned units, of 4 or 16 bytes, that cover them, and the reader skips the surplus.
+// stage are copied as the aligned units, of 4 or 16 bytes, that cover them, and the reader skips
+// the surplus.
 #pragma once
 
 #include "cuda/kernels/gemm_ring.cuh"
@@ -79,7 +80,8 @@ struct SideData {
             if constexpr (kUnitBytes == kItemBytes) {
               ptx::copy_async_if<4>(to + unit * 4, from, wanted, at < items);
             } else if (wanted) {
-              ptx::copy_async<kUnitBytes>(to + unit * kUnitBytes, from, min(max(items - at, 0) * kItemBytes, kUnitBytes));
+              ptx::copy_async<kUnitBytes>(to + unit * kUnitBytes, from,
+                                          min(max(items - at, 0) * kItemBytes, kUnitBytes));
             }
           }
         }

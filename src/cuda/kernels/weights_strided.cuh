@@ -183,7 +183,8 @@ struct StridedWeights {
 
     // A block scale that is applied to sums, for a column counted from the stage's first.
     float scale(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
-      return F::Scale::decode(ptx::load_shared<Side::kItemBytes>(side_.address(stage, first_chunk, slab, half, column)));
+      return F::Scale::decode(ptx::load_shared<Side::kItemBytes>(
+          side_.address(stage, first_chunk, slab, half, column)));
     }
 
    private:
@@ -203,7 +204,8 @@ struct StridedWeights {
     }
 
     // The scales from `column`: two, or one if it spans the chunk.
-    uint32_t two_scales(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
+    uint32_t two_scales(const Stage<G>& stage, int first_chunk, int slab, int half,
+                        int column) const {
       const uint32_t at = side_.address(stage, first_chunk, slab, half, column);
       constexpr int kBytes = Side::kItemBytes;
       if constexpr (Side::kItemColumns >= kChunkColumns) return ptx::load_shared<kBytes>(at);
@@ -211,8 +213,8 @@ struct StridedWeights {
       return ptx::load_shared<kBytes>(at) | ptx::load_shared<kBytes>(at + kBytes) << 8 * kBytes;
     }
 
-    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk, int slab,
-                   int half) const {
+    void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
+                   int slab, int half) const {
       constexpr bool kScaled = Side::kPresent && !G::kGeometry.scales_after_mma;
       uint32_t scales = 0;
 #pragma unroll
@@ -224,7 +226,8 @@ struct StridedWeights {
           if (i * 8 % (2 * Side::kItemColumns) == 0) {
             scales = Decoder::scales(two_scales(stage, first_chunk, slab, half, column));
           }
-          pair = formats::Pair<G::kElement>::multiply(pair, formats::both_halves(scales, i * 8 / Side::kItemColumns % 2));
+          pair = formats::Pair<G::kElement>::multiply(
+              pair, formats::both_halves(scales, i * 8 / Side::kItemColumns % 2));
         }
         fragments.at(half, i) = pair;
       }

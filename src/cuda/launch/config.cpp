@@ -78,11 +78,11 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
                             p.batch_invariant, p.follows_gemm, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
-    key.insert(key.end(),
-               {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
-                k.group_size, k.side_alignment, static_cast<int64_t>(k.element), static_cast<int64_t>(k.out),
-                p.batches, p.channels, p.chunks, std::bit_cast<int64_t>(p.rows),
-                std::bit_cast<int64_t>(p.live_batches), std::bit_cast<int64_t>(p.most_rows)});
+    key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
+                           k.group_size, k.side_alignment, static_cast<int64_t>(k.element),
+                           static_cast<int64_t>(k.out), p.batches, p.channels, p.chunks,
+                           std::bit_cast<int64_t>(p.rows), std::bit_cast<int64_t>(p.live_batches),
+                           std::bit_cast<int64_t>(p.most_rows)});
   }
   return key;
 }

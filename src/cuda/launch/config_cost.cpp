@@ -12,34 +12,26 @@ namespace {
 constexpr double kCyclesPerMicrosecond = 1700;
 constexpr double kBytesPerMicrosecond = 3.1e6;
 
-constexpr double k_issue = 48.0;
-constexpr double k_decode = 31.0;
-constexpr double k_promote = 1.5;
-constexpr double k_mma = 0.27;
-constexpr double k_l2 = 260.0;
-constexpr double k_c0 = 47.0;
-constexpr double k_c1 = 3.3e-06;
-constexpr double k_c2 = 3.4;
-constexpr double k_stage = 1e-14;
-constexpr double k_stage_i = 45.0;
-constexpr double k_tile = 620.0;
-constexpr double k_tile_w = 1.3;
-constexpr double k_tile_i = 180.0;
-constexpr double k_tile_wi = 7.5;
-constexpr double k_gate = 1.8;
-constexpr double k_split = 1800.0;
-constexpr double k_split_w = 15.0;
-constexpr double k_split_k = 170.0;
-constexpr double k_lat = 0.53;
-constexpr double k_hold = 0.83;
-constexpr double k_smbw = 250.0;
-constexpr double k_wpe = 2.2;
-constexpr double k_pn = 2.5;
-constexpr double k_pc = 1.5;
-constexpr double k_pb = 4.0;
-constexpr double k_prom_c = 2.1;
-constexpr double k_many = 0.19;
-// END
+// A slab's chunk, in cycles: what it takes of the SM, and how long its own warpgroup needs.
+constexpr double kIssueCycles = 97;
+constexpr double kDecodeCycles = 43;
+constexpr double kPromotionIssueCycles = 3.3;  // per token
+constexpr double kChainCycles = 160;
+constexpr double kChainTokenCycles = 0.84;
+constexpr double kPromotionChainCycles = 4.5;  // per token
+// The same two for a stage and a tile.
+constexpr double kStageIssueCycles = 59;
+constexpr double kStageChainCycles = 18;
+constexpr double kTileIssueCycles = 160;
+constexpr double kTileChainCycles = 610;
+constexpr double kOutputCycles = 3.3;  // per token and slab
+constexpr double kSplitCycles = 2300;
+constexpr double kSplitBlockCycles = 1800;
+
+constexpr double kLatencyMicroseconds = 0.52;
+constexpr double kShortRowCost = 0.095;  // in DRAM, of reading one chunk of a strided row at a time
+constexpr double kTokenByteCost = 0.017;     // from L2, against a weight's byte from DRAM
+constexpr double kBlockMicroseconds = 0.18;  // per block of an SM, in a layer
 
 // A maximum with soft corners: the lower the order, the closer to the sum.
 double blend(double order, std::initializer_list<double> terms) {
@@ -97,64 +89,176 @@ double decode_effort(const GemmKind& kind, const GemmGeometry& geometry) {
   return geometry.row_chunk_bytes == kChunkBytes / 2 ? 1.5 : 2.2;
 }
 
+class CandidateList {
+ public:
+  CandidateList(int tokens, const GemmProblem& problem, const Card& card)
+      : tokens_(tokens),
+        problem_(problem),
+        row_bytes_(GemmGeometry(problem.kind, {}).row_chunk_bytes),
+        deep_(row_bytes_ <= 32 ? 4 : 2) {
+    if (tokens > 64) {
+      add_wide();
+    } else if (tokens > 16) {
+      add_medium();
+    } else if (!card.hopper) {
+      add_narrow_portable();
+    } else if (problem.uniform) {
+      add_narrow_dense();
+    } else {
+      add_narrow_routed(card.sms);
+    }
+    if (!card.hopper) add(1, 1, 2, 1);  // fits the smallest card
+  }
+
+  std::vector<Candidate> found;
+
+ private:
+  static constexpr int kHalf = 2;  // of each SM, so that the next kernel can start loading
+
+  void add(int warpgroups, int slabs, int chunks, int blocks,
+           std::initializer_list<int> splits = {1}, int sm_shares = 1) {
+    for (const int split : splits) {
+      found.push_back({{tokens_, warpgroups, slabs, chunks, 0, blocks, split}, sm_shares});
+    }
+  }
+  bool decodes() const { return row_bytes_ < kChunkBytes; }
+
+  void add_wide() {
+    add(2, 2, 1, 1);
+    if (tokens_ <= 112) add(2, 2, 2, 1);
+    for (const int chunks : {1, 2}) {
+      if (tokens_ > 256 && chunks > 1) break;
+      add(3, 1, chunks, 1, {1, 2});
+      add(2, 1, chunks, 1, {1, 2, 3});
+    }
+    if (tokens_ <= 128 && problem_.uniform) add(1, 1, 1, 2, {2});
+  }
+
+  void add_medium() {
+    add(3, 1, deep_, 1);
+    add(2, 2, tokens_ < 64 ? deep_ : deep_ / 2, 1);
+    if (decodes() && tokens_ == 64) add(3, 2, deep_ / 2, 1);
+    if (decodes() && problem_.follows_gemm) add(4, 2, deep_ / 2, 1);
+    add(2, 1, deep_ / 2, 1, {1, 2, 3});
+    add(1, 1, 2, 1, {1, 2});
+  }
+
+  void add_narrow_portable() {
+    for (const int blocks : {1, 2}) {
+      add(1, 1, deep_, blocks);
+      add(2, 1, deep_, blocks);
+    }
+    add(1, 1, deep_, 3);
+    add(3, 1, deep_, 1);
+  }
+
+  void add_narrow_dense() {
+    add(1, 1, deep_, 2);
+    add(1, 1, deep_, 3);
+    add(1, 1, deep_, 4, {1, 2});
+    add(2, 1, deep_, 2, {1, 2});
+    add(2, 1, deep_, 1, {1, 2}, kHalf);
+    if (decodes()) {
+      add(1, 1, deep_, 4, {3, 4});
+      add(1, 1, deep_, 2, {1, 2, 3}, kHalf);
+    } else {
+      add(1, 1, 4, 1);
+    }
+  }
+
+  // Small tiles spread best over the SMs. A second GEMM fills each SM, since blocks that leave room
+  // crowd onto the SMs that the first one frees first.
+  void add_narrow_routed(int sms) {
+    const int channels = is_gated(problem_.kind.activation) ? 32 : 64;
+    const double tiles = expected_load(problem_, tokens_).token_tiles *
+                         divide_up(static_cast<double>(problem_.channels), channels);
+    const bool many = tiles > 4 * sms;
+    const bool second = problem_.follows_gemm;
+    const bool packed16 = problem_.kind.source == WeightSource::kPacked && deep_ == 4;
+    if (tokens_ == 16 && many) {
+      add(2, 2, deep_, 1);
+      add(3, 1, deep_, 1);
+    } else if (!decodes()) {
+      add(1, 1, 2, 2);
+      add(1, 1, 2, 3);
+      if (!second || problem_.chunks >= 32) add(1, 1, 4, 1);
+      if (!second) add(1, 1, 2, 4, {2, 3, 4});
+      if (!second && !GemmGeometry(problem_.kind, {}).promotes) add(1, 1, 4, 1, {1}, kHalf);
+      if (second && many) add(2, 1, 2, 2);
+    } else if (!many) {
+      add(1, 1, deep_, 2);
+      add(1, 1, deep_, 3);
+      add(1, 1, deep_, 4);
+      if (!second) add(1, 1, deep_, 4, {2, 3, 4});
+    } else if (second) {
+      add(1, 1, deep_, 3);
+      if (problem_.chunks <= 16) add(3, 2, deep_, 1);
+      if (!packed16) add(3, 1, deep_, 1);
+    } else if (packed16 && tiles > 8 * sms) {
+      add(1, 1, deep_, 2, {1}, kHalf);
+    } else {
+      add(1, 1, deep_, 3);
+      if (!packed16) add(3, 1, deep_, 1);
+    }
+    if (problem_.kind.source != WeightSource::kPacked && decodes()) add(1, 1, deep_, 2, {1, 2});
+  }
+
+  int tokens_;
+  const GemmProblem& problem_;
+  int row_bytes_;  // of a weight row in a chunk
+  int deep_;       // the chunks of a stage with 128 to 256 bytes of each row
+};
+
+// How long an SM takes over one tile in each of its `blocks`.
+double tile_microseconds(const TileConfig& config, const GemmProblem& problem,
+                         const GemmGeometry& geometry, double tile_tokens, double blocks) {
+  const auto chunks = static_cast<double>(problem.chunks);
+  const double stages = divide_up(divide_up(chunks, config.chunks), config.split);
+  const double units = std::min(chunks, stages * config.chunks) * config.slabs;
+  const double width = mma_width(config, geometry, tile_tokens, problem.uniform);
+  const double promoted = geometry.promotes ? width : 0;
+  const double decode = decode_effort(problem.kind, geometry);
+
+  const double issue = kIssueCycles + kDecodeCycles * decode + kPromotionIssueCycles * promoted;
+  const double mma = problem.kind.hopper ? width : 3 * width;
+  const double busy = config.warpgroups * (units * blend(4, {issue, mma}) +
+                                           stages * kStageIssueCycles + kTileIssueCycles);
+  double chain = units * (kChainCycles * std::max(decode, 1.3) / 1.3 + kChainTokenCycles * width +
+                          kPromotionChainCycles * promoted) +
+                 stages * kStageChainCycles + kTileChainCycles +
+                 kOutputCycles * width * config.slabs;
+  if (config.split > 1) chain += kSplitCycles + kSplitBlockCycles * config.split;
+  return blend(3.9, {chain, blocks * busy}) / kCyclesPerMicrosecond;
+}
+
+// How long `blocks` take to read the expected weights.
+double memory_microseconds(const TileConfig& config, const GemmProblem& problem,
+                           const GemmGeometry& geometry, const Load& load, double blocks) {
+  const auto chunks = static_cast<double>(problem.chunks);
+  const double channel_tiles = static_cast<double>(problem.channels) / geometry.channels;
+  const double bytes =
+      problem.live_batches * channel_tiles * chunks * geometry.weight_stage_bytes / config.chunks;
+  const double token_bytes =
+      load.token_tiles * load.width * std::ceil(channel_tiles) * chunks * kChunkBytes;
+  const bool strided = problem.kind.source != WeightSource::kPacked;
+  const double traffic =
+      bytes * (strided ? 1 + kShortRowCost / config.chunks : 1) + kTokenByteCost * token_bytes;
+  // The stages being multiplied are not in flight, and tiles that share weights load the same ones.
+  const double stages = std::max(0.3, config.stages - (config.tokens > 32 ? 2.2 : 0.9));
+  const double in_flight = blocks * stages * geometry.weight_stage_bytes /
+                           std::sqrt(load.token_tiles / problem.live_batches);
+  return blend(3.7, {traffic / kBytesPerMicrosecond, bytes * kLatencyMicroseconds / in_flight});
+}
+
 }  // namespace
 
 std::vector<Candidate> candidates(int tokens, const GemmProblem& problem, const Card& card) {
-  const GemmGeometry geometry(problem.kind, {});
-  // A stage should hold 128 to 256 bytes of each weight row.
-  const int deep = geometry.row_chunk_bytes <= 32 ? 4 : 2;
-  const int shallow = deep / 2;
-  std::vector<Candidate> found;
-  const auto add = [&](int warpgroups, int slabs, int chunks, int blocks,
-                       std::initializer_list<int> splits = {1}, int shares = 1) {
-    for (const int split : splits)
-      found.push_back({{tokens, warpgroups, slabs, chunks, 0, blocks, split}, shares});
-  };
-  if (tokens <= 16) {
-    add(1, 1, deep, 2);
-    add(1, 1, deep, 3);
-    add(1, 1, deep, 4, {1, 2, 3, 4});
-    add(2, 1, deep, 1);
-    add(2, 1, deep, 2, {1, 2, 3, 4});
-    add(3, 1, deep, 1);
-    if (geometry.row_chunk_bytes < kChunkBytes) {
-      add(4, 1, deep, 1);
-      add(2, 2, deep, 1);
-      add(3, 2, deep, 1);
-    } else {
-      add(1, 1, 4, 1);
-      add(2, 2, 1, 1);
-    }
-    if (card.hopper) {  // half an SM each, so that the next kernel's blocks can start loading
-      add(1, 1, deep, 2, {1, 2, 3}, 2);
-      add(2, 1, deep, 1, {1, 2}, 2);
-      if (geometry.row_chunk_bytes == kChunkBytes) add(1, 1, 4, 1, {1}, 2);
-    }
-  } else if (tokens <= 64) {
-    for (const int chunks : {shallow, deep}) {
-      add(2, 2, chunks, 1);
-      add(4, 1, chunks, 1);
-    }
-    add(3, 1, deep, 1);
-    add(3, 2, shallow, 1);
-    add(4, 2, shallow, 1);
-    add(2, 1, shallow, 1, {1, 2, 3, 4});
-    add(1, 1, 2, 1, {1, 2});
-  } else {
-    add(2, 2, 1, 1);
-    add(3, 1, 1, 1);
-    add(3, 1, 2, 1, {1, 2});
-    add(2, 1, 1, 1, {1, 2, 3});
-    add(2, 1, 2, 1, {1, 2, 3});
-    if (tokens <= 128) add(1, 1, 1, 2, {2});
-  }
-  if (!card.hopper) add(1, 1, 2, 1);  // fits the smallest card
-  return found;
+  return CandidateList(tokens, problem, card).found;
 }
 
 // A cluster lies within one group of 16 or 18 SMs, so those of more than two blocks leave gaps.
 int resident_clusters(const TileConfig& config, int sms) {
-  const int gaps = config.split > 2 ? sms / 11 : 0;
+  const int gaps = config.split > 2 ? sms * std::min(config.blocks_per_sm, 3) / 9 : 0;
   return std::max(1, (sms * config.blocks_per_sm - gaps) / config.split);
 }
 
@@ -162,46 +266,27 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
   const TileConfig& config = candidate.config;
   const GemmGeometry geometry(problem.kind, config);
   const Load load = expected_load(problem, config.tokens);
-  const bool gated = is_gated(problem.kind.activation);
-  const auto channels = static_cast<double>(problem.channels);
-  const auto row_chunks = static_cast<double>(problem.chunks);
-  const double stages = divide_up(divide_up(row_chunks, config.chunks), config.split);
-  const double units = std::min(row_chunks, stages * config.chunks) * config.slabs;
-  const double row_bytes = 1.0 * geometry.weight_stage_bytes / geometry.rows / config.chunks;
-  const double width = mma_width(config, geometry, load.width, problem.uniform);
-  const double promoted = geometry.promotes ? width : 0;
-  const double decode = decode_effort(problem.kind, geometry);
-  const double outputs = width * config.slabs * (gated ? 1 + k_gate : 1);
-
-  const double issue = k_issue + k_decode * decode + k_promote * promoted;
-  const double mma = k_mma * width;
-  const double l2 =
-      (64 * row_bytes + load.width * kChunkBytes / (config.warpgroups * config.slabs)) / k_l2;
-  const double chain =
-      units * (k_c0 + k_c1 * k_decode * decode + k_c2 * mma + k_prom_c * promoted) +
-      stages * k_stage + k_tile + k_tile_w * outputs +
-      (config.split > 1 ? k_split + k_split_w * outputs + k_split_k * config.split : 0);
-  const double busy = config.warpgroups * (units * blend(4, {issue, mma, l2}) + stages * k_stage_i +
-                                           k_tile_i + k_tile_wi * outputs);
-  double total = 0;
+  double time = 0;
+  // A few more tiles can cost a whole round, so average over what the routing may give.
   for (const double deviations : {-1.2, 0.0, 1.2}) {
     const double token_tiles =
         std::max(1.0, std::round(load.token_tiles + deviations * load.spread));
-    const double tiles = token_tiles * divide_up(channels, geometry.channels);
+    const double tiles =
+        token_tiles * divide_up(static_cast<double>(problem.channels), geometry.channels);
     const double rounds = divide_up(tiles, resident_clusters(config, sms));
     const double blocks = divide_up(tiles, rounds) * config.split;
-    const double tile = blend(k_pc, {chain, divide_up(blocks, sms) * busy}) / kCyclesPerMicrosecond;
-    const double in_flight = blocks * (config.stages - k_hold * (config.tokens > 32 ? 2 : 1)) *
-                             geometry.weight_stage_bytes /
-                             std::sqrt(load.token_tiles / problem.live_batches);
-    const double bytes = problem.live_batches * channels * (gated ? 2 : 1) * row_chunks *
-                         row_bytes * token_tiles / load.token_tiles;
-    const double memory = blend(
-        k_pb, {(bytes + k_wpe * problem.rows * channels * 2) / kBytesPerMicrosecond,
-               bytes * k_lat / in_flight, bytes / std::min<double>(blocks, sms) / (k_smbw * 1e3)});
-    total += blend(k_pn, {memory, rounds * tile});
+    time += blend(2.1, {memory_microseconds(config, problem, geometry, load, blocks) * token_tiles /
+                            load.token_tiles,
+                        rounds * tile_microseconds(config, problem, geometry, load.width,
+                                                   divide_up(blocks, sms))}) /
+            3;
   }
-  return total / 3 + (problem.uniform ? 0 : k_many * config.blocks_per_sm);
+  const bool leaves_room = candidate.sm_shares > 1;
+  if (problem.uniform) return time - (leaves_room ? 0.84 : 0);
+  // Room for the second GEMM repays its shallower ring where each block has few, long tiles.
+  const bool few_long_tiles = problem.chunks >= 32 && load.token_tiles <= 8;
+  return time + kBlockMicroseconds * config.blocks_per_sm +
+         (leaves_room ? 0.5 - (few_long_tiles ? 0.025 * time : 0) : 0);
 }
 
 }  // namespace narrowmm::cuda

@@ -10,11 +10,12 @@ namespace narrowmm::cuda {
 namespace {
 
 constexpr std::string_view kBlasConfig = "cublaslt";
-// From here on the arithmetic is the limit, and cuBLASLt reaches it in the formats that it has.
-constexpr int64_t kBlasRows = 129;
-
+// With many rows the arithmetic is the limit, and cuBLASLt reaches it in the formats that it has.
+// A single tile of rows against a long K is ours, because we split K.
 bool prefers_blas(const Context& context, const GemmArgs& args) {
-  return args.out.rows >= kBlasRows && context.max_sms == 0 && blas_supports(context, args);
+  const bool long_k = args.x.columns >= 2 * args.out.columns;
+  return args.out.rows > (long_k ? 128 : 64) && context.max_sms == 0 &&
+         blas_supports(context, args);
 }
 
 bool uses_blas(const Context& context, const GemmArgs& args) {

@@ -43,10 +43,11 @@ const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
       "narrowmm::WeightSource({}),{},{},narrowmm::Format({}),{},{},{},{},{},{},"
       "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
       "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>",
-      number(k.weights), number(k.source), k.group_size, k.side_alignment, number(k.element), k.fast_accum,
-      k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors, k.shared_scales,
-      number(k.activation), k.plain_activation, number(k.out), k.vector_loads, k.vector_stores,
-      k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages, c.blocks_per_sm, c.split);
+      number(k.weights), number(k.source), k.group_size, k.side_alignment, number(k.element),
+      k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors,
+      k.shared_scales, number(k.activation), k.plain_activation, number(k.out), k.vector_loads,
+      k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+      c.blocks_per_sm, c.split);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
