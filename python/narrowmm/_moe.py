@@ -130,8 +130,7 @@ class MoE(LayerState):
         buffers = self._buffers
         if logits is None and ids is None and rows is None and "router" in buffers:
             logits = self.router_logits(x)
-        tensors = [buffers[key] for key in self._keys]
-        # The common calls take a few microseconds, so they do without a Call.
+        # The common calls take a few microseconds, so they do without a Call or a comprehension.
         spec = None
         if rows is None and out_dtype is None and config is None and isinstance(x, Tensor):
             if ids is None and weights is None and isinstance(logits, Tensor):
@@ -139,10 +138,14 @@ class MoE(LayerState):
             elif logits is None and isinstance(ids, Tensor) and isinstance(weights, Tensor):
                 spec, given = self._choices_spec, [x, ids, weights]
         if spec is not None and workspace is None:
+            tensors = []
+            for key in self._keys:
+                tensors.append(buffers[key])
+            tensors += given
             if out is None:
-                return moe_result(tensors + given, spec, given)
+                return moe_result(tensors, spec, given)
             if isinstance(out, Tensor):
-                run_op(tensors + given, [out], spec + " >out:data", "moe")
+                run_op(tensors, [out], spec + " >out:data", "moe")
                 return refuse_backward(out, given)
         call = self._call()
         _fused.add_tokens(call, x, logits, ids, weights, rows)

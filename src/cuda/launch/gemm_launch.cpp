@@ -131,7 +131,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   problem.batches = weights.batches;
   problem.channels = launch.out.columns;
   problem.chunks = divide_up(weights.columns + launch.weights.leading_columns,
-                             GemmGeometry(kind, {}).chunk_columns);
+                             kChunkBytes * 8 / formats::format_info(kind.element).bits);
   return problem;
 }
 

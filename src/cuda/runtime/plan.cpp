@@ -16,6 +16,8 @@ constexpr uintptr_t kUnrealAddress = uintptr_t{1} << 40;
 constexpr int kMostThreads = 1024;
 constexpr int kMostClusterBlocks = 8;
 constexpr size_t kUsualLaunches = 8;
+constexpr size_t kUsualParamsBytes = 6144;
+constexpr size_t kParamsAlignment = alignof(std::max_align_t);
 
 template <class T>
 T align_scratch(T bytes) {
@@ -107,8 +109,11 @@ void Plan::add_bytes(const KernelName& kernel, const LaunchShape& shape, const v
   }
   const auto* first = static_cast<const std::byte*>(params);
   launches_.reserve(kUsualLaunches);
-  launches_.push_back({&Kernel::find(device_at(context_.device), kernel, bytes), shape,
-                       std::vector<std::byte>(first, first + bytes)});
+  launches_.push_back(
+      {&Kernel::find(device_at(context_.device), kernel, bytes), shape, params_.size()});
+  params_.reserve(kUsualParamsBytes);
+  params_.insert(params_.end(), first, first + bytes);
+  params_.resize((params_.size() + kParamsAlignment - 1) / kParamsAlignment * kParamsAlignment);
 }
 
 void Plan::prepare(const std::vector<Plan>& plans) {
@@ -138,7 +143,8 @@ void Plan::run() const {
   if (!std::all_of(launches_.begin(), launches_.end(), is_compiled)) prepare({*this});
   const bool dependent = context_.dependent_launch && card_->hopper;
   for (const Launch& launch : launches_) {
-    launch_kernel(*launch.kernel, launch.shape, launch.params.data(), context_.stream, dependent);
+    launch_kernel(*launch.kernel, launch.shape, &params_[launch.params_at], context_.stream,
+                  dependent);
   }
 }
 

@@ -94,7 +94,7 @@ class Plan {
   struct Launch {
     Kernel* kernel;
     LaunchShape shape;
-    std::vector<std::byte> params;
+    size_t params_at;  // in params_
   };
 
   bool has_real_scratch() const;
@@ -108,6 +108,7 @@ class Plan {
   bool dry_;
   int64_t reserved_bytes_ = 0;
   std::vector<Launch> launches_;
+  std::vector<std::byte> params_;
 };
 
 }  // namespace narrowmm::cuda
