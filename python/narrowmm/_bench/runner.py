@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -120,6 +121,14 @@ def _context_is_broken(settings: Settings) -> bool:
     return False
 
 
+def _make_room() -> None:
+    """Frees cached memory, but only if it is short: a timing just afterwards comes out slow."""
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    if free_bytes < total_bytes / 5:
+        torch.cuda.empty_cache()
+        time.sleep(0.3)
+
+
 def _measure_all(cells: Sequence[Cell], settings: Settings) -> Iterator[tuple[Cell, Result]]:
     """Stops early if a fault has broken this process's CUDA context."""
     for batch in _batches(cells, settings):
@@ -131,7 +140,7 @@ def _measure_all(cells: Sequence[Cell], settings: Settings) -> Iterator[tuple[Ce
             peers: dict[str, list[PeerGemm]] = {}
             if settings.device != "cpu":
                 with contextlib.suppress(RuntimeError):
-                    torch.cuda.empty_cache()
+                    _make_room()
             for cell in group:
                 try:
                     case = future.result().case(cell.tokens)

@@ -30,7 +30,8 @@ struct alignas(64) GemmParams {
   // Strided weights come as two boxes of half a tile's rows: gate and up, or, if `one_matrix`,
   // consecutive stored rows.
   uint64_t tensor_maps[2][16];
-  WeightOperand weights[2];  // gate and up; or the only projection first
+  uint64_t side_maps[2][16];  // their scales or metadata, where the copy engine can take them
+  WeightOperand weights[2];   // gate and up; or the only projection first
   bool one_matrix;
   int64_t exponents_offset;  // of packed weights
   int32_t boxes_per_batch;   // the third coordinate's step from batch to batch

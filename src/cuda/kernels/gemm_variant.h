@@ -67,7 +67,8 @@ struct GemmGeometry {
   int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
   int side_units = 0;       // the aligned copies that cover them
   int side_unit_bytes = 4;
-  int side_sharing = 1;  // rows that share them
+  bool side_in_boxes = false;  // the copy engine loads them
+  int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
   int part_tokens = 0;         // of one partial sum
@@ -117,6 +118,7 @@ struct GemmGeometry {
     }
     if (side_bytes != 0) {
       const int spare = kind.side_alignment == 1 ? 4 - weights.scale_bytes : 0;
+      side_in_boxes = kind.hopper && kind.side_alignment == 16;
       side_unit_bytes = formats::at_least(kind.side_alignment, 4);
       side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
     }
@@ -143,58 +145,51 @@ struct GemmGeometry {
     return formats::at_most(512 / ((threads / 32 * blocks + 3) / 4) / 8 * 8, 248);
   }
 
-  // A loading thread holds an address for every sixteenth token.
-  static constexpr int loader_need(const TileConfig& tile) { return tile.tokens > 160 ? 72 : 56; }
-
   constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
     math_threads = 128 * tile.warpgroups;
-    const bool light_loads =
-        kind.hopper && tile.tokens <= 16 && side_units * rows / side_sharing <= 256;
+    const bool light_loads = kind.hopper && tile.tokens <= 16 &&
+                             (side_in_boxes || side_units * rows / side_sharing <= 256);
     loader_threads = light_loads ? 32 : 128;
     threads = math_threads + loader_threads;
-
-    const int sums = tile.slabs * tile.tokens / 2;
-    int others = 32;  // addresses, and values being decoded
-    if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) others += 16;
-    if (kind.source == WeightSource::kPacked && row_chunk_bytes == 64 && tile.tokens <= 32)
-      others += 16;
-    if (tile.tokens > 32 && tile.chunks == 4) others += 24;
-    if (kind.source == WeightSource::kPacked && tile.tokens <= 16 && tile.split > 1) others += 12;
-    if (!kind.hopper || (tile.split > 1 && tile.tokens > 16)) others += 16;
-    needed_registers = formats::at_least(sums + 32 + others, 72);
-    if (promotes) {  // the widest partial sum that fits, with its scales and one set of fragments
-      const int budget =
-          kind.hopper && tile.tokens > 32
-              ? (registers_with(tile.blocks_per_sm) * (tile.warpgroups + 1) - loader_need(tile)) /
-                    tile.warpgroups / 8 * 8
-              : registers_with(tile.blocks_per_sm);
-      for (int width = formats::at_most(tile.tokens, 80);
-           width >= formats::at_most(tile.tokens, 32); width -= 8) {
-        if (tile.tokens % width != 0) continue;
-        part_tokens = width;
-        needed_registers = formats::at_least(sums + width / 2 + 16 + others - 4, 72);
-        early_scale_groups =
-            formats::at_most(formats::at_least((budget - needed_registers) / 2, 1), width / 8);
-        if (needed_registers <= budget) break;
-      }
-    }
-
-    // A narrow tile leaves room for the next kernel's blocks, which start loading early.
     resident_blocks = tile.blocks_per_sm;
-    while (tile.tokens <= 16 && resident_blocks < 2 * tile.blocks_per_sm &&
-           registers_with(resident_blocks + 1) >= needed_registers) {
-      ++resident_blocks;
-    }
     math_registers = loader_registers = registers_with(resident_blocks);
-    // A wide tile takes the registers that the loading warpgroup can spare.
-    const int spare = loader_need(tile);
-    if (kind.hopper && tile.tokens > 32 && needed_registers + 8 > math_registers &&
-        loader_registers > spare) {
+    // A wide tile takes what the loading warpgroup can spare. That holds an address for every
+    // sixteenth token.
+    const int loader_need = tile.tokens > 160 ? 72 : 56;
+    if (kind.hopper && tile.tokens > 16 && math_registers > loader_need && math_registers < 248) {
       const int pool = math_registers * (tile.warpgroups + 1);
-      math_registers =
-          formats::at_most((pool - spare) / tile.warpgroups, needed_registers + 23) / 8 * 8;
+      math_registers = formats::at_most((pool - loader_need) / tile.warpgroups, 248) / 8 * 8;
       loader_registers = pool - math_registers * tile.warpgroups;
     }
+    count_registers(kind, tile);
+    // A narrow tile leaves room for the next kernel's blocks, which start loading early.
+    while (tile.tokens <= 16 && resident_blocks < 2 * tile.blocks_per_sm &&
+           registers_with(resident_blocks + 1) >= needed_registers) {
+      math_registers = loader_registers = registers_with(++resident_blocks);
+    }
+  }
+
+  // An estimate with which ptxas does not spill; scripts/compile-kernels checks it.
+  constexpr void count_registers(const GemmKind& kind, const TileConfig& tile) {
+    const bool is_packed = kind.source == WeightSource::kPacked;
+    int held = tile.slabs * tile.tokens / 2 + 28;  // the sums, and addresses
+    if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) held += 16;
+    if (is_packed) held += row_chunk_bytes == 64 && (tile.tokens <= 32 || tile.chunks > 1) ? 20 : 8;
+    if (tile.tokens > 32 && tile.chunks == 4) held += 24;
+    if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
+    needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
+    if (!promotes) return;
+    // One set, and the widest partial sum that fits.
+    for (int width = formats::at_most(tile.tokens, 80); width >= formats::at_most(tile.tokens, 32);
+         width -= 8) {
+      if (tile.tokens % width != 0) continue;
+      part_tokens = width;
+      needed_registers = formats::at_least(held + 16 + width / 2, 72);
+      if (needed_registers <= math_registers) break;
+    }
+    if (part_tokens == 0) needed_registers = 256;
+    early_scale_groups = formats::at_most(
+        formats::at_least((math_registers - needed_registers) / 4, 1), part_tokens / 8);
   }
 
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {

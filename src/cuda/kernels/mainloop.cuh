@@ -50,7 +50,7 @@ int width_index(int tokens) {
 
 template <class G>
 void start_fitted_mmas(int count, float* sums, const Fragments& weights, uint64_t tokens) {
-  constexpr int kRun = G::kTokens < 16 ? 8 : G::kTokens % 32 == 0 && G::kTokens > 32 ? 32 : 16;
+  constexpr int kRun = G::kTokens % 16 != 0 ? 8 : G::kTokens % 32 == 0 && G::kTokens > 32 ? 32 : 16;
 #pragma unroll
   for (int first = 0; first < G::kTokens; first += kRun) {
     if (first > 0 && first >= count) break;

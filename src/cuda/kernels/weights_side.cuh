@@ -1,8 +1,8 @@
 // What lies beside strided weights: their block scales in any layout, or sparse metadata.
 //
-// Rows of these are too short and too loosely aligned for the copy engine. Each row's bytes for a
-// stage are copied as the aligned units, of 4 or 16 bytes, that cover them, and the reader skips
-// the surplus.
+// Each row's bytes for a stage are copied as the aligned units that cover them, and the reader
+// skips the surplus. Where rows are in order and aligned to 16 bytes, they come as boxes like the
+// weights; otherwise the loading threads copy them word by word.
 #pragma once
 
 #include "cuda/kernels/gemm_ring.cuh"
@@ -16,6 +16,7 @@ template <class G>
 struct SideData {
   using F = typename G::Weights;
   static constexpr bool kPresent = G::kGeometry.side_bytes != 0;
+  static constexpr bool kInBoxes = G::kGeometry.side_in_boxes;
   static constexpr int kUnits = G::kGeometry.side_units;
   static constexpr int kUnitBytes = G::kGeometry.side_unit_bytes;
   // An item is one scale, or one byte of metadata.
@@ -51,10 +52,15 @@ struct SideData {
   }
   static uint32_t low_bits(const char* address) { return reinterpret_cast<uint64_t>(address); }
 
+  // The first byte of a row that a stage's box holds.
+  static int first_box_byte(const GemmParams& params, int first_chunk) {
+    return first_item(params, first_chunk) * kItemBytes / kUnitBytes * kUnitBytes;
+  }
+
   class Loader {
    public:
     Loader(const GemmParams& params, const Work& work) : params_(params) {
-      if constexpr (kPresent) {
+      if constexpr (kPresent && !kInBoxes) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           starts_[pass] = row_start(params, work, min(line(pass) * kSharing, G::kRows - 1));
@@ -64,7 +70,7 @@ struct SideData {
     }
 
     void load(const Stage<G>& stage, int first_chunk) const {
-      if constexpr (kPresent) {
+      if constexpr (kPresent && !kInBoxes) {
         const int item = first_item(params_, first_chunk);
         const uint32_t phase = G::kSparse ? 0 : params_.weights[0].matrix.column_phase;
         const int items = (params_.columns + phase + kItemColumns - 1) / kItemColumns;

@@ -20,6 +20,8 @@ struct StridedWeights {
   static constexpr int kChunkColumns = G::kGeometry.chunk_columns;
   static constexpr int kBoxes = G::kChunks * kRowChunkBytes / kBoxBytes;
   static constexpr int kHalfRows = G::kRows / 2;
+  // L2 fetches 256 bytes of a row at a time. What a stage leaves of them must stay for the next.
+  static constexpr bool kWholeFetches = G::kChunks * kRowChunkBytes >= 256;
   // The codes are the MMA's own type, and need no decoding.
   static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
   static constexpr bool kRowScales = F::kHasScales && F::kGroupSize == formats::kWholeRow;
@@ -35,6 +37,8 @@ struct StridedWeights {
   static void prefetch_descriptors(const GemmParams& params) {
 #if NARROWMM_HOPPER
     if (loader_thread<G>() < 2) ptx::prefetch_tensor_map(params.tensor_maps[loader_thread<G>()]);
+    if (Side::kInBoxes && loader_thread<G>() < 2)
+      ptx::prefetch_tensor_map(params.side_maps[loader_thread<G>()]);
 #endif
   }
 
@@ -52,9 +56,21 @@ struct StridedWeights {
     void load(const Stage<G>& stage, int first_chunk) const {
 #if NARROWMM_HOPPER
       if (ptx::elected()) {
-        const uint64_t policy = ptx::cache_policy(work_.reads_weights_once);
-        if (warp_ == 0)
-          ptx::barrier_arrive_expecting(stage.full_barrier(), G::kGeometry.weight_stage_bytes);
+        const uint64_t policy = ptx::cache_policy(work_.reads_weights_once && kWholeFetches);
+        constexpr int kSideBytes = Side::kInBoxes ? G::kGeometry.side_stage_bytes : 0;
+        if (warp_ == 0) {
+          ptx::barrier_arrive_expecting(stage.full_barrier(),
+                                        G::kGeometry.weight_stage_bytes + kSideBytes);
+        }
+        if (Side::kInBoxes && warp_ == G::kLoaderWarps - 1) {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const int3 at{Side::first_box_byte(params_, first_chunk), first_stored_row(half),
+                          params_.weights[0].matrix.batches == 1 ? 0 : work_.batch};
+            ptx::copy_box(stage.side() + half * kSideBytes / 2, params_.side_maps[half], at,
+                          stage.full_barrier(), ptx::cache_policy(false));
+          }
+        }
 #pragma unroll
         for (int first = 0; first < 2 * kBoxes; first += G::kLoaderWarps) {
           const uint32_t i = first + warp_;
@@ -172,7 +188,7 @@ struct StridedWeights {
           ptx::load_matrices(fragments.a[j],
                              address(stage, rows_[slab][0], chunk * kRowChunkBytes + j * 32));
         }
-        if constexpr (G::kSparse) read_metadata(fragments, stage, chunk, slab);
+        if constexpr (G::kSparse) read_metadata(fragments, stage, first_chunk, chunk, slab);
       } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
@@ -235,15 +251,17 @@ struct StridedWeights {
 
     // With 16-bit values a lane gives 16 columns of both its rows, and the MMA picks two lanes of
     // the four. With FP8 it gives 32 columns of one row, for each MMA.
-    void read_metadata(Fragments& fragments, const Stage<G>& stage, int chunk, int slab) const {
+    void read_metadata(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
+                       int slab) const {
       const int column = chunk * kChunkColumns;
       if constexpr (G::kElement == Format::kFp8) {
-        const uint32_t at = side_.address(stage, 0, slab, lane() % 2, column) + lane() / 2 % 2 * 4;
+        const uint32_t at =
+            side_.address(stage, first_chunk, slab, lane() % 2, column) + lane() / 2 % 2 * 4;
         fragments.metadata[0] = ptx::load_shared<4>(at);
         fragments.metadata[1] = ptx::load_shared<4>(at + 8);
       } else {
-        const uint32_t top = side_.address(stage, 0, slab, 0, column) + lane() % 4 * 2;
-        const uint32_t bottom = side_.address(stage, 0, slab, 1, column) + lane() % 4 * 2;
+        const uint32_t top = side_.address(stage, first_chunk, slab, 0, column) + lane() % 4 * 2;
+        const uint32_t bottom = side_.address(stage, first_chunk, slab, 1, column) + lane() % 4 * 2;
         fragments.metadata[0] = ptx::load_shared<2>(top) | ptx::load_shared<2>(bottom) << 16;
         fragments.metadata[1] = fragments.metadata[0];
       }

@@ -20,7 +20,6 @@ namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // per block, by the driver
 constexpr int kMostStages = 16;
-constexpr std::array kTokenTiles{8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256, 288};
 
 bool is_among(int value, std::initializer_list<int> values) {
   return std::ranges::find(values, value) != values.end();

@@ -70,6 +70,24 @@ Load expected_load(const GemmProblem& problem, int tile) {
   return {tiles, std::sqrt(problem.live_variance + batches * variance), problem.rows / tiles};
 }
 
+// Whether `tile` is the narrowest that holds nearly every batch, or else an equal part of it. The
+// model's constants do not know what an idle width or an overflow costs, so others rank behind.
+bool suits_rows(int tile, const GemmProblem& problem, bool promotes) {
+  const double mean = problem.rows / static_cast<double>(problem.batches);
+  const double rows =
+      problem.uniform ? problem.rows : std::min(problem.most_rows, mean + 2 * std::sqrt(mean));
+  const auto narrowest = [&](double widest) {
+    const double part = rows / divide_up(rows, widest);
+    return *std::ranges::find_if(
+        kTokenTiles, [&](int t) { return t >= part && !(promotes && t % 16 != 0 && t > 8); });
+  };
+  if (problem.uniform && tile >= 64 && tile <= rows) return true;
+  // Several tiles of more than 160 tokens pay only where they halve the decoding.
+  const bool takes_widest = !promotes && problem.kind.hopper &&
+                            (rows <= 288 || problem.kind.source == WeightSource::kPacked);
+  return tile == narrowest(takes_widest ? 288 : 160) || (rows > 288 && tile == narrowest(160));
+}
+
 // The tokens that a tile's MMAs cover.
 double mma_width(const TileConfig& config, const GemmGeometry& geometry, double width,
                  bool uniform) {
@@ -121,15 +139,20 @@ class CandidateList {
       found.push_back({{tokens_, warpgroups, slabs, chunks, 0, blocks, split}, sm_shares});
     }
   }
+  bool promotes() const { return GemmGeometry(problem_.kind, {}).promotes; }
   bool decodes() const { return row_bytes_ < kChunkBytes; }
 
   void add_wide() {
+    if (promotes() && tokens_ > 160) return;
     add(2, 2, 1, 1);
     if (tokens_ <= 112) add(2, 2, 2, 1);
     for (const int chunks : {1, 2}) {
-      if (tokens_ > 256 && chunks > 1) break;
-      add(3, 1, chunks, 1, {1, 2});
-      add(2, 1, chunks, 1, {1, 2, 3});
+      if (chunks > 1 && (tokens_ > 256 || (problem_.uniform && !decodes()))) break;
+      add(3, 1, chunks, 1);
+      if (problem_.uniform) add(3, 1, chunks, 1, {2});
+      if (problem_.uniform || tokens_ > 160 || promotes() || !problem_.kind.hopper)
+        add(2, 1, chunks, 1);
+      if (problem_.uniform && tokens_ <= 128) add(2, 1, chunks, 1, {2, 3});
     }
     if (tokens_ <= 128 && problem_.uniform) add(1, 1, 1, 2, {2});
   }
@@ -152,17 +175,16 @@ class CandidateList {
     add(3, 1, deep_, 1);
   }
 
+  // Blocks of two warpgroups that leave room crowd onto some SMs, which only a split K cannot bear.
   void add_narrow_dense() {
-    add(1, 1, deep_, 2);
     add(1, 1, deep_, 3);
-    add(1, 1, deep_, 4, {1, 2});
     add(2, 1, deep_, 2, {1, 2});
-    add(2, 1, deep_, 1, {1, 2}, kHalf);
     if (decodes()) {
-      add(1, 1, deep_, 4, {3, 4});
+      add(1, 1, deep_, 4, {1, 2, 3, 4});
       add(1, 1, deep_, 2, {1, 2, 3}, kHalf);
     } else {
-      add(1, 1, 4, 1);
+      add(2, 1, deep_, 1, {1}, kHalf);
+      add(1, 1, 4, 1, {1, 2, 4});
     }
   }
 
@@ -175,7 +197,8 @@ class CandidateList {
     const bool many = tiles > 4 * sms;
     const bool second = problem_.follows_gemm;
     const bool packed16 = problem_.kind.source == WeightSource::kPacked && deep_ == 4;
-    if (tokens_ == 16 && many) {
+    if (tokens_ == 16 && tiles > 2 * sms) {
+      if (decodes()) add(4, 1, deep_, 1);
       add(2, 2, deep_, 1);
       add(3, 1, deep_, 1);
     } else if (!decodes()) {
@@ -183,7 +206,7 @@ class CandidateList {
       add(1, 1, 2, 3);
       if (!second || problem_.chunks >= 32) add(1, 1, 4, 1);
       if (!second) add(1, 1, 2, 4, {2, 3, 4});
-      if (!second && !GemmGeometry(problem_.kind, {}).promotes) add(1, 1, 4, 1, {1}, kHalf);
+      if (!second && !promotes()) add(1, 1, 4, 1, {1}, kHalf);
       if (second && many) add(2, 1, 2, 2);
     } else if (!many) {
       add(1, 1, deep_, 2);
@@ -281,6 +304,7 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
                                                    divide_up(blocks, sms))}) /
             3;
   }
+  if (!suits_rows(config.tokens, problem, geometry.promotes)) time *= 1.5;
   const bool leaves_room = candidate.sm_shares > 1;
   if (problem.uniform) return time - (leaves_room ? 0.84 : 0);
   // Room for the second GEMM repays its shallower ring where each block has few, long tiles.

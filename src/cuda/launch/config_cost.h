@@ -1,9 +1,14 @@
 // The cost model that chooses default configs.
 #pragma once
 
+#include <array>
+
 #include "cuda/launch/config.h"
 
 namespace narrowmm::cuda {
+
+inline constexpr std::array kTokenTiles{8,   16,  32,  48,  64,  80,  96, 112,
+                                        128, 144, 152, 160, 192, 256, 288};
 
 struct Candidate {
   TileConfig config;  // with as many stages as fit

@@ -109,7 +109,11 @@ int side_alignment(const Matrix& m) {
     address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(m.scales)) |
                    (m.scale_row_stride | m.scale_batch_stride) * info.scale_bytes;
   }
-  if (address_bits % 16 == 0) return 16;
+  const bool strides_ascend =
+      m.layout == Layout::kSparse ||
+      (m.scale_row_stride > 0 && (m.batches == 1 || m.scale_batch_stride > 0));
+  if (address_bits % 16 == 0 && m.row_map.step == 1 && m.row_map.shuffle == 0 && strides_ascend)
+    return 16;
   return address_bits % 4 == 0 ? 4 : 1;
 }
 
@@ -137,6 +141,19 @@ TensorMapShape box_shape(const Matrix& m, const GemmGeometry& geometry) {
     shape.strides_bytes = {kBytes, m.row_stride_bytes};
   }
   return shape;
+}
+
+TensorMapShape side_box_shape(const Matrix& m, const GemmGeometry& geometry) {
+  const bool sparse = m.layout == Layout::kSparse;
+  const int item_bytes = format_info(m.format).scale_bytes;
+  const int64_t bytes = sparse ? m.columns / 8 : formats::scale_columns(m) * item_bytes;
+  const int64_t row_stride = sparse ? bytes : m.scale_row_stride * item_bytes;
+  const int64_t batch_stride = sparse ? m.rows * bytes : m.scale_batch_stride * item_bytes;
+  return {sparse ? m.metadata : m.scales,
+          {bytes, m.rows, m.batches},
+          {row_stride, m.batches == 1 ? row_stride : batch_stride},
+          {geometry.side_units * geometry.side_unit_bytes, geometry.rows / 2, 1},
+          0};
 }
 
 }  // namespace
@@ -186,14 +203,15 @@ void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGe
   params.exponents_offset =
       packed::exponents_offset(packed::panels(m.rows), packed::chunks(m.columns, m.column_phase),
                                format_info(m.format).packed_scale_bytes);
-  TensorMap map{};
-  for (int i = 0; i < 2; ++i) {
-    params.weights[i] = weights.operands[i];
-    if (weights.source == WeightSource::kPacked) continue;
-    if (i == 0 || !weights.one_matrix)
-      map = plan.tensor_map(box_shape(weights.operands[i].matrix, geometry));
-    std::memcpy(params.tensor_maps[i], &map, sizeof map);
-  }
+  std::ranges::copy(weights.operands, params.weights);
+  const auto encode = [&](uint64_t(&maps)[2][16], auto shape_of) {
+    TensorMap map = plan.tensor_map(shape_of(m, geometry));
+    std::memcpy(maps[0], &map, sizeof map);
+    if (!weights.one_matrix) map = plan.tensor_map(shape_of(weights.operands[1].matrix, geometry));
+    std::memcpy(maps[1], &map, sizeof map);
+  };
+  if (weights.source != WeightSource::kPacked) encode(params.tensor_maps, box_shape);
+  if (geometry.side_in_boxes) encode(params.side_maps, side_box_shape);
 }
 
 }  // namespace narrowmm::cuda
