@@ -163,9 +163,10 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
   std::ranges::sort(ranked, {}, [](const RankedConfig& r) {
     return std::tuple(r.microseconds, fields(r.config));
   });
-  const auto repeats =
-      std::ranges::unique(ranked, {}, [](const RankedConfig& r) { return fields(r.config); });
-  ranked.erase(repeats.begin(), repeats.end());
+  const auto same = [](const RankedConfig& a, const RankedConfig& b) {
+    return fields(a.config) == fields(b.config);
+  };
+  ranked.erase(std::unique(ranked.begin(), ranked.end(), same), ranked.end());
   return ranked;
 }
 
