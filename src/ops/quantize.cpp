@@ -128,8 +128,9 @@ Matrix packed_view(const Context& context, const Matrix& weights, Format token_f
     view.batch_stride_bytes = view.rows * view.row_stride_bytes;
     return view;
   }
-  const bool fp8 =
-      info.has_packed8 && token_format == Format::kFp8Row && fits_packed8(context, weights);
+  const bool fp8 = info.has_packed8 && token_format == Format::kFp8Row &&
+                   (context.backend == Backend::kCpu || cuda::uses_fp8(context)) &&
+                   fits_packed8(context, weights);
   view.layout = fp8 ? Layout::kPacked8 : Layout::kPacked16;
   view.row_stride_bytes = 0;
   view.batch_stride_bytes = packed_matrix_bytes(view);

@@ -179,6 +179,7 @@ struct GemmGeometry {
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
     if (!promotes) return;
+    if (!kind.hopper) held += 16;
     // One set, and the widest partial sum that fits.
     for (int width = formats::at_most(tile.tokens, 80); width >= formats::at_most(tile.tokens, 32);
          width -= 8) {

@@ -100,6 +100,8 @@ int64_t plan_gemm(Plan& plan, const GemmArgs& args, bool launch_gemm = true) {
 
 }  // namespace
 
+bool uses_fp8(const Context& context) { return card_of(context).kernels_use_fp8(); }
+
 int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
   Plan plan(context);
   plan_gemm(plan, args, false);

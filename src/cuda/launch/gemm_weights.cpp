@@ -164,7 +164,7 @@ Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
   const auto is_plain_fp8 = [](Format format) {
     return format_info(format).bits == 8 && format_info(format).scale_bytes % 4 == 0;
   };
-  const bool fp8 = card.fp8_mma && is_plain_fp8(tokens) &&
+  const bool fp8 = card.kernels_use_fp8() && is_plain_fp8(tokens) &&
                    (is_plain_fp8(weights.format) || weights.layout == Layout::kPacked8);
   return fp8 ? Format::kFp8 : Format::kBf16;
 }
