@@ -181,8 +181,8 @@ struct GemmGeometry {
     if (!promotes) return;
     if (!kind.hopper) held += 16;
     // One set, and the widest partial sum that fits.
-    for (int width = formats::at_most(tile.tokens, 80); width >= formats::at_most(tile.tokens, 32);
-         width -= 8) {
+    for (int width = formats::at_most(tile.tokens, kind.hopper ? 80 : 56);
+         width >= formats::at_most(tile.tokens, 32); width -= 8) {
       if (tile.tokens % width != 0) continue;
       part_tokens = width;
       needed_registers = formats::at_least(held + 16 + width / 2, 72);
