@@ -27,6 +27,8 @@ void dequantize(const Context& context, const Matrix& in, const Matrix& out);
 // Copies codes and block scales, unchanged in value, between any two layouts of one format: it
 // packs, unpacks, shuffles, tiles scales and expands sparse rows. Global scales are not touched.
 void convert(const Context& context, const Matrix& in, const Matrix& out);
+// Compiles and loads what convert() needs. No pointer is followed.
+void prepare_convert(const Context& context, const Matrix& in, const Matrix& out);
 
 // The view, with null `data` and `scales`, in which `weights` run fastest with tokens in
 // `token_format`. Give it batches * batch_stride_bytes at `data` (16-byte aligned), and, unless it

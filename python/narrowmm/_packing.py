@@ -71,6 +71,13 @@ def packed(w: QTensor, act_format: str | None) -> QTensor:
     return _with_padded_scales(result)
 
 
+def compile_packing(w: Operand | None) -> None:
+    """Compiles the kernels that make `w`, if it is packed, from checkpoint layout."""
+    if isinstance(w, QTensor) and w._arrangement.is_packed():
+        source = allocate("pack", w._arrangement.plain(), w.shape, w.data)
+        Call("convert").read("x", source).read("out", w).query("prepare_convert")
+
+
 def _packed_view(w: QTensor, act_format: str | None) -> dict[str, Any]:
     tokens = act_format or (w.format if FORMATS[w.format].is_float else "bf16")
     return Call("pack").read("x", w).text("act_format", tokens).query("packed_view")

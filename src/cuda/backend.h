@@ -28,6 +28,7 @@ void moe(const Context& context, const MoeArgs& args, Workspace workspace);
 // Whether our kernels have FP8 arithmetic on this card.
 bool uses_fp8(const Context& context);
 
+void prepare_convert(const Context& context, const Matrix& in, const Matrix& out);
 void prepare_gemm(const Context& context, const GemmArgs& args);
 std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& args);
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args);

@@ -21,6 +21,22 @@ bool check_copy(const char* function, const Context& context, const Matrix& in, 
   return !is_empty(out);
 }
 
+void check_convertible(const Matrix& in, const Matrix& out) {
+  constexpr const char* kFunction = "convert";
+  check_view({kFunction, "x"}, in);
+  check_view({kFunction, "out"}, out);
+  if (out.format != in.format) {
+    refuse(kFunction, "out is {}, expected {} like x", name_of(out.format), name_of(in.format));
+  }
+  if (formats::group_size(out) != formats::group_size(in) || out.row_phase != in.row_phase ||
+      out.column_phase != in.column_phase) {
+    refuse(kFunction, "out differs from x in group_size or phase, expected the same scale blocks");
+  }
+  if (out.layout == Layout::kSparse) {
+    refuse(kFunction, "out is sparse, expected a dense layout: choosing what to keep is lossy");
+  }
+}
+
 bool fits_packed8(const Context& context, const Matrix& weights) {
   if (weights.layout == Layout::kPacked8 || is_empty(weights)) return true;
   if (context.backend == Backend::kCuda && context.device == kOfflineDevice) return true;
@@ -80,20 +96,14 @@ void dequantize(const Context& context, const Matrix& in, const Matrix& out) {
   (context.backend == Backend::kCpu ? cpu::dequantize : cuda::dequantize)(context, in, out);
 }
 
+void prepare_convert(const Context& context, const Matrix& in, const Matrix& out) {
+  check_convertible(in, out);
+  if (context.backend == Backend::kCuda && !is_empty(out)) cuda::prepare_convert(context, in, out);
+}
+
 void convert(const Context& context, const Matrix& in, const Matrix& out) {
   constexpr const char* kFunction = "convert";
-  check_view({kFunction, "x"}, in);
-  check_view({kFunction, "out"}, out);
-  if (out.format != in.format) {
-    refuse(kFunction, "out is {}, expected {} like x", name_of(out.format), name_of(in.format));
-  }
-  if (formats::group_size(out) != formats::group_size(in) || out.row_phase != in.row_phase ||
-      out.column_phase != in.column_phase) {
-    refuse(kFunction, "out differs from x in group_size or phase, expected the same scale blocks");
-  }
-  if (out.layout == Layout::kSparse) {
-    refuse(kFunction, "out is sparse, expected a dense layout: choosing what to keep is lossy");
-  }
+  check_convertible(in, out);
   if (!check_copy(kFunction, context, in, out)) return;
   if (out.layout == Layout::kPacked8 && !fits_packed8(context, in)) {
     refuse(kFunction,

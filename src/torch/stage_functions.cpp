@@ -34,6 +34,12 @@ void run_convert(Call& call) {
           call.matrix(kOut, Leading::kBatches, true));
 }
 
+std::string ask_prepare_convert(Call& call) {
+  prepare_convert(call.context(), call.matrix(kX, Leading::kBatches, true),
+                  call.matrix(kOut, Leading::kBatches, true));
+  return "null";
+}
+
 std::string ask_packed_view(Call& call) {
   const Matrix weights = call.matrix(kX, Leading::kBatches, true);
   const Matrix view = packed_view(call.context(), weights, format_named(call.text(kActFormat)));
@@ -103,7 +109,7 @@ const Function kFunctions[] = {
     {"quantize", "quantize", run_quantize}, {"dequantize", "dequantize", run_dequantize},
     {"convert", "convert", run_convert},    {"packed_view", "pack", ask_packed_view},
     {"route", "route", run_route},          {"sort", "sort", run_sort},
-    {"finalize", "finalize", run_finalize},
+    {"finalize", "finalize", run_finalize}, {"prepare_convert", "convert", ask_prepare_convert},
 };
 
 }  // namespace

@@ -17,6 +17,7 @@ from rich.progress import track
 from narrowmm._checkpoint.files import Headers
 from narrowmm._checkpoint.reader import Reader
 from narrowmm._checks import check_int
+from narrowmm._packing import compile_packing
 from narrowmm._precision import AUTO, SIXTEEN_BIT, Precision
 from narrowmm._shards import Parallel, expert_shard, intermediate_shard
 
@@ -87,6 +88,8 @@ def _warm(
     if dtype is None and reader.routing(block)["router"].dtype == torch.float16:
         dtype = torch.float16
     layer = reader.layer(index, ep, tp)
+    for weights in layer.weights():
+        compile_packing(weights)
     layer.warmup(tokens, dtype=dtype)
     if ep[1] * tp[1] > 1:
         layer.warmup(tokens, dtype=dtype, out_dtype=torch.float32)

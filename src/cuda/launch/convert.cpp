@@ -47,6 +47,15 @@ void convert(const Context& context, const Matrix& in, const Matrix& out) {
   plan.run();
 }
 
+void prepare_convert(const Context& context, const Matrix& in, const Matrix& out) {
+  std::vector<Plan> plans{Plan(context)};
+  plan_convert(plans[0], in, out);
+  if (out.layout == Layout::kPacked8) {
+    add_warp_per_row(plans[0], "fits_kernel", out.layout, FitsParams{in, nullptr});
+  }
+  Plan::prepare(plans);
+}
+
 bool fits_packed8(const Context& context, const Matrix& weights) {
   int32_t misfit = 0;
   const DeviceBuffer flag(context, sizeof(misfit));
