@@ -194,3 +194,16 @@ def test_an_unsupported_pair_names_a_supported_one(device):
     w = random_weights(64, 128, format="int4", device=device)
     with pytest.raises(ValueError, match=r"(?s)(?=.*nvfp4)(?=.*int4)(?=.*bf16)"):
         nm.gemm(x, w)
+
+
+@pytest.mark.parametrize("start", [32, 64, 96, 224])
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_group", "int4"])
+def test_a_shard_finds_its_scales_when_a_stage_is_shorter_than_a_block(device, format, start):
+    options = {"group_size": 128} if format == "int4" else {}
+    whole = random_weights(72, 640, format=format, device=device, **options)
+    x = random_tokens(40, 384, format="bf16", device=device)
+    want = x.double() @ oracle.values(whole)[:, start : start + 384].T
+    # A stage of one chunk has 64 columns.
+    for config in ["t48w2s1c1d4b1k1", "t48w2s1c2d3b1k1"] if device == "cuda" else [None]:
+        got = nm.gemm(x, whole.narrow(1, start, 384), config=config)
+        assert_rows_close(got, want, BF16.gemm_bound(), f"config {config}")

@@ -16,6 +16,13 @@ inline constexpr int kChunkBytes = 128;
 
 enum class WeightSource : int32_t { kStrided, kPacked, kSparse };
 
+// The scale of a row that serves `position`. Positions start on the border of the block that holds
+// column 0, so of the phase only its whole blocks remain.
+constexpr uint32_t scale_at_position(uint32_t position, uint32_t column_phase,
+                                     uint32_t group_size) {
+  return position / group_size + column_phase / group_size;
+}
+
 // What the problem decides.
 struct GemmKind {
   Format weights = Format::kBf16;

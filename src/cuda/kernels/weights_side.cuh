@@ -42,7 +42,7 @@ struct SideData {
 
   static int first_item(const GemmParams& params, int first_chunk) {
     const uint32_t phase = G::kSparse ? 0 : params.weights[0].matrix.column_phase;
-    return (first_chunk * G::kGeometry.chunk_columns + phase) / kItemColumns;
+    return scale_at_position(first_chunk * G::kGeometry.chunk_columns, phase, kItemColumns);
   }
 
   // Bytes from the first copied unit to `item`.
