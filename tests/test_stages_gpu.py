@@ -1,6 +1,7 @@
 """The kernels around the GEMM, on the GPU against the CPU backend."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -38,6 +39,13 @@ def assert_same_parts(got, want):
         if getattr(want, name) is not None:
             assert_same_bits(getattr(got, name).cpu(), getattr(want, name), name)
     return None
+
+
+def has_fp8_mma():
+    """Without it, weights for FP8 tokens are packed for 16-bit arithmetic."""
+    actual = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    capability = int((os.environ.get("NARROWMM_EMULATE") or actual).removeprefix("sm_"))
+    return capability >= 89 and capability // 10 != 10
 
 
 def routing_on(device, method, bias=None, **options):
@@ -160,7 +168,7 @@ def test_pack_and_unpack(format, act_format):
     whole = nm.quantize(torch.randn(2, 45, 2400), format)
     for w in (whole, whole.narrow(-1, 16, 96)):
         packed = nm.pack(w.to(GPU), act_format=act_format)
-        assert_same_parts(packed, nm.pack(w, act_format=act_format))
+        assert_same_parts(packed, nm.pack(w, act_format=act_format if has_fp8_mma() else None))
         assert_same_parts(nm.layouts.convert(packed), w)
 
 
@@ -170,7 +178,7 @@ def test_pack_finds_scales_too_far_apart_for_fp8():
     w.scales[2, 39, 7] -= 20
     got = nm.pack(w.to(GPU), act_format="fp8_row")
     assert_same_parts(got, nm.pack(w, act_format="fp8_row"))
-    assert not torch.equal(got.data[0], fitting.data[0])
+    assert torch.equal(got.data[0], fitting.data[0]) != has_fp8_mma()
 
 
 @pytest.mark.parametrize("format", ["bf16", "mxfp8", "nvfp4"])
