@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "cuda/backend.h"
+#include "cuda/launch/config_candidates.h"
 #include "cuda/launch/config_cost.h"
 
 namespace narrowmm::cuda {

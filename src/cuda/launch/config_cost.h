@@ -15,8 +15,8 @@ struct Candidate {
   int sm_shares = 1;  // into this part of an SM's shared memory
 };
 
-// The tiles to consider, without their stage counts. Some may not be valid.
-std::vector<Candidate> candidates(int tokens, const GemmProblem& problem, const Card& card);
+// Over all batches, with tiles of `tokens`.
+double expected_token_tiles(const GemmProblem& problem, int tokens);
 
 // How many clusters run at once.
 int resident_clusters(const TileConfig& config, int sms);
