@@ -182,8 +182,7 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recip
           .slot_to_row = out.slot_to_row,
           .slot_weights = out.slot_weights,
           .row_weights = out.row_weights,
-          .live = {.total = out.total, .row_batch = out.row_batch},
-          .max_rows = slots};
+          .live = {.total = out.total, .row_batch = out.row_batch}};
 }
 
 void route(const Context& context, const Routing& routing, const Matrix& logits, int32_t* ids,

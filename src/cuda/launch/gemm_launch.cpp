@@ -1,6 +1,7 @@
 #include "cuda/launch/gemm_launch.h"
 
 #include "cuda/launch/config_cost.h"
+#include "cuda/launch/stage_support.h"
 
 #include <fmt/format.h>
 
@@ -12,7 +13,7 @@
 namespace narrowmm::cuda {
 namespace {
 
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+using support::divide_up;
 
 bool is_always(const PerBatch& number, float value) {
   return number.values == nullptr && std::min(number.value, kNoLimit) == value;

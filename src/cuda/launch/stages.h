@@ -47,7 +47,6 @@ struct Dispatch {
   const float* slot_weights = nullptr;
   const float* row_weights = nullptr;  // scale_on_input only
   LiveRows live;                       // total and row_batch
-  int64_t max_rows = 0;                // tokens * (top_k + shared experts)
 };
 
 // Routes (or reads the choices), sorts and prepares args.x, in as few launches as it can: one for
