@@ -21,15 +21,11 @@ struct KnownCard {
   int capability;
   int sms;
   int sm_shared_kib;
-  int l2_mib;
 };
 
 // A100, A40, L40S, B200 and RTX 5090.
-constexpr KnownCard kEmulatedCards[] = {{80, 108, 164, 40},
-                                        {86, 84, 100, 6},
-                                        {89, 142, 100, 96},
-                                        {100, 148, 228, 126},
-                                        {120, 170, 100, 96}};
+constexpr KnownCard kEmulatedCards[] = {
+    {80, 108, 164}, {86, 84, 100}, {89, 142, 100}, {100, 148, 228}, {120, 170, 100}};
 
 std::string architecture_of(int capability) { return fmt::format("sm_{}", capability); }
 
@@ -53,10 +49,7 @@ void emulate(const std::string& architecture, Device& device) {
   card.sm_shared_bytes = std::min(card.sm_shared_bytes, known.sm_shared_kib * 1024);
   card.block_shared_bytes =
       std::min(card.block_shared_bytes, card.sm_shared_bytes - kReservedSharedBytes);
-  if (device.offline()) {
-    card.sms = known.sms;
-    card.l2_bytes = int64_t{known.l2_mib} << 20;
-  }
+  if (device.offline()) card.sms = known.sms;
 }
 
 Card query_card(CUdevice handle) {
@@ -81,8 +74,7 @@ Card query_card(CUdevice handle) {
           .fp8_mma = capability >= kFirstFp8Capability,
           .sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
           .block_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          .sm_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
-          .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
+          .sm_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)};
 }
 
 [[noreturn]] void refuse_index(int index) {

@@ -21,7 +21,6 @@ struct Card {
   int sms = 132;        // on the device; Plan::sms() applies Context::max_sms
   int block_shared_bytes = 227 * 1024;
   int sm_shared_bytes = 228 * 1024;
-  int64_t l2_bytes = 50 << 20;
 
   // sm_100 has FP8 only in tcgen05. Its mma.sync converts to 16 bits, which we do better ourselves.
   bool kernels_use_fp8() const { return fp8_mma && capability / 10 != 10; }

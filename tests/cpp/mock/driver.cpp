@@ -83,8 +83,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return give(value, (shared_kib - 1) * 1024);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
       return give(value, shared_kib * 1024);
-    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
-      return give(value, 50 << 20);
     default:
       return CUDA_ERROR_INVALID_VALUE;
   }
