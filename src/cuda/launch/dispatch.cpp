@@ -49,26 +49,25 @@ SlotSource given_source(int64_t tokens, int32_t top_k, const Choices& choices,
 
 bool is_routed(const SlotSource& source) { return source.group_size > 0; }
 
-std::string router_type(const SlotSource& source) {
+StageType router_type(const SlotSource& source) {
   const Routing& routing = source.routing;
   const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
   if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities)) {
-    return instance("StreamingRouter", {});
+    return stage_type("StreamingRouter");
   }
   const uintptr_t address_bits = reinterpret_cast<uintptr_t>(source.logits) |
                                  reinterpret_cast<uintptr_t>(routing.bias.data) |
                                  static_cast<uintptr_t>(source.logit_stride_bytes);
   const bool full = *capacity * kLanes == source.placement.num_experts &&
                     (*capacity < 4 || address_bits % 16 == 0);
-  return instance("RegisterRouter",
-                  {std::to_string(*capacity), std::to_string(source.group_lanes),
-                   flag_argument(full), flag_argument(formats::uses_bias(routing.method))});
+  return stage_type("RegisterRouter", *capacity, source.group_lanes, full,
+                    formats::uses_bias(routing.method));
 }
 
 // The device type that produces the slots.
-std::string slots_type(const SlotSource& source) {
-  return is_routed(source) ? instance("RoutedSlots", {router_type(source)})
-                           : instance("GivenSlots", {});
+StageType slots_type(const SlotSource& source) {
+  return is_routed(source) ? stage_type("RoutedSlots", router_type(source))
+                           : stage_type("GivenSlots");
 }
 
 bool takes_one_launch(const Plan& plan, const SlotSource& source) {
@@ -105,19 +104,20 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   }
   const auto shared_bytes =
       static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
-  const std::string quantizer = quantize ? quantize->quantizer : instance("NoQuantizer", {});
+  const StageType quantizer = quantize ? quantize->quantizer : stage_type("NoQuantizer");
   const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
                              source.placement.expert_map == nullptr &&
                              source.slots_per_token() <= kLanes;
-  plan.add({"cuda/kernels/dispatch_few.cuh",
-            needs_no_sort ? instance("dispatch_one_kernel", {router_type(source), quantizer})
-                          : instance("dispatch_few_kernel", {slots_type(source), quantizer})},
+  constexpr const char* kHeader = "cuda/kernels/dispatch_few.cuh";
+  plan.add(needs_no_sort
+               ? stage_kernel(kHeader, "dispatch_one_kernel", router_type(source), quantizer)
+               : stage_kernel(kHeader, "dispatch_few_kernel", slots_type(source), quantizer),
            {(1 + divide_up(quantizing_blocks, cluster)) * cluster, threads, shared_bytes, cluster},
            params);
 }
 
 void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
-                     std::string_view placing_kernel) {
+                     const char* placing_kernel) {
   const SlotSource& source = params.source;
   const int64_t most_shares =
       std::clamp<int64_t>(divide_up(source.tokens, kBlockWarps), 1, kMostShares);
@@ -132,9 +132,9 @@ void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
       std::min(kDispatchThreads / (shares.words / 4), static_cast<int>(blocks / 4)), 1, kLanes);
   const int count_bytes = shares.words * static_cast<int>(sizeof(uint32_t));
   const auto cursor_bytes = static_cast<int>(experts * sizeof(int32_t));
-  plan.add({"cuda/kernels/dispatch_many.cuh", instance("count_slots_kernel", {slots_type(source)})},
+  plan.add(stage_kernel("cuda/kernels/dispatch_many.cuh", "count_slots_kernel", slots_type(source)),
            {blocks, kDispatchThreads, count_bytes}, params);
-  plan.add({header, instance(placing_kernel, {std::to_string(kDispatchThreads)})},
+  plan.add(stage_kernel(header, placing_kernel, kDispatchThreads),
            {blocks, kDispatchThreads, 2 * (count_bytes + cursor_bytes)}, params);
 }
 
@@ -191,7 +191,7 @@ void route(const Context& context, const Routing& routing, const Matrix& logits,
   const Placement all{.num_experts = static_cast<int32_t>(logits.columns)};
   const RouteParams params{routed_source(routing, logits, all), ids, weights};
   Plan plan(context, {});
-  plan.add({"cuda/kernels/slots.cuh", instance("route_kernel", {slots_type(params.source)})},
+  plan.add(stage_kernel("cuda/kernels/slots.cuh", "route_kernel", slots_type(params.source)),
            {divide_up(logits.rows, kRouteWarps), kRouteWarps * kLanes}, params);
   plan.run();
 }

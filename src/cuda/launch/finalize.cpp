@@ -22,8 +22,7 @@ void plan_finalize(Plan& plan, const FinalizeArgs& args) {
   const int64_t threads = args.out.rows * threads_per_token;
   const int block_threads =
       threads <= int64_t{plan.sms()} * kFinalizeThreads ? 32 : kFinalizeThreads;
-  plan.add({"cuda/kernels/finalize.cuh",
-            instance("finalize_kernel", {format_argument(rows.format), flag_argument(vectors)})},
+  plan.add(stage_kernel("cuda/kernels/finalize.cuh", "finalize_kernel", rows.format, vectors),
            {divide_up(threads, block_threads), block_threads},
            FinalizeParams{rows, args.out, args.slot_to_row, args.weights, args.slots_per_token,
                           static_cast<int32_t>(threads_per_token), !plan.empty(),

@@ -23,8 +23,7 @@ int64_t candidate_rows(const Matrix& matrix, const RowSelection& live) {
 }
 
 void add_global_scale_step(Plan& plan, const Matrix& out, bool finish) {
-  plan.add({kMeasureHeader,
-            instance("global_scale_kernel", {format_argument(out.format), flag_argument(finish)})},
+  plan.add(stage_kernel(kMeasureHeader, "global_scale_kernel", out.format, finish),
            {divide_up(out.batches, kRowThreads), kRowThreads}, out);
 }
 
@@ -32,13 +31,12 @@ void add_matrix_extents(Plan& plan, const Matrix& in, const Matrix& out) {
   const int64_t chunks = in.batches * in.rows * divide_up(in.columns, kChunkValues);
   const int64_t blocks_per_batch = divide_up(row_launch(plan, chunks).blocks, in.batches);
   add_global_scale_step(plan, out, false);
-  plan.add({kMeasureHeader, instance("measure_matrix_kernel", {format_argument(in.format)})},
+  plan.add(stage_kernel(kMeasureHeader, "measure_matrix_kernel", in.format),
            {blocks_per_batch * in.batches, kRowThreads}, MatrixPair{in, out});
 }
 
 void add_block_scales(Plan& plan, const Matrix& in, const Matrix& out) {
-  plan.add({kMeasureHeader, instance("measure_blocks_kernel",
-                                     {format_argument(in.format), format_argument(out.format)})},
+  plan.add(stage_kernel(kMeasureHeader, "measure_blocks_kernel", in.format, out.format),
            {out.batches * formats::scale_rows(out) * formats::scale_columns(out), kRowThreads},
            MatrixPair{in, out});
 }
@@ -83,16 +81,15 @@ std::optional<QuantizeJob> make_aligned_job(const QuantizeParams& params) {
     return std::nullopt;
   }
   const int threads = per_row ? static_cast<int>(divide_up(chunks, 32) * 32) : kGroupBlockThreads;
-  return QuantizeJob{instance("AlignedQuantizer",
-                              {format_argument(in.format), format_argument(params.out.format)}),
-                     params, in.rows * (per_row ? threads : chunks), threads, per_row};
+  return QuantizeJob{stage_type("AlignedQuantizer", in.format, params.out.format), params,
+                     in.rows * (per_row ? threads : chunks), threads, per_row};
 }
 
 }  // namespace
 
 QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stored) {
   if (stored == params.out.format) {
-    if (std::optional<QuantizeJob> job = make_aligned_job(params)) return *std::move(job);
+    if (std::optional<QuantizeJob> job = make_aligned_job(params)) return *job;
   }
   const formats::FormatInfo info = formats::format_info(params.out.format);
   const bool whole_rows = params.row_scales != nullptr ||
@@ -105,11 +102,10 @@ QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stor
   const auto team = std::bit_ceil(static_cast<unsigned>(
       whole_rows ? std::clamp<int64_t>(row_threads, kSegmentThreads, kRowThreads)
                  : kSegmentThreads));
+  const bool plain =
+      is_plain(params.in) && is_plain(params.out) && params.live.tiles.entries == nullptr;
   QuantizeJob job{
-      instance("Quantizer", {format_argument(params.in.format), format_argument(params.out.format),
-                             format_argument(stored), flag_argument(whole_rows),
-                             flag_argument(is_plain(params.in) && is_plain(params.out) &&
-                                           params.live.tiles.entries == nullptr)}),
+      stage_type("Quantizer", params.in.format, params.out.format, stored, whole_rows, plain),
       params};
   job.params.team_shift = std::countr_zero(team);
   job.params.segments = whole_rows ? 1 : static_cast<int32_t>(divide_up(row_threads, team));
@@ -121,18 +117,17 @@ void support::add_quantize(Plan& plan, const QuantizeJob& job) {
   if (job.block_threads != 0) {
     const int sm_threads = plan.card().hopper ? 2048 : 1024;
     return plan.add(
-        {"cuda/kernels/quantize_aligned.cuh", instance("quantize_aligned_kernel", {job.quantizer})},
+        stage_kernel("cuda/kernels/quantize_aligned.cuh", "quantize_aligned_kernel", job.quantizer),
         row_launch(plan, job.threads, job.params.live, job.block_threads, sm_threads), job.params);
   }
-  plan.add({"cuda/kernels/quantize.cuh", instance("quantize_kernel", {job.quantizer})},
+  plan.add(stage_kernel("cuda/kernels/quantize.cuh", "quantize_kernel", job.quantizer),
            row_launch(plan, job.threads, job.params.live), job.params);
 }
 
 void support::add_dequantize(Plan& plan, const DequantizeParams& params) {
   const int64_t chunks =
       candidate_rows(params.in, params.live) * divide_up(params.in.columns, kChunkValues);
-  plan.add({"cuda/kernels/dequantize.cuh",
-            instance("dequantize_kernel", {format_argument(params.in.format)})},
+  plan.add(stage_kernel("cuda/kernels/dequantize.cuh", "dequantize_kernel", params.in.format),
            row_launch(plan, chunks, params.live), params);
 }
 

@@ -1,7 +1,9 @@
 // What the files that implement stages.h share.
 #pragma once
 
+#include <array>
 #include <initializer_list>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,6 +30,34 @@ constexpr std::string_view flag_argument(bool flag) { return flag ? "true" : "fa
 // narrowmm::stages::name<arguments>
 std::string instance(std::string_view name, std::initializer_list<std::string_view> arguments);
 
+// A type in narrowmm::stages, from stage_type(). It lasts as long as its thread.
+struct StageType {
+  const std::string* text = nullptr;
+};
+
+inline const std::string& argument_text(Format format) { return format_argument(format); }
+inline std::string_view argument_text(bool flag) { return flag_argument(flag); }
+inline std::string argument_text(int number) { return std::to_string(number); }
+inline const std::string& argument_text(StageType type) { return *type.text; }
+
+inline uintptr_t argument_key(StageType type) { return reinterpret_cast<uintptr_t>(type.text); }
+uintptr_t argument_key(auto value) { return static_cast<uintptr_t>(value); }
+
+// Like instance(), but spelt out once per thread, because that and finding the kernel by its text
+// take longer than the rest of a launch's planning. `name` is a literal.
+template <class... Arguments>
+const KernelName& stage_kernel(const char* header, const char* name, Arguments... arguments) {
+  thread_local std::map<std::array<uintptr_t, 1 + sizeof...(Arguments)>, KernelName> names;
+  const std::array key{reinterpret_cast<uintptr_t>(name), argument_key(arguments)...};
+  if (const auto found = names.find(key); found != names.end()) return found->second;
+  KernelName spelt{header, instance(name, {argument_text(arguments)...})};
+  return names.emplace(key, std::move(spelt)).first->second;
+}
+
+StageType stage_type(const char* name, auto... arguments) {
+  return {&stage_kernel("", name, arguments...).expression};
+}
+
 // For a kernel that loops over `threads` threads' worth of work. Where only the device knows how
 // many rows are live, all blocks are resident at once, so that idle ones cost nothing.
 LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live = {},
@@ -37,7 +67,7 @@ LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelec
 TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile);
 
 struct QuantizeJob {
-  std::string quantizer;  // the device type
+  StageType quantizer;
   stages::QuantizeParams params;
   int64_t threads = 0;  // that do it in one pass
   // AlignedQuantizer only: a block's threads, and whether it takes one row at a time.

@@ -32,6 +32,17 @@ Registry& registry_of(const Device& device) {
   return registries[device.index - kOfflineDevice];
 }
 
+Kernel& registered(const Device& device, const KernelName& name, size_t params_bytes) {
+  Registry& registry = registry_of(device);
+  {
+    const std::shared_lock lock(registry.mutex);
+    const auto found = registry.kernels.find(name.expression);
+    if (found != registry.kernels.end()) return found->second;
+  }
+  const std::lock_guard lock(registry.mutex);
+  return registry.kernels.try_emplace(name.expression, device, name, params_bytes).first->second;
+}
+
 // The assertion catches a parameter struct that host and device lay out differently.
 std::string source_of(const KernelName& name, size_t params_bytes) {
   return fmt::format(R"(#include "{}"
@@ -85,14 +96,10 @@ size_t compiler_threads() {
 }
 
 Kernel& Kernel::find(const Device& device, const KernelName& name, size_t params_bytes) {
-  Registry& registry = registry_of(device);
-  {
-    const std::shared_lock lock(registry.mutex);
-    const auto found = registry.kernels.find(name.expression);
-    if (found != registry.kernels.end()) return found->second;
+  if (name.found == nullptr || &name.found->device_ != &device) {
+    name.found = &registered(device, name, params_bytes);
   }
-  const std::lock_guard lock(registry.mutex);
-  return registry.kernels.try_emplace(name.expression, device, name, params_bytes).first->second;
+  return *name.found;
 }
 
 void Kernel::compile_all(std::vector<Kernel*> kernels) {

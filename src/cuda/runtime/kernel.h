@@ -16,7 +16,7 @@ size_t compiler_threads();
 
 class Kernel {
  public:
-  // The one object for this name on this device. A known name costs a hash and a shared lock.
+  // The one object for this name on this device.
   static Kernel& find(const Device& device, const KernelName& name, size_t params_bytes);
 
   // Compiles those that need it, in parallel.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "cuda/runtime/kernel.h"
@@ -16,7 +17,6 @@ constexpr uintptr_t kUnrealAddress = uintptr_t{1} << 40;
 constexpr int kMostThreads = 1024;
 constexpr int kMostClusterBlocks = 8;
 constexpr size_t kUsualLaunches = 8;
-constexpr size_t kUsualParamsBytes = 6144;
 constexpr size_t kParamsAlignment = alignof(std::max_align_t);
 
 template <class T>
@@ -107,13 +107,23 @@ void Plan::add_bytes(const KernelName& kernel, const LaunchShape& shape, const v
   if (!is_launchable(shape, *card_)) {
     throw std::invalid_argument(card_->name + " cannot launch " + describe(kernel, shape));
   }
-  const auto* first = static_cast<const std::byte*>(params);
+  const size_t room = (bytes + kParamsAlignment - 1) / kParamsAlignment * kParamsAlignment;
+  size_t at = inline_bytes_;
+  if (at + room <= kInlineParamsBytes) {
+    std::memcpy(&inline_params_[at], params, bytes);
+    inline_bytes_ += room;
+  } else {
+    at = kInlineParamsBytes + further_params_.size();
+    further_params_.resize(further_params_.size() + room);
+    std::memcpy(&further_params_[at - kInlineParamsBytes], params, bytes);
+  }
   launches_.reserve(kUsualLaunches);
-  launches_.push_back(
-      {&Kernel::find(device_at(context_.device), kernel, bytes), shape, params_.size()});
-  params_.reserve(kUsualParamsBytes);
-  params_.insert(params_.end(), first, first + bytes);
-  params_.resize((params_.size() + kParamsAlignment - 1) / kParamsAlignment * kParamsAlignment);
+  launches_.push_back({&Kernel::find(device_at(context_.device), kernel, bytes), shape, at});
+}
+
+const std::byte* Plan::params_of(const Launch& launch) const {
+  const size_t at = launch.params_at;
+  return at < kInlineParamsBytes ? &inline_params_[at] : &further_params_[at - kInlineParamsBytes];
 }
 
 void Plan::prepare(const std::vector<Plan>& plans) {
@@ -143,8 +153,7 @@ void Plan::run() const {
   if (!std::all_of(launches_.begin(), launches_.end(), is_compiled)) prepare({*this});
   const bool dependent = context_.dependent_launch && card_->hopper;
   for (const Launch& launch : launches_) {
-    launch_kernel(*launch.kernel, launch.shape, &params_[launch.params_at], context_.stream,
-                  dependent);
+    launch_kernel(*launch.kernel, launch.shape, params_of(launch), context_.stream, dependent);
   }
 }
 

@@ -29,12 +29,17 @@ struct Card {
 // Cached. Throws if there is no driver or device, or the card is too old.
 const Card& card_of(const Context& context);
 
+class Kernel;
+
 // A __global__ function: an embedded header, and a C++ expression that names the instantiation.
 // Device code is compiled as C++20 with unannotated functions on the device, NARROWMM_HOPPER as
 // Card::hopper, and of the standard headers only <cstdint>.
 struct KernelName {
   const char* header;      // "cuda/kernels/gemm.cuh"
   std::string expression;  // "narrowmm::gemm_kernel<...>"
+  // Kernel::find()'s last answer, so that a name which is kept is looked up once. Threads do not
+  // share a name, and its expression does not change.
+  mutable Kernel* found = nullptr;
 };
 
 struct LaunchShape {
@@ -56,8 +61,6 @@ struct TensorMapShape {
   std::array<int, 3> box{};
   int swizzle_bytes = 128;  // 0, 32, 64 or 128
 };
-
-class Kernel;
 
 class Plan {
  public:
@@ -93,16 +96,19 @@ class Plan {
   void run() const;
 
  private:
+  static constexpr size_t kInlineParamsBytes = 6144;  // enough for a layer
+
   struct Launch {
     Kernel* kernel;
     LaunchShape shape;
-    size_t params_at;  // in params_
+    size_t params_at;  // in inline_params_, and on in further_params_
   };
 
   bool has_real_scratch() const;
   void* reserve(int64_t bytes);
   void add_bytes(const KernelName& kernel, const LaunchShape& shape, const void* params,
                  size_t bytes);
+  const std::byte* params_of(const Launch& launch) const;
 
   Context context_;
   const Card* card_;
@@ -110,7 +116,9 @@ class Plan {
   bool dry_;
   int64_t reserved_bytes_ = 0;
   std::vector<Launch> launches_;
-  std::vector<std::byte> params_;
+  size_t inline_bytes_ = 0;
+  alignas(std::max_align_t) std::array<std::byte, kInlineParamsBytes> inline_params_;
+  std::vector<std::byte> further_params_;
 };
 
 }  // namespace narrowmm::cuda

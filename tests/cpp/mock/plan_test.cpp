@@ -42,6 +42,32 @@ TEST_F(PlanTest, LaunchesInOrderWithShapesAndParameters) {
   EXPECT_THAT(mock::last_flags(), testing::AllOf(HasSubstr("sm_90a"), HasSubstr("HOPPER=1")));
 }
 
+TEST_F(PlanTest, KeepsTheParametersOfManyLaunchesAlsoInACopy) {
+  constexpr int kLaunches = 40;
+  Plan plan(kH100, {});
+  for (int i = 0; i < kLaunches; i += 2) {
+    plan.add({"header", "large"}, {}, std::array<int, 333>{i});
+    plan.add({"header", "small"}, {}, i + 1);
+  }
+  const Plan copy = plan;
+  plan = plan_of(kH100, "small");
+  copy.run();
+  ASSERT_EQ(launches.size(), kLaunches);
+  for (int i = 0; i < kLaunches; ++i) EXPECT_EQ(launches[i].first_word, i);
+}
+
+TEST_F(PlanTest, AKeptNameGivesEachDeviceItsOwnKernel) {
+  const KernelName name{"header", "kept"};
+  const KernelCounts before = kernel_counts();
+  for (const int device : {0, 0, 1, 2, 0}) {
+    Plan plan(on_device(device), {});
+    plan.add(name, {.shared_bytes = 90000}, 0);
+    plan.run();
+  }
+  EXPECT_EQ(launches.size(), 5);
+  EXPECT_EQ(kernel_counts().loaded, before.loaded + 3);
+}
+
 TEST_F(PlanTest, DependentLaunchNeedsHopperAndTheContextsLeave) {
   plan_of({.backend = Backend::kCuda, .dependent_launch = false}, "serial").run();
   plan_of(on_device(2), "serial").run();
