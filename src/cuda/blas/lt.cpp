@@ -19,32 +19,29 @@ using blas::Type;
 constexpr uint32_t kFullAlignment = 16;
 constexpr size_t kMostCachedChoices = 16384;
 
-template <class Pointer>
-using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, cublasStatus_t (*)(Pointer)>;
+using Preference =
+    std::unique_ptr<cublasLtMatmulPreferenceOpaque_t, decltype(LtLibrary::destroy_preference)>;
 
 uint32_t alignment_of(const void* data) {
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | kFullAlignment);
 }
 
 template <class Setter, class Descriptor, class Attribute, class Value>
-void set(Setter setter, const Descriptor& descriptor, Attribute attribute, const Value& value) {
-  check_blas(setter(descriptor.get(), attribute, &value, sizeof(value)),
-             "setting a cuBLASLt attribute");
+void set(Setter setter, Descriptor* descriptor, Attribute attribute, const Value& value) {
+  check_blas(setter(descriptor, attribute, &value, sizeof(value)), "setting a cuBLASLt attribute");
 }
 
-Owned<cublasLtMatrixLayout_t> make_layout(Type type, int64_t rows, int64_t columns,
-                                          const Operand& operand, int64_t batches) {
+void init_layout(cublasLtMatrixLayout_t layout, Type type, int64_t rows, int64_t columns,
+                 const Operand& operand, int64_t batches) {
   const LtLibrary& lt = lt_library();
   if (operand.transposed) std::swap(rows, columns);
-  cublasLtMatrixLayout_t created = nullptr;
-  check_blas(lt.create_layout(&created, data_type(type), rows, columns, operand.leading_dimension),
+  check_blas(lt.init_layout(layout, sizeof(*layout), data_type(type), rows, columns,
+                            operand.leading_dimension),
              "describing a matrix to cuBLASLt");
-  Owned<cublasLtMatrixLayout_t> layout(created, lt.destroy_layout);
   if (batches > 1) {
     set(lt.set_layout, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batches));
     set(lt.set_layout, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride);
   }
-  return layout;
 }
 
 int32_t scale_mode(blas::Scaling scaling) {
@@ -55,14 +52,13 @@ int32_t scale_mode(blas::Scaling scaling) {
   return kModes[static_cast<int>(scaling)];
 }
 
-Owned<cublasLtMatmulDesc_t> make_operation(const LtCall& call) {
+void init_operation(cublasLtMatmulDesc_t operation, const LtCall& call) {
   const LtLibrary& lt = lt_library();
   const Problem& problem = call.problem;
   const Type compute = problem.types->compute;
-  cublasLtMatmulDesc_t created = nullptr;
-  check_blas(lt.create_operation(&created, compute_type(compute), data_type(compute)),
-             "describing a GEMM to cuBLASLt");
-  Owned<cublasLtMatmulDesc_t> operation(created, lt.destroy_operation);
+  check_blas(
+      lt.init_operation(operation, sizeof(*operation), compute_type(compute), data_type(compute)),
+      "describing a GEMM to cuBLASLt");
   const auto put = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
     set(lt.set_operation, operation, attribute, value);
   };
@@ -89,38 +85,37 @@ Owned<cublasLtMatmulDesc_t> make_operation(const LtCall& call) {
     put(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
         std::min(call.context.max_sms, card_of(call.context).sms));
   }
-  return operation;
 }
 
-// Descriptors hold the call's pointers, so each call makes its own: a few small allocations.
+// Descriptors hold the call's pointers, so each call makes its own, in place.
 struct Descriptors {
-  explicit Descriptors(const LtCall& call) : Descriptors(call, call.problem) {}
-
-  Descriptors(const LtCall& call, const Problem& problem)
+  explicit Descriptors(const LtCall& call)
       : guard(call.context.device),
         handle(call.handle != nullptr ? static_cast<cublasLtHandle_t>(call.handle)
-                                      : lt_handle(guard)),
-        operation(make_operation(call)),
-        a(make_layout(problem.types->a, problem.m, problem.k, problem.a, problem.batches)),
-        b(make_layout(problem.types->b, problem.k, problem.n, problem.b, problem.batches)),
-        c(make_layout(problem.types->c, problem.m, problem.n,
-                      {.leading_dimension = problem.c.leading_dimension,
-                       .batch_stride = problem.c.batch_stride},
-                      problem.batches)) {}
+                                      : lt_handle(guard)) {
+    const Problem& problem = call.problem;
+    init_operation(&operation, call);
+    init_layout(&a, problem.types->a, problem.m, problem.k, problem.a, problem.batches);
+    init_layout(&b, problem.types->b, problem.k, problem.n, problem.b, problem.batches);
+    init_layout(
+        &c, problem.types->c, problem.m, problem.n,
+        {.leading_dimension = problem.c.leading_dimension, .batch_stride = problem.c.batch_stride},
+        problem.batches);
+  }
 
   ContextGuard guard;
   cublasLtHandle_t handle;
-  Owned<cublasLtMatmulDesc_t> operation;
-  Owned<cublasLtMatrixLayout_t> a, b, c;
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t a, b, c;
 };
 
-Owned<cublasLtMatmulPreference_t> make_preference(const LtCall& call) {
+Preference make_preference(const LtCall& call) {
   const LtLibrary& lt = lt_library();
   cublasLtMatmulPreference_t created = nullptr;
   check_blas(lt.create_preference(&created), "cublasLtMatmulPreferenceCreate");
-  Owned<cublasLtMatmulPreference_t> preference(created, lt.destroy_preference);
+  Preference preference(created, lt.destroy_preference);
   const auto put = [&](cublasLtMatmulPreferenceAttributes_t attribute, const auto& value) {
-    set(lt.set_preference, preference, attribute, value);
+    set(lt.set_preference, preference.get(), attribute, value);
   };
   put(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(call.workspace_limit_bytes));
   put(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
@@ -160,13 +155,13 @@ Value attribute_of(const blas::Algorithm& algorithm, cublasLtMatmulAlgoConfigAtt
 }  // namespace
 
 std::vector<LtChoice> lt_algorithms(const LtCall& call, int most) {
-  const Descriptors on(call);
+  Descriptors on(call);
   const RelaxedCapture relaxed;
   std::vector<cublasLtMatmulHeuristicResult_t> results(most);
   int count = 0;
   const cublasStatus_t status =
-      lt_library().heuristic(on.handle, on.operation.get(), on.a.get(), on.b.get(), on.c.get(),
-                             on.c.get(), make_preference(call).get(), most, results.data(), &count);
+      lt_library().heuristic(on.handle, &on.operation, &on.a, &on.b, &on.c, &on.c,
+                             make_preference(call).get(), most, results.data(), &count);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return {};
   check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
   std::vector<LtChoice> choices;
@@ -194,11 +189,11 @@ std::optional<LtChoice> lt_default(const LtCall& call) {
 
 bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
   const LtLibrary& lt = lt_library();
-  const Descriptors on(call);
+  Descriptors on(call);
   const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
   cublasLtMatmulHeuristicResult_t result{};
-  if (lt.check_algorithm(on.handle, on.operation.get(), on.a.get(), on.b.get(), on.c.get(),
-                         on.c.get(), &native, &result) != CUBLAS_STATUS_SUCCESS ||
+  if (lt.check_algorithm(on.handle, &on.operation, &on.a, &on.b, &on.c, &on.c, &native, &result) !=
+          CUBLAS_STATUS_SUCCESS ||
       static_cast<int64_t>(result.workspaceSize) > call.workspace_limit_bytes) {
     return false;
   }
@@ -217,17 +212,17 @@ bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
              const float* device_beta) {
   const Problem& problem = call.problem;
-  const Descriptors on(call);
+  Descriptors on(call);
   const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
   const uint32_t host_alpha = scalar_bits(problem.alpha, problem.types->compute);
   const uint32_t host_beta = scalar_bits(problem.beta, problem.types->compute);
   const bool on_device = problem.device_alpha != nullptr;
   const void* alpha = on_device ? static_cast<const void*>(problem.device_alpha) : &host_alpha;
   const void* beta = on_device ? static_cast<const void*>(device_beta) : &host_beta;
-  check_blas(lt_library().matmul(on.handle, on.operation.get(), alpha, problem.a.data, on.a.get(),
-                                 problem.b.data, on.b.get(), beta, problem.c.data, on.c.get(),
-                                 problem.c.data, on.c.get(), &native, workspace.data,
-                                 workspace.bytes, static_cast<cudaStream_t>(call.context.stream)),
+  check_blas(lt_library().matmul(on.handle, &on.operation, alpha, problem.a.data, &on.a,
+                                 problem.b.data, &on.b, beta, problem.c.data, &on.c, problem.c.data,
+                                 &on.c, &native, workspace.data, workspace.bytes,
+                                 static_cast<cudaStream_t>(call.context.stream)),
              "cublasLtMatmul");
 }
 

@@ -14,13 +14,14 @@ struct LtLibrary {
   decltype(&cublasLtCreate) create = library["cublasLtCreate"];
   decltype(&cublasLtGetStatusString) status_string = library["cublasLtGetStatusString"];
 
-  decltype(&cublasLtMatmulDescCreate) create_operation = library["cublasLtMatmulDescCreate"];
-  decltype(&cublasLtMatmulDescDestroy) destroy_operation = library["cublasLtMatmulDescDestroy"];
+  // The header's functions cublasLt...Init are inline, and call those named "_internal".
+  decltype(&cublasLtMatmulDescInit_internal) init_operation =
+      library["cublasLtMatmulDescInit_internal"];
   decltype(&cublasLtMatmulDescSetAttribute) set_operation =
       library["cublasLtMatmulDescSetAttribute"];
 
-  decltype(&cublasLtMatrixLayoutCreate) create_layout = library["cublasLtMatrixLayoutCreate"];
-  decltype(&cublasLtMatrixLayoutDestroy) destroy_layout = library["cublasLtMatrixLayoutDestroy"];
+  decltype(&cublasLtMatrixLayoutInit_internal) init_layout =
+      library["cublasLtMatrixLayoutInit_internal"];
   decltype(&cublasLtMatrixLayoutSetAttribute) set_layout =
       library["cublasLtMatrixLayoutSetAttribute"];
 
