@@ -187,6 +187,10 @@ int64_t& Call::remembered_workspace_bytes() {
 // Freeing it as the call returns is safe: the allocator reuses memory in the stream's order.
 Workspace Call::new_workspace(int64_t bytes) {
   if (bytes == 0) return {};
+  if (device_.is_cuda()) {
+    scratch_ = allocate_on_cuda(device_, bytes);
+    return {scratch_.get(), bytes};
+  }
   return {keep(Tensor::empty({&bytes, 1}, aoti_torch_dtype_uint8(), device_)).data, bytes};
 }
 

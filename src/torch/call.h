@@ -94,6 +94,7 @@ class Call {
   Device device_;
   Context context_;
   std::list<Tensor> temporaries_;
+  CudaMemory scratch_;
   std::optional<Tensor> result_;
 };
 

@@ -13,18 +13,44 @@ namespace {
 constexpr uintptr_t kMetaAddress = 1 << 20;
 
 // The ops link only to libtorch_cpu, so that one binary loads with any build of PyTorch.
-void* current_stream(int32_t device) {
-  using Getter = AOTITorchError (*)(int32_t, void**);
-  static const Getter getter = [] {
+template <class... Arguments>
+class CudaFunction {
+ public:
+  explicit CudaFunction(const char* name) {
     void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol =
-        library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream");
+    void* symbol = library == nullptr ? nullptr : dlsym(library, name);
     if (symbol == nullptr) throw std::runtime_error("narrowmm needs a CUDA build of PyTorch");
-    return reinterpret_cast<Getter>(symbol);
-  }();
+    function_ = reinterpret_cast<decltype(function_)>(symbol);
+  }
+
+  AOTITorchError operator()(Arguments... arguments) const { return function_(arguments...); }
+
+ private:
+  AOTITorchError (*function_)(Arguments...);
+};
+
+struct TorchCuda {
+  CudaFunction<int32_t, void**> current_stream{"aoti_torch_get_current_cuda_stream"};
+  CudaFunction<int32_t, void**> create_guard{"aoti_torch_create_cuda_guard"};
+  CudaFunction<void*> delete_guard{"aoti_torch_delete_cuda_guard"};
+  CudaFunction<uint64_t, void**> allocate{"aoti_torch_cuda_caching_allocator_raw_alloc"};
+  CudaFunction<void*> free{"aoti_torch_cuda_caching_allocator_raw_delete"};
+};
+
+const TorchCuda& torch_cuda() {
+  static const TorchCuda functions;
+  return functions;
+}
+
+void* current_stream(int32_t device) {
   void* stream = nullptr;
-  check_torch(getter(device, &stream), "asking for the current stream");
+  check_torch(torch_cuda().current_stream(device, &stream), "asking for the current stream");
   return stream;
+}
+
+[[noreturn]] void throw_out_of_memory(Device device, int64_t bytes) {
+  throw std::runtime_error("narrowmm: out of memory on " + device.name() + ", allocating " +
+                           std::to_string(bytes) + " bytes");
 }
 
 }  // namespace
@@ -36,12 +62,13 @@ void check_torch(AOTITorchError error, const char* doing) {
 }
 
 bool Device::is_cpu() const { return type == aoti_torch_device_type_cpu(); }
+bool Device::is_cuda() const { return type == aoti_torch_device_type_cuda(); }
 bool Device::is_meta() const { return type == aoti_torch_device_type_meta(); }
 
 std::string Device::name() const {
   if (is_cpu()) return "cpu";
   if (is_meta()) return "meta";
-  return type == aoti_torch_device_type_cuda() ? "cuda:" + std::to_string(index) : "another device";
+  return is_cuda() ? "cuda:" + std::to_string(index) : "another device";
 }
 
 Tensor::Tensor(AtenTensorHandle handle, bool written) : handle_(handle) {
@@ -81,9 +108,7 @@ Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, Device devic
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype, device.type,
                                device.index, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("narrowmm: out of memory on " + device.name() + ", allocating " +
-                             std::to_string(items * aoti_torch_dtype_element_size(dtype)) +
-                             " bytes");
+    throw_out_of_memory(device, items * static_cast<int64_t>(aoti_torch_dtype_element_size(dtype)));
   }
   return Tensor(handle, true);
 }
@@ -100,8 +125,8 @@ int64_t Tensor::numel() const {
   return count;
 }
 
-std::optional<Folded> Tensor::fold(int begin, int end) const {
-  Folded folded{1, begin < end ? strides[end - 1] : 0};
+std::optional<Folded> Tensor::fold_several(int begin, int end) const {
+  Folded folded{1, strides[end - 1]};
   bool regular = true;
   for (int dim = end; dim-- > begin;) {
     if (sizes[dim] == 1) continue;
@@ -124,6 +149,20 @@ std::string Tensor::shape() const {
     text += std::to_string(size);
   }
   return "[" + text + "]";
+}
+
+void CudaDeleter::operator()(void* data) const { torch_cuda().free(data); }
+
+CudaMemory allocate_on_cuda(Device device, int64_t bytes) {
+  const TorchCuda& cuda = torch_cuda();
+  // The allocator serves the current device.
+  void* guard = nullptr;
+  check_torch(cuda.create_guard(device.index, &guard), "choosing the device");
+  void* data = nullptr;
+  const AOTITorchError error = cuda.allocate(bytes, &data);
+  cuda.delete_guard(guard);
+  if (error != AOTI_TORCH_SUCCESS) throw_out_of_memory(device, bytes);
+  return CudaMemory(data);
 }
 
 std::string dtype_name(int32_t dtype) {
@@ -162,7 +201,7 @@ int32_t float_dtype(Format format) {
 Context context_of(Device device) {
   if (device.is_cpu()) return {};
   if (device.is_meta()) return {.backend = Backend::kCuda, .device = kOfflineDevice};
-  if (device.type != aoti_torch_device_type_cuda()) {
+  if (!device.is_cuda()) {
     throw std::invalid_argument(
         "narrowmm: the tensors are on another device, expected cpu or cuda");
   }

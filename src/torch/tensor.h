@@ -22,6 +22,7 @@ struct Device {
   int32_t index = 0;
 
   bool is_cpu() const;
+  bool is_cuda() const;
   bool is_meta() const;
   std::string name() const;
   bool operator==(const Device&) const = default;
@@ -48,7 +49,10 @@ class Tensor {
   int64_t numel() const;
   int item_bytes() const { return static_cast<int>(aoti_torch_dtype_element_size(dtype)); }
   // Dimensions [begin, end), or nothing if no single stride walks them.
-  std::optional<Folded> fold(int begin, int end) const;
+  std::optional<Folded> fold(int begin, int end) const {
+    if (end <= begin) return Folded{};
+    return end == begin + 1 ? Folded{sizes[begin], strides[begin]} : fold_several(begin, end);
+  }
   bool is_contiguous() const;
   std::string shape() const;
 
@@ -59,11 +63,21 @@ class Tensor {
   Device device;
 
  private:
+  std::optional<Folded> fold_several(int begin, int end) const;
+
   struct Deleter {
     void operator()(AtenTensorHandle handle) const { aoti_torch_delete_tensor_object(handle); }
   };
   std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
 };
+
+struct CudaDeleter {
+  void operator()(void* data) const;
+};
+using CudaMemory = std::unique_ptr<void, CudaDeleter>;
+
+// From PyTorch's allocator, for the device's current stream, without the cost of a tensor.
+CudaMemory allocate_on_cuda(Device device, int64_t bytes);
 
 std::string dtype_name(int32_t dtype);
 // FP32, BF16 or FP16, or nothing for any other type.
