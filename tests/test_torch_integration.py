@@ -52,12 +52,36 @@ def test_opcheck(device):
     layer = make_layer("nvfp4", device)
     logits = torch.randn(T, E, device=device)
     spec = f"x:data up:{w._spec}"
+    gemm_inputs, moe_inputs = [x, *w._tensors], [*layer._call().inputs, x, logits]
+    gemm_overload = _library.overloads_of(_library.gemm_op)[len(gemm_inputs)]
+    moe_overload = _library.overloads_of(_library.moe_op)[len(moe_inputs)]
     for op, arguments in [
-        (_library.gemm_op, ([x, *w._tensors], spec)),
-        (_library.moe_op, ([*layer._call().inputs, x, logits], layer._logits_spec)),
+        (gemm_overload, (spec, *gemm_inputs)),
+        (moe_overload, (layer._logits_spec, *moe_inputs)),
+        (_library.gemm_op, (gemm_inputs, spec)),
+        (_library.moe_op, (moe_inputs, layer._logits_spec)),
         (_library.run_op, ([x, *w._tensors], [x.new_zeros(T, I)], spec + " >out:data", "gemm")),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_any_count_of_tensors_gives_the_bits_of_the_list(device):
+    x, w = randn(T, H, device=device), randn(I, H, device=device)
+    want = _library.gemm_op([x, w], "x:data up:data")
+    for spare in range(max(_library.overloads_of(_library.gemm_op))):
+        # Of two entries for a role, the later one counts.
+        inputs, spec = [w] * spare + [x, w], "x:data " * spare + "x:data up:data"
+        assert_same_bits(_library.gemm_result(inputs, spec, inputs), want)
+
+
+def test_a_refused_call_keeps_no_tensor_alive(device):
+    for unreadable in (None, 0, 1):
+        inputs = [randn(*shape, device=device) for shape in [(I, H + 8), (I,), (T, H)]]
+        if unreadable is not None:
+            inputs[unreadable] = inputs[unreadable].to_sparse()
+        with pytest.raises(ValueError if unreadable is None else RuntimeError):
+            nm.gemm(inputs[2], inputs[0], bias=inputs[1])
+        assert [tensor._use_count() for tensor in inputs] == [1, 1, 1]
 
 
 def traced_calls(device):

@@ -1,7 +1,8 @@
 """Loads the compiled ops, and teaches PyTorch's tracing and autograd about them.
 
 Every op takes its tensors as lists and everything else as one string, the spec, which C++ parses
-once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it.
+once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it. Eager calls use
+overloads that take the same tensors one by one.
 """
 
 from collections.abc import Callable
@@ -61,14 +62,18 @@ def _fake_result(inputs: list[Tensor], spec: str, weights: str) -> Tensor:
 
 
 _registrations = torch.library.Library("narrowmm", "FRAGMENT")
-torch.library.register_fake(gemm_op, lambda inputs, spec: _fake_result(inputs, spec, "up"))
-torch.library.register_fake(moe_op, lambda inputs, spec: _fake_result(inputs, spec, "down"))
+
+
+def _skip_autograd(op: Any) -> None:
+    """An autograd kernel would cost every call microseconds; refuse_backward() stands in for it."""
+    _registrations.impl(op, torch.library.fallthrough_kernel, "Autograd")
+
+
 torch.library.register_fake(
     run_op, lambda inputs, outputs, spec, function: _refuse_mixed_meta(inputs + outputs)
 )
-# An autograd kernel would cost every call microseconds; refuse_backward() stands in for it.
-for _name in ("_gemm", "_moe", "_run", "_query"):
-    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+_skip_autograd(run_op)
+_skip_autograd(query_op)
 
 
 # An op of its own, so that torch.compile can trace the backward without running it.
@@ -107,17 +112,36 @@ def refuse_backward(result: Tensor, inputs: list[Tensor]) -> Tensor:
     return result
 
 
-def _returning(op: Any) -> Callable[[list[Tensor], str, list[Tensor]], Tensor]:
-    """A function that returns refuse_backward(op(inputs, spec), watched)."""
-    # Calling an op only forwards to this, which takes a microsecond. Dynamo must see the op.
+def overloads_of(op: Any) -> dict[int, Any]:
+    """The forms of op(inputs, spec) that are called with (spec, *inputs), by len(inputs)."""
+    packet = op.overloadpacket
+    names = [name for name in packet.overloads() if name != "default"]
+    return {int(name.removeprefix("of")): getattr(packet, name) for name in names}
+
+
+def _returning(op: Any, weights: str) -> Callable[[list[Tensor], str, list[Tensor]], Tensor]:
+    """Completes `op`, and gives a function for refuse_backward(op(inputs, spec), watched)."""
+    torch.library.register_fake(op, lambda inputs, spec: _fake_result(inputs, spec, weights))
+    _skip_autograd(op)
+    # Calling an op only forwards to its _op, which takes a microsecond. Dynamo must see the op.
     direct = getattr(op, "_op", op)
+    by_count = {}
+    for count, overload in overloads_of(op).items():
+        torch.library.register_fake(
+            overload, lambda spec, *inputs: _fake_result([*inputs], spec, weights)
+        )
+        _skip_autograd(overload)
+        by_count[count] = getattr(overload, "_op", overload)
 
     def call(inputs: list[Tensor], spec: str, watched: list[Tensor]) -> Tensor:
-        result: Tensor = op(inputs, spec) if is_dynamo_compiling() else direct(inputs, spec)
+        if is_dynamo_compiling():
+            return refuse_backward(op(inputs, spec), watched)
+        overload = by_count.get(len(inputs))
+        result: Tensor = direct(inputs, spec) if overload is None else overload(spec, *inputs)
         return refuse_backward(result, watched)
 
     return call
 
 
-gemm_result = _returning(gemm_op)
-moe_result = _returning(moe_op)
+gemm_result = _returning(gemm_op, "up")
+moe_result = _returning(moe_op, "down")

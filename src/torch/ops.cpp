@@ -1,5 +1,7 @@
 // The PyTorch ops. _gemm and _moe allocate and return their result; _run and _query reach every
 // registered Function. The kernels are boxed by hand, which saves an allocation per tensor.
+// Overloads such as _gemm.of3 take their tensors one by one, which Python passes a microsecond
+// sooner than a list.
 #include <torch/csrc/stable/library.h>
 
 #include <map>
@@ -71,20 +73,79 @@ class TensorList {
   size_t taken_ = 0;
 };
 
-void return_result(StableIValue* stack, const char* label, Function::Runner runner) {
+// Tensors that are arguments of their own.
+class TensorArguments {
+ public:
+  explicit TensorArguments(std::span<const StableIValue> values) : values_(values) {}
+  ~TensorArguments() {
+    while (taken_ < values_.size()) aoti_torch_delete_tensor_object(next());
+  }
+  TensorArguments(const TensorArguments&) = delete;
+  TensorArguments& operator=(const TensorArguments&) = delete;
+
+  std::vector<Tensor> take() {
+    std::vector<Tensor> tensors;
+    tensors.reserve(values_.size());
+    while (taken_ < values_.size()) tensors.emplace_back(next());
+    return tensors;
+  }
+
+ private:
+  AtenTensorHandle next() { return torch::stable::detail::to<AtenTensorHandle>(values_[taken_++]); }
+
+  std::span<const StableIValue> values_;
+  size_t taken_ = 0;
+};
+
+// An op that returns its result, and the counts of tensors that have an overload.
+struct Returning {
+  const char* label;
+  Function::Runner runner;
+  int least_tensors;
+  int most_tensors;
+
+  std::string overload(int tensors) const {
+    return std::string("_") + label + ".of" + std::to_string(tensors);
+  }
+
+  StableIValue result(std::vector<Tensor> inputs, const Text& spec) const {
+    Call call(label, std::move(inputs), {}, spec.view());
+    runner(call);
+    return torch::stable::detail::from(call.release_result());
+  }
+};
+
+constexpr Returning kGemm{"gemm", run_gemm, 2, 6};
+constexpr Returning kMoe{"moe", run_moe, 4, 13};
+
+template <const Returning& kOp>
+void list_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   TensorList inputs(stack[0]);
   const Text spec(stack[1]);
-  Call call(label, inputs.take(false), {}, spec.view());
-  runner(call);
-  stack[0] = torch::stable::detail::from(call.release_result());
+  stack[0] = kOp.result(inputs.take(false), spec);
 }
 
-void gemm_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  return_result(stack, "gemm", run_gemm);
+template <const Returning& kOp>
+void overload_kernel(StableIValue* stack, uint64_t arguments, uint64_t /*results*/) {
+  const Text spec(stack[0]);
+  TensorArguments inputs({stack + 1, arguments - 1});
+  stack[0] = kOp.result(inputs.take(), spec);
 }
 
-void moe_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  return_result(stack, "moe", run_moe);
+void define_overloads(auto& library, const Returning& op) {
+  std::string parameters = "str spec";
+  for (int tensors = 1; tensors <= op.most_tensors; ++tensors) {
+    parameters += ", Tensor input" + std::to_string(tensors);
+    if (tensors < op.least_tensors) continue;
+    library.def((op.overload(tensors) + "(" + parameters + ") -> Tensor").c_str());
+  }
+}
+
+template <const Returning& kOp>
+void implement_overloads(auto& library) {
+  for (int tensors = kOp.least_tensors; tensors <= kOp.most_tensors; ++tensors) {
+    library.impl(kOp.overload(tensors).c_str(), overload_kernel<kOp>);
+  }
 }
 
 // _query has one result and _run has none.
@@ -122,13 +183,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowmm, library) {
   library.def("_moe(Tensor[] inputs, str spec) -> Tensor");
   library.def("_run(Tensor[] inputs, Tensor(a!)[] outputs, str spec, str function) -> ()");
   library.def("_query(Tensor[] inputs, Tensor[] outputs, str spec, str function) -> str");
+  define_overloads(library, kGemm);
+  define_overloads(library, kMoe);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowmm, CompositeExplicitAutograd, library) {
-  library.impl("_gemm", gemm_kernel);
-  library.impl("_moe", moe_kernel);
+  library.impl("_gemm", list_kernel<kGemm>);
+  library.impl("_moe", list_kernel<kMoe>);
   library.impl("_run", function_kernel);
   library.impl("_query", function_kernel);
+  implement_overloads<kGemm>(library);
+  implement_overloads<kMoe>(library);
 }
 
 }  // namespace narrowmm::pytorch
