@@ -35,6 +35,12 @@ def test_compiling_in_place_takes_effect(linear):
     ) == 1
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_holds_the_op_that_takes_a_list(linear, strict):
+    program = torch.export.export(linear, (torch.randn(2, 32).bfloat16(),), strict=strict)
+    assert torch.ops.narrowmm._gemm.default in [node.target for node in program.graph.nodes]
+
+
 def test_fx_can_keep_a_layer_as_a_leaf(linear):
     class Tracer(torch.fx.Tracer):
         def is_leaf_module(self, module, name):

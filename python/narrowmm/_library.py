@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 _PATH = Path(__file__).parent / "lib" / "libnarrowmm_torch.so"
 if not _PATH.exists():
@@ -29,7 +29,7 @@ FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 
 def literal(number: float) -> str:
     """A number as a spec holds it. While tracing, this fixes a symbolic one to its value."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         number = guard_scalar(number)
@@ -123,7 +123,7 @@ def _returning(op: Any, weights: str) -> Callable[[list[Tensor], str, list[Tenso
     """Completes `op`, and gives a function for refuse_backward(op(inputs, spec), watched)."""
     torch.library.register_fake(op, lambda inputs, spec: _fake_result(inputs, spec, weights))
     _skip_autograd(op)
-    # Calling an op only forwards to its _op, which takes a microsecond. Dynamo must see the op.
+    # Calling an op only forwards to its _op, which takes a microsecond. Graphs get the op itself.
     direct = getattr(op, "_op", op)
     by_count = {}
     for count, overload in overloads_of(op).items():
@@ -134,7 +134,7 @@ def _returning(op: Any, weights: str) -> Callable[[list[Tensor], str, list[Tenso
         by_count[count] = getattr(overload, "_op", overload)
 
     def call(inputs: list[Tensor], spec: str, watched: list[Tensor]) -> Tensor:
-        if is_dynamo_compiling():
+        if is_compiling():
             return refuse_backward(op(inputs, spec), watched)
         overload = by_count.get(len(inputs))
         result: Tensor = direct(inputs, spec) if overload is None else overload(spec, *inputs)
