@@ -1,4 +1,4 @@
-// The weighted sum of each token's expert outputs.
+// The weighted sum of each token's expert outputs. A warp takes one segment of a token's columns.
 #pragma once
 
 #include "cuda/kernels/collectives.cuh"
@@ -8,126 +8,109 @@
 
 namespace narrowmm::stages {
 
-// Up to kCount slots of one token, whose rows are all in flight at once.
-struct SlotBatch {
-  static constexpr int kCount = 8;
-  const char* rows[kCount];  // null to skip
-  float weights[kCount];
+struct WeightedRow {
+  int32_t row = -1;  // to skip
+  float weight = 1;
 
-  void load(const FinalizeParams& params, int64_t token, int first) {
-    const int64_t slot = token * params.slots_per_token + first;
-    const int count = token < params.out.rows ? params.slots_per_token - first : 0;
-    const int32_t* given_rows = params.slot_to_row + slot;
+  static WeightedRow load(const FinalizeParams& params, int64_t token, int slot) {
+    WeightedRow own;
+    if (slot >= params.slots_per_token) return own;
+    const int64_t at = token * params.slots_per_token + slot;
     const Vector& given = params.weights;
-    int32_t indices[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      indices[i] = i < count ? given_rows[i] : -1;
-      weights[i] = 1;
-    }
-    if (given.data && given.format == Format::kFp32) {
-      const float* values = static_cast<const float*>(given.data) + slot;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) weights[i] = i < count ? values[i] : 0;
-    } else if (given.data) {
-      const uint16_t* values = static_cast<const uint16_t*>(given.data) + slot;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) weights[i] = widen(given.format, i < count ? values[i] : 0);
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const char* row =
-          static_cast<const char*>(params.rows.data) + indices[i] * params.rows.row_stride_bytes;
-      rows[i] = indices[i] >= 0 && indices[i] < params.rows.rows ? row : nullptr;
-      if (!rows[i]) weights[i] = 0;
-    }
-  }
-
-  // A token with few local rows has too few loads in flight to keep DRAM busy, so it asks for its
-  // later columns too.
-  void prefetch_if_sparse(int64_t first_byte, int64_t step_bytes, int64_t end_byte) const {
-    int present = 0;
-#pragma unroll
-    for (const char* row : rows) present += row != nullptr;
-    if (present > 2) return;
-#pragma unroll 1
-    for (int64_t byte = first_byte; byte < end_byte; byte += step_bytes) {
-#pragma unroll
-      for (const char* row : rows) {
-        if (row) prefetch_to_l2(row + byte);
-      }
-    }
-  }
-
-  // Adds zeros unless `live`.
-  template <Format kRows, bool kVectors>
-  void add_to(Floats<kFinalizeColumns>& sums, const FinalizeParams& params, int64_t column,
-              bool live) const {
-    RawFloats<kRows, kFinalizeColumns> values[kCount] = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (!rows[i] || !live) continue;
-      if constexpr (kVectors) {
-        load_words<true>(values[i].words, rows[i] + column * float_bytes(kRows));
-      } else {
-        values[i].load(rows[i], column, params.rows.columns);
-      }
-    }
-    const auto add = [&](int i) {
-#pragma unroll
-      for (int j = 0; j < kFinalizeColumns; ++j) sums[j] = fmaf(weights[i], values[i][j], sums[j]);
-    };
-    // A warp with an SM nearly to itself adds an absent row's zeros sooner than it branches.
-    if (params.starts_early) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) add(i);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (rows[i]) add(i);
-      }
-    }
+    own.row = params.slot_to_row[at];
+    if (given.data) own.weight = widen(given.format, load_bits(given.format, given.data, at));
+    if (own.row >= params.rows.rows) own.row = -1;
+    return own;
   }
 };
 
-// kVectors: the rows are aligned to 16 bytes, and each thread's columns lie inside them.
-template <Format kRows, bool kVectors>
+// A lane sums kRuns runs of columns, and has eight runs of as many rows as that takes in flight.
+// kVectors: the rows are aligned to 16 bytes, and each run lies inside them.
+template <Format kRows, bool kVectors, int kRuns>
+class SegmentSums {
+ public:
+  SegmentSums(const FinalizeParams& params, int segment)
+      : params_(params),
+        first_column_(segment * kRuns * kFinalizeWarpColumns + lane_index() * kFinalizeColumns) {}
+
+  // Adds the lanes' rows in order; or zeros, unless `live`.
+  void add(WeightedRow own, bool live) {
+#pragma unroll 1
+    for (unsigned left = __ballot_sync(kAllLanes, own.row >= 0); left != 0;) {
+      RawFloats<kRows, kFinalizeColumns> values[kRowsAtOnce][kRuns] = {};
+      float weights[kRowsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce; ++i, left &= left - 1) {
+        const int holder = __ffs(left) - 1;
+        const int64_t row = __shfl_sync(kAllLanes, own.row, holder);
+        const float weight = __shfl_sync(kAllLanes, own.weight, holder);
+        weights[i] = left != 0 ? weight : -0.0F;  // adding -0 changes no sum
+        load(values[i], row, live && left != 0);
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce * kRuns * kFinalizeColumns; ++i) {
+        const int row = i / kFinalizeColumns / kRuns;
+        const int run = i / kFinalizeColumns % kRuns;
+        float& sum = sums_[run][i % kFinalizeColumns];
+        sum = fmaf(weights[row], values[row][run][i % kFinalizeColumns], sum);
+      }
+    }
+  }
+
+  void store(int64_t token) const {
+    const Matrix& out = params_.out;
+    char* row = static_cast<char*>(out.data) + token * out.row_stride_bytes;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (column(run) < out.columns)
+        store_floats(out.format, row, column(run), out.columns, sums_[run]);
+    }
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = 8 / kRuns;
+
+  int column(int run) const { return first_column_ + run * kFinalizeWarpColumns; }
+
+  void load(RawFloats<kRows, kFinalizeColumns> (&runs)[kRuns], int64_t row, bool wanted) const {
+    const Matrix& rows = params_.rows;
+    const char* from = static_cast<const char*>(rows.data) + row * rows.row_stride_bytes;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (!wanted || column(run) >= static_cast<int>(params_.out.columns)) continue;
+      if constexpr (kVectors) {
+        load_words<true>(runs[run].words, from + column(run) * float_bytes(kRows));
+      } else {
+        runs[run].load(from, column(run), rows.columns);
+      }
+    }
+  }
+
+  const FinalizeParams& params_;
+  int first_column_;
+  Floats<kFinalizeColumns> sums_[kRuns] = {};
+};
+
+template <Format kRows, bool kVectors, int kRuns>
 __global__ void __launch_bounds__(kFinalizeThreads, kVectors&& kRows != Format::kFp32 ? 5 : 3)
     finalize_kernel(const __grid_constant__ FinalizeParams params) {
-  const int64_t token = grid_thread() / params.threads_per_token;
-  const int thread = static_cast<int>(grid_thread() - token * params.threads_per_token);
-  char* out = static_cast<char*>(params.out.data) + token * params.out.row_stride_bytes;
-
+  const int64_t warp = __shfl_sync(kAllLanes, grid_thread() / kWarpLanes, 0);
+  const int64_t token = warp / params.segments;
   if (!params.slots_ready) wait_for_predecessor();
   release_successor();
-  SlotBatch slots;
-  slots.load(params, token, 0);
   if (token >= params.out.rows) return;
 
-  // A block that has time to spare first takes a step without data, to fill the instruction cache.
-  const int64_t begin = int64_t{thread} * kFinalizeColumns;
-  const int64_t step = int64_t{params.threads_per_token} * kFinalizeColumns;
+    // A block that has time to spare first runs without data, to fill the instruction cache.
 #pragma unroll 1
-  for (int64_t column = params.starts_early ? begin - step : begin; column < params.out.columns;
-       column += step) {
-    if (column == begin) {
-      wait_for_predecessor();
-      constexpr int kBytes = float_bytes(kRows);
-      if (step < params.out.columns)
-        slots.prefetch_if_sparse((begin + step) * kBytes, step * kBytes,
-                                 params.out.columns * kBytes);
+  for (bool live = !params.starts_early;; live = true) {
+    SegmentSums<kRows, kVectors, kRuns> sums(params, warp - token * params.segments);
+#pragma unroll 1
+    for (int first = 0; first < params.slots_per_token; first += kWarpLanes) {
+      const WeightedRow own = WeightedRow::load(params, token, first + lane_index());
+      if (live) wait_for_predecessor();
+      sums.add(own, live);
     }
-    Floats<kFinalizeColumns> sums{};
-    int first = 0;
-#pragma unroll 1
-    do {
-      slots.add_to<kRows, kVectors>(sums, params, column, column >= 0);
-      if (params.slots_per_token <= SlotBatch::kCount) break;
-      // After the last batch comes the first again, for the next columns.
-      first = first + SlotBatch::kCount < params.slots_per_token ? first + SlotBatch::kCount : 0;
-      slots.load(params, token, first);
-    } while (first != 0);
-    if (column >= 0) store_floats(params.out.format, out, column, params.out.columns, sums);
+    if (live) return sums.store(token);
   }
 }
 

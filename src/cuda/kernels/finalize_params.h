@@ -6,7 +6,8 @@
 namespace narrowmm::stages {
 
 inline constexpr int kFinalizeThreads = 128;
-inline constexpr int kFinalizeColumns = 8;  // per thread and step
+inline constexpr int kFinalizeColumns = 8;  // a run: what a lane loads at once
+inline constexpr int kFinalizeWarpColumns = 32 * kFinalizeColumns;
 
 struct FinalizeParams {
   Matrix rows;
@@ -14,7 +15,7 @@ struct FinalizeParams {
   const int32_t* slot_to_row;
   Vector weights;
   int32_t slots_per_token;
-  int32_t threads_per_token;
+  int32_t segments;   // of a token, each for one warp
   bool slots_ready;   // slot_to_row and the weights are complete before the kernel starts
   bool starts_early;  // few blocks, which will wait for a GEMM
 };

@@ -15,17 +15,18 @@ void plan_finalize(Plan& plan, const FinalizeArgs& args) {
   const int64_t steps = divide_up(args.out.columns, kFinalizeColumns);
   const bool vectors = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
                        rows.row_stride_bytes % 16 == 0 && steps * kFinalizeColumns <= rows.columns;
-  // With many tokens, a thread uses the slots that it has loaded for several steps.
-  const bool many = args.out.rows * steps > int64_t{plan.sms()} * 64 * kFinalizeThreads;
-  const int64_t threads_per_token = many ? std::min(steps, divide_up(steps, 4 * 32) * 32) : steps;
+  // With many tokens, a warp uses the slots that it has loaded for several runs of columns.
+  const bool many = row_bucket(args.out.rows) * steps > int64_t{plan.sms()} * 16 * kFinalizeThreads;
+  const int runs = many ? 4 : 1;
+  const int64_t segments = divide_up(args.out.columns, runs * kFinalizeWarpColumns);
   // Few tokens take one warp per block, to spread their loads over the SMs.
-  const int64_t threads = args.out.rows * threads_per_token;
+  const int64_t threads = args.out.rows * segments * 32;
   const int block_threads =
       threads <= int64_t{plan.sms()} * kFinalizeThreads ? 32 : kFinalizeThreads;
-  plan.add(stage_kernel("cuda/kernels/finalize.cuh", "finalize_kernel", rows.format, vectors),
+  plan.add(stage_kernel("cuda/kernels/finalize.cuh", "finalize_kernel", rows.format, vectors, runs),
            {divide_up(threads, block_threads), block_threads},
            FinalizeParams{rows, args.out, args.slot_to_row, args.weights, args.slots_per_token,
-                          static_cast<int32_t>(threads_per_token), !plan.empty(),
+                          static_cast<int32_t>(segments), !plan.empty(),
                           !plan.empty() && block_threads < kFinalizeThreads});
 }
 
