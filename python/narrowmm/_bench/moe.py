@@ -95,7 +95,8 @@ class MoeCase(Case):
 
     def calls(self, config: str | None = None) -> list[Call]:
         layer = self.problem.layer
-        return [partial(layer, self.x, logits, config=config) for logits in self.logits]
+        options = {} if config is None else {"config": config}
+        return [partial(layer, self.x, logits, **options) for logits in self.logits]
 
     def configs(self) -> list[str]:
         return self.problem.layer.configs(len(self.x))

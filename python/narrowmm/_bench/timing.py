@@ -10,6 +10,7 @@ import torch
 
 Call = Callable[[], torch.Tensor]
 REPLAYS = 7
+MOST_REST_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Replay:
             times_ms = [self._wall_ms() for _ in range(REPLAYS)]
         else:
             times_ms = self._device_ms(self._graph)
+            # A card at its power limit slows down, and the next timing must not pay for this one.
+            time.sleep(min(3e-3 * sum(times_ms), MOST_REST_SECONDS))
         return statistics.median(times_ms) * 1e3 / len(self._calls)
 
     def kernels(self) -> list[KernelTime]:
