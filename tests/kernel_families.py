@@ -106,6 +106,8 @@ def _families():
     add("layer shared", layer_call, NVFP4, 19, shared_experts=1, num_experts=9, expert_offset=2)
     add("layer masked", layer_call, FP8_BLOCK, 36, masked=True)
     add("layer one SM", layer_call, BF16, 19, max_sms=1)
+    add("layer handover", layer_call, NVFP4, 600, max_sms=3)
+    add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
 
     add("gemm long", gemm_call, NVFP4, 3, 8192)
     add("gemm ragged", gemm_call, BF16, 19, 203, rows=[5, -1, 2**31 - 1])

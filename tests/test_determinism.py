@@ -90,6 +90,29 @@ def test_no_config_or_sm_limit_changes_batch_invariant_bits(pair):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("pair", MAINLOOP_PAIRS, ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_order_of_tiles_changes_no_bits(pair, masked):
+    """Blocks draw tiles as they come, and the second GEMM takes rows while the first still runs."""
+    shape = {"experts": 24, "hidden": 1024, "intermediate": 768, "batch_invariant": True}
+    plain = Layer("cuda", pair, dependent_launch=False, **shape)
+    x, logits = plain.tokens(24 * 200), plain.logits(24 * 200)
+    counts = torch.randint(0, 201, (24,), dtype=torch.int32, device="cuda")
+
+    def run(layer):
+        if not masked:
+            return layer.run(x, logits)
+        out = layer.run(x.view(24, 200, -1), rows=counts)
+        return out[torch.arange(200, device="cuda") < counts[:, None]]
+
+    want = run(plain)
+    for max_sms in (1, 7, None):
+        layer = Layer("cuda", pair, matrices=plain.matrices, max_sms=max_sms, **shape)
+        for _ in range(5):
+            assert_same_bits(run(layer), want, f"max_sms={max_sms}")
+
+
+@pytest.mark.gpu
 def test_dependent_launch_changes_no_bits():
     layer = Layer("cuda", NVFP4)
     plain = Layer("cuda", NVFP4, matrices=layer.matrices, dependent_launch=False)

@@ -83,12 +83,18 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+struct Run {
+  int32_t batch;
+  int32_t first_row;
+  int32_t rows;
+};
+
 // One block. Neighbouring tiles of a batch merge into a run, which our own token tile cuts anew.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     tiled_batches_kernel(const __grid_constant__ TiledBatchParams params) {
   __shared__ int32_t continued_batch[kThreads];  // -1 unless the tile is full
-  __shared__ TileEntry runs[kThreads];
+  __shared__ Run runs[kThreads];
   wait_for_predecessor();
   release_successor();
   const int live_tiles = clamped(*params.live_tiles, 0, params.max_tiles);
@@ -116,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
     if (rows > 0) atomicAdd(&runs[run].rows, rows);
     __syncthreads();
 
-    const TileEntry own = runs[thread];
+    const Run own = runs[thread];
     const Scan tiles = block_scan(tiles_for(own.rows, params.token_tile));
     write_tiles(params.tiles.entries + used_tiles + tiles.before, own.batch, own.first_row,
                 own.rows, params.token_tile);

@@ -10,10 +10,6 @@
 
 namespace narrowmm::stages {
 
-struct NoQuantizer {
-  static void run(const QuantizeParams&, int64_t, int, int) {}
-};
-
 // Returns false in the routing blocks; any other block quantises its share of the tokens.
 template <class Tokens>
 bool quantize_if_spare(const FewTokensParams& params) {
@@ -48,8 +44,8 @@ inline void sort_in_warp(const FewTokensParams& params, const Slot* slots, int c
   const unsigned starts = __ballot_sync(kAllLanes, starts_tile);
   const Offsets totals{__popc(__ballot_sync(kAllLanes, local)), __popc(starts)};
   if (starts_tile) {
-    out.tiles.entries[__popc(starts & lower) + tile] = {own.expert, __popc(lower), __popc(same),
-                                                        tile};
+    out.tiles.entries[__popc(starts & lower) + tile] =
+        TileEntry::of(own.expert, __popc(lower), __popc(same), tile);
   }
   if (lane_index() < count) {
     place_slot(out, lane_index(), params.source.token_of(lane_index()), own,
@@ -138,9 +134,12 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   const unsigned locals = __ballot_sync(kAllLanes, local);
   const int row = __popc(locals & earlier_lanes());
   const int rows = __popc(locals);
-  if (local) out.tiles.entries[row] = {own.expert, row, 1, 0};
+  if (local) out.tiles.entries[row] = TileEntry::of(own.expert, row, 1, 0);
   if (slot >= rows && slot < out.tiles.capacity) clear_entry(out.tiles.entries[slot]);
-  if (slot == 0) *out.total = *out.tiles.count = rows;
+  if (slot == 0) {
+    *out.total = rows;
+    *out.tiles.header = {rows, {}};
+  }
   if (exists) place_slot(out, slot, 0, own, local ? row : -1);
 }
 

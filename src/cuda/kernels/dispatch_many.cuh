@@ -4,6 +4,7 @@
 // itself, and so knows where its own slots go without waiting for another block.
 #pragma once
 
+#include "cuda/kernels/quantize_aligned.cuh"
 #include "cuda/kernels/slots.cuh"
 #include "cuda/kernels/sorted_rows.cuh"
 
@@ -86,11 +87,11 @@ struct Share {
     uint32_t sums[4] = {};
     uint32_t earlier_sums[4] = {};
 #pragma unroll 1
-    for (; first < static_cast<int>(gridDim.x); first += kBatch * shares.slices) {
+    for (; first < shares.count; first += kBatch * shares.slices) {
       uint32_t words[kBatch][4];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const unsigned share = at_most<unsigned>(first + i * shares.slices, gridDim.x - 1);
+        const unsigned share = at_most(first + i * shares.slices, shares.count - 1);
         load_words<false>(words[i], shares.counts + (share * shares.words + quad * 4));
       }
 #pragma unroll
@@ -98,7 +99,7 @@ struct Share {
         const unsigned share = first + i * shares.slices;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          if (share < gridDim.x) sums[j] += words[i][j];
+          if (share < static_cast<unsigned>(shares.count)) sums[j] += words[i][j];
           if (share < blockIdx.x) earlier_sums[j] += words[i][j];
         }
       }
@@ -111,11 +112,16 @@ struct Share {
   }
 };
 
-// It releases at once, so that the tokens can be quantised beside both launches.
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads, 2)
+// The tokens are quantised beside both launches: by this one's spare blocks, or by the next kernel,
+// which it releases at once.
+template <class Tokens>
+__global__ void __launch_bounds__(kDispatchThreads, 2)
     place_slots_kernel(const __grid_constant__ ManyTokensParams params) {
   release_successor();
+  const int shares = params.shares.count;
+  if (static_cast<int>(blockIdx.x) >= shares)
+    return Tokens::run(params.tokens, params.source.tokens, blockIdx.x - shares,
+                       gridDim.x - shares);
   const SortedRows& out = params.out;
   const Share share(params);
   const auto load_slot = [&](int64_t slot) {
@@ -129,17 +135,17 @@ __global__ void __launch_bounds__(kThreads, 2)
                    [&](int expert, int rows, Offsets before) {
                      share.cursors[expert] += before.rows;
                      write_tiles(out.tiles.entries + before.tiles, expert, before.rows, rows,
-                                 out.token_tile, blockIdx.x, gridDim.x);
+                                 out.token_tile, blockIdx.x, shares);
                    });
   __syncthreads();
 #pragma unroll 1
-  for (int64_t slot = share.begin + threadIdx.x; slot < share.end; slot += kThreads) {
+  for (int64_t slot = share.begin + threadIdx.x; slot < share.end; slot += kDispatchThreads) {
     const Slot own = next;
-    next = load_slot(slot + kThreads);
+    next = load_slot(slot + kDispatchThreads);
     const int row = own.expert < 0 ? -1 : atomicAdd(&share.cursors[own.expert], 1);
     place_slot(out, slot, params.source.token_of(slot), own, row);
   }
-  close_rows(out, totals, grid_thread(), grid_threads());
+  close_rows(out, totals, grid_thread(), shares * kDispatchThreads);
 }
 
 }  // namespace narrowmm::stages

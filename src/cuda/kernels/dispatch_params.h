@@ -60,6 +60,7 @@ struct FewTokensParams {
 
 // Many tokens are cut into shares, one for each block of both launches.
 struct Shares {
+  int32_t count = 0;
   int32_t tokens = 0;          // per share
   uint32_t* counts = nullptr;  // [shares, words]: slots per local expert
   int32_t words = 0;           // a multiple of 4
@@ -78,7 +79,8 @@ struct ManyTokensParams {
   SlotSource source;
   Shares shares;
   SortedRows out;
-  SortedSlots padded;  // sort_slots() only
+  SortedSlots padded;     // sort_slots() only
+  QuantizeParams tokens;  // for the second launch's blocks after the shares
 };
 
 }  // namespace narrowmm::stages

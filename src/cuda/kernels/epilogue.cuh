@@ -48,8 +48,10 @@ class Epilogue {
       bias_.load(weights.bias, work.batch, stored);
       channel_scale_.load(weights.channel_scale, work.batch, stored);
     }
-    number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)],
-                                      work.batch);
+    if (params.numbers_on_device) {
+      number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)],
+                                        work.batch);
+    }
     if constexpr (kTokenFactors) load_token_factors(thread);
   }
 
@@ -123,7 +125,10 @@ class Epilogue {
   }
 
   Factors gather_factors(Thread thread) const {
-    const auto number = [&](EpilogueNumber index) { return __shfl_sync(~0U, number_, index); };
+    const auto number = [&](EpilogueNumber index) {
+      const float loaded = __shfl_sync(~0U, number_, index);
+      return params_.numbers_on_device ? loaded : params_.numbers[index].value;
+    };
     Factors factors;
     factors.activation = {number(kAlpha), number(kBeta), number(kLimit), number(kActivationScale)};
     factors.output_scale = number(kOutputScale);
@@ -196,7 +201,7 @@ class Epilogue {
   float global_scale_ = 1;
   PendingValue bias_;
   PendingValue channel_scale_;
-  float number_;
+  float number_ = 0;
   float token_factors_[kTokenPasses];
 };
 

@@ -13,7 +13,7 @@ struct SplitSums {
   }
 
   static void publish(const Sums<G>& sums, int tokens) {
-    ptx::sync_first_threads<G::kMathThreads>();  // nobody reads the stages any more
+    ptx::sync_threads<G::kMathThreads>(kMathBarrier);  // nobody reads the stages any more
 #pragma unroll
     for (int group = 0; group < G::kTokens / 8; ++group) {
       if (group * 8 >= tokens) break;

@@ -6,20 +6,23 @@
 
 #include "cuda/kernels/dependent_launch.cuh"
 #include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/gemm_dealer.cuh"
+#include "cuda/kernels/gemm_handover.cuh"
 #include "cuda/kernels/gemm_tokens.cuh"
 #include "cuda/kernels/mainloop.cuh"
+#include "cuda/kernels/mainloop_promoting.cuh"
 #include "cuda/kernels/weights_packed.cuh"
 #include "cuda/kernels/weights_strided.cuh"
 
 namespace narrowmm {
 
 // Keeps DRAM busy while the previous kernel drains, or while the route is read. Weights that are
-// known to be `ready` go into the ring, and the rest into L2, which is harmless even if they are
+// known to be ready go into the ring, and the rest into L2, which is harmless even if they are
 // still being written. Returns how many stages now hold their weights.
 template <class G, class Source>
-int fetch_early(const GemmParams& params, TileSchedule<G> tiles, bool ready) {
+int fetch_early(const GemmParams& params, Hand tiles, Stage<G> stage) {
   const ChunkRange<G> range(params);
-  Stage<G> stage;
+  const bool ready = params.weights_ready || params.tiles.entries != nullptr;
   int room = ready ? G::kStages : 0;
   int loaded = 0;
   for (int left = params.early_stages; left > 0 && !tiles.done(); tiles.advance()) {
@@ -27,6 +30,7 @@ int fetch_early(const GemmParams& params, TileSchedule<G> tiles, bool ready) {
 #pragma unroll 1
     for (int chunk = range.begin; chunk < range.end && left > 0; chunk += G::kChunks, --left) {
       if (loaded < room) {
+        stage.wait_empty();
         weights.load(stage, chunk);
         stage.advance();
         ++loaded;
@@ -40,12 +44,10 @@ int fetch_early(const GemmParams& params, TileSchedule<G> tiles, bool ready) {
 }
 
 template <class G, class Source>
-void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) {
+void load_hand(const GemmParams& params, Hand tiles, Stage<G>& stage, int preloaded) {
   const ChunkRange<G> range(params);
-  Stage<G> stage;
-  while (!tiles.done()) {
+  for (; !tiles.done(); tiles.advance()) {
     const Work work = tiles.work();
-    tiles.advance();
     const typename Source::Loader weights(params, work);
     TokenLoader<G> tokens(params, work, range.begin);
 #pragma unroll 1
@@ -58,28 +60,62 @@ void load_tiles(const GemmParams& params, TileSchedule<G> tiles, int preloaded) 
       }
       tokens.load(stage, chunk);
     }
-    if (tiles.done()) release_successor();
     if constexpr (G::kSplit > 1) SplitSums<G>::stand_by();
   }
+}
+
+template <class G, class Source>
+void load_tiles(const GemmParams& params) {
+  const bool takes_handover = NARROWMM_HOPPER && params.awaited_arrivals != 0;
+  if (takes_handover) release_successor();
+  if (!params.weights_ready && params.tiles.entries != nullptr) wait_for_predecessor();
+  Dealer<G> dealer(params);
+  Stage<G> stage;
+  for (Hand tiles = dealer.deal(); !tiles.done(); tiles = dealer.deal()) {
+    int preloaded = 0;
+    if constexpr (NARROWMM_HOPPER) {
+      if (dealer.is_first_hand() || (takes_handover && !rows_have_arrived(params, tiles))) {
+        preloaded = fetch_early<G, Source>(params, tiles, stage);
+        if (takes_handover) {
+          wait_for_rows(params, tiles);
+        } else {
+          wait_for_predecessor();
+        }
+        if (!params.release_late) release_successor();
+      }
+    }
+    load_hand<G, Source>(params, tiles, stage, preloaded);
+    dealer.finish();
+  }
+  wait_for_predecessor();
+  release_successor();
   ptx::wait_for_copies();
 }
 
 template <class G, class Source>
-void multiply_tiles(const GemmParams& params, TileSchedule<G> tiles) {
+void multiply_tiles(const GemmParams& params) {
+  if (params.awaited_arrivals == 0) wait_for_predecessor();
   const ChunkRange<G> range(params);
+  Mailbox<G> mailbox;
   Stage<G> stage;
-  while (!tiles.done()) {
-    const Work work = tiles.work();
-    const Epilogue<G, Source> epilogue(params, work);
-    const typename Source::Reader weights(params, work);
-    Sums<G> sums;
-    if constexpr (G::kGeometry.promotes) {
-      accumulate_promoting(sums, stage, weights, range, work.tokens);
-    } else {
-      accumulate(sums, stage, weights, range, work.tokens);
-    }
-    epilogue.finish(sums);
-    tiles.advance();
+  for (Hand tiles = mailbox.collect(); !tiles.done(); tiles = mailbox.collect()) {
+    do {
+      const Work work = tiles.work();
+      const Epilogue<G, Source> epilogue(params, work);
+      const typename Source::Reader weights(params, work);
+      Sums<G> sums;
+      if constexpr (G::kGeometry.promotes) {
+        accumulate_promoting(sums, stage, weights, range, work.tokens);
+      } else if constexpr (G::kGeometry.warp_mma) {
+        accumulate_by_warp(sums, stage, weights, range, work.tokens);
+      } else {
+        accumulate_by_warpgroup(sums, stage, weights, range, work.tokens);
+      }
+      epilogue.finish(sums);
+      tiles.advance();
+    } while (!tiles.done());
+    if (NARROWMM_HOPPER && params.announces_rows) announce_rows<G>(params, mailbox.hand());
+    mailbox.finish();
   }
 }
 
@@ -89,28 +125,14 @@ void run_gemm(const GemmParams& params) {
   constexpr bool kMoveRegisters = G::kGeometry.math_registers != G::kGeometry.loader_registers;
   const bool is_loader = __shfl_sync(~0U, threadIdx.x >= G::kMathThreads, 0);
   if (is_loader) Source::prefetch_descriptors(params);
+  Mailbox<G>::set_up();
   Stage<G>::set_up_ring();
-
-  const auto schedule = [&] {
-    if (!params.weights_ready && params.tiles.entries != nullptr) wait_for_predecessor();
-    return TileSchedule<G>(params);
-  };
-
   if (is_loader) {
     if constexpr (kMoveRegisters) ptx::shrink_registers<G::kGeometry.loader_registers>();
-    const TileSchedule<G> tiles = schedule();
-    int preloaded = 0;
-    if constexpr (NARROWMM_HOPPER)
-      preloaded = fetch_early<G, Source>(params, tiles,
-                                         params.weights_ready || params.tiles.entries != nullptr);
-    wait_for_predecessor();
-    if (!params.release_late) release_successor();
-    load_tiles<G, Source>(params, tiles, preloaded);
+    load_tiles<G, Source>(params);
   } else {
     if constexpr (kMoveRegisters) ptx::grow_registers<G::kGeometry.math_registers>();
-    const TileSchedule<G> tiles = schedule();
-    wait_for_predecessor();
-    multiply_tiles<G, Source>(params, tiles);
+    multiply_tiles<G, Source>(params);
   }
 }
 

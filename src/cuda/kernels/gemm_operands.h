@@ -11,16 +11,26 @@ namespace narrowmm {
 inline constexpr int kGroupTiles = 16;
 
 struct alignas(16) TileEntry {
+  static constexpr TileEntry of(int32_t batch, int32_t first_row, int32_t rows, int32_t index) {
+    return {batch, first_row, static_cast<int16_t>(rows), static_cast<int16_t>(index), 0};
+  }
+
   int32_t batch;
   int32_t first_row;  // of the group; within the batch for masked batches
-  int32_t rows;       // of the group, at least 1
-  int32_t index;      // of this entry in the group
+  int16_t rows;       // of the group, at least 1
+  int16_t index;      // of this entry in the group
+  uint32_t arrivals;  // warpgroups of a layer's first GEMM that have stored their part of the tile
 };
 
-// Written by our own kernels, so the GEMM trusts it. Entries from *count on may be read, not used.
+struct TileTableHeader {
+  int32_t count;
+  uint32_t tickets[2];  // drawn so far by each GEMM that uses the table
+};
+
+// Written by our own kernels, so the GEMM trusts it. Entries past the count may be read, not used.
 struct TileTable {
   TileEntry* entries = nullptr;
-  int32_t* count = nullptr;
+  TileTableHeader* header = nullptr;
   int32_t capacity = 0;  // for this token tile; at least 1
 };
 

@@ -47,6 +47,8 @@ struct alignas(64) GemmParams {
   int32_t uniform_rows;
   int32_t channels;  // of the output; the weights may have more
   int32_t channel_tiles;
+  uint32_t* tickets;    // null if clusters take them in turn
+  uint32_t least_hand;  // the fewest tiles that a ticket is worth
 
   // Chunks start `leading_columns` before column 0, on the border of a scale block.
   int32_t columns;
@@ -54,6 +56,7 @@ struct alignas(64) GemmParams {
   int32_t chunks;
 
   PerBatch numbers[kEpilogueNumbers];
+  bool numbers_on_device;  // any of them
   void* out;
   int64_t out_row_stride_bytes;
   int64_t out_batch_stride_bytes;
@@ -65,6 +68,9 @@ struct alignas(64) GemmParams {
   int32_t early_stages;
   // Let the next kernel start when the last load is issued, not at once.
   bool release_late;
+  // See gemm_handover.cuh. With no arrivals to await, the kernel waits for its whole predecessor.
+  bool announces_rows;
+  uint32_t awaited_arrivals;
 };
 
 }  // namespace narrowmm

@@ -40,17 +40,21 @@ class Stage {
   }
 
   void wait_empty() const { ptx::barrier_wait(empty_barrier(), lap_parity_ ^ 1); }
-  void wait_full() const {
-    ptx::barrier_wait(full_barrier(), lap_parity_);
-    ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
+  // Does not wait, so its latency can pass behind other work.
+  bool is_full() const { return ptx::barrier_has_passed(full_barrier(), lap_parity_); }
+  void wait_full(bool known_full = false) const {
+    if (__builtin_expect(!known_full, 0)) ptx::barrier_wait(full_barrier(), lap_parity_);
+    if (!G::kGeometry.warp_mma) ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
   }
-  void release() const { release(index_); }
-  void release_previous() const { release(index_ == 0 ? G::kStages - 1 : index_ - 1); }
+  void release() const { release(index_, true); }
+  void release_previous(bool wanted) const {
+    release(index_ == 0 ? G::kStages - 1 : index_ - 1, wanted);
+  }
 
   uint32_t full_barrier() const { return at(G::kGeometry.barriers_at, 16); }
   uint32_t tokens() const { return at(0, G::kGeometry.token_stage_bytes); }
   // The MMA's handle on the tokens from `position`, which counts through the stage's chunks.
-  uint64_t operand(int position) const {
+  uint32_t operand(int position) const {
     return ptx::token_operand(tokens()) + position * ptx::kOperandStep;
   }
   uint32_t weights() const { return at(G::kGeometry.weights_at, G::kGeometry.weight_stage_bytes); }
@@ -64,15 +68,25 @@ class Stage {
     return shared_base() + array + index_ * stage_bytes;
   }
   uint32_t empty_barrier() const { return full_barrier() + 8; }
-  static void release(uint32_t index) {
+  static void release(uint32_t index, bool wanted) {
     __syncwarp();
-    if (lane() % kLanesPerArrival == 0)
-      ptx::barrier_arrive(shared_base() + G::kGeometry.barriers_at + index * 16 + 8);
+    const bool speaks =
+        NARROWMM_HOPPER && kLanesPerArrival > 1 ? ptx::elected() : lane() % kLanesPerArrival == 0;
+    ptx::barrier_arrive_if(shared_base() + G::kGeometry.barriers_at + index * 16 + 8,
+                           wanted && speaks);
   }
 
   uint32_t index_ = 0;
   uint32_t lap_parity_ = 0;
 };
+
+// The block's barriers. The last is the first of one for each warpgroup.
+enum BlockBarrier : uint32_t { kMathBarrier = 1, kWarpgroupBarrier = 2 };
+
+template <class G>
+void sync_warpgroup() {
+  ptx::sync_threads<128>(kWarpgroupBarrier + (G::kTile.warpgroups == 1 ? 0 : Thread().warp / 4));
+}
 
 template <class G>
 int loader_thread() {

@@ -6,6 +6,7 @@
 // that are loaded together.
 #pragma once
 
+#include "cuda/kernels/gemm_rounds.h"
 #include "formats/format_list.h"
 #include "formats/packed_layout.h"
 #include "narrowmm/activation.h"
@@ -13,6 +14,9 @@
 namespace narrowmm {
 
 inline constexpr int kChunkBytes = 128;
+inline constexpr int kMailboxBytes = 16 + (kMostHandTiles + 1) * 16;  // two barriers and a hand
+
+constexpr int chunk_columns_of(Format element) { return element == Format::kFp8 ? 128 : 64; }
 
 enum class WeightSource : int32_t { kStrided, kPacked, kSparse };
 
@@ -31,6 +35,7 @@ struct GemmKind {
   int side_alignment = 1;          // of each row of unpacked scales or metadata: 1, 4 or 16 bytes
   Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
   bool fast_accum = false;
+  bool batch_invariant = false;
   bool token_group_scales = false;
   bool token_row_scales = false;
   bool token_vector = false;     // a scale per token, or a route that must be checked
@@ -59,8 +64,9 @@ struct GemmGeometry {
   constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile)
       : rows(64 * tile.warpgroups * tile.slabs),
         channels(is_gated(kind.activation) ? rows / 2 : rows),
-        chunk_columns(kind.element == Format::kFp8 ? 128 : 64) {
+        chunk_columns(chunk_columns_of(kind.element)) {
     size_weights(kind, tile);
+    choose_instruction(kind, tile);
     choose_widths(tile);
     share_registers(kind, tile);
     place_stages(kind, tile);
@@ -78,6 +84,7 @@ struct GemmGeometry {
   int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
+  bool warp_mma = false;       // sums that are not promoted are made by mma.sync, not wgmma
   int part_tokens = 0;         // of one partial sum
   int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
   int widths[8] = {};          // of the MMA, widest first, so that a tile can fit its batch's rows
@@ -102,6 +109,7 @@ struct GemmGeometry {
   int token_scales_at = 0;
   int staging_at = 0;
   int barriers_at = 0;
+  int mailbox_at = 0;
   int shared_bytes = 0;
 
  private:
@@ -134,6 +142,15 @@ struct GemmGeometry {
                (kind.element == Format::kFp8 && !kind.fast_accum);
   }
 
+  // A narrow tile's time is a warp's chain of instructions, and mma.sync makes that shorter. Hopper
+  // has it for dense 16-bit values. Its bits need not be those of wgmma.
+  constexpr void choose_instruction(const GemmKind& kind, const TileConfig& tile) {
+    const bool widens = kind.source == WeightSource::kStrided && row_chunk_bytes < kChunkBytes;
+    warp_mma = !kind.hopper ||
+               (tile.tokens <= (widens ? 16 : 8) && kind.element != Format::kFp8 &&
+                kind.source != WeightSource::kSparse && !promotes && !kind.batch_invariant);
+  }
+
   constexpr void choose_widths(const TileConfig& tile) {
     fixed_width = tile.tokens > 256 ? tile.tokens / 2 : 0;
     widths[width_count++] = tile.tokens - fixed_width;
@@ -141,7 +158,7 @@ struct GemmGeometry {
     // there.
     const int unit = widths[0] > 160 ? 16 : 8;
     for (int step = 0; step < 7; ++step) {
-      const int units = step == 0 ? 16 / unit : step < 4 ? 1 : step < 6 ? 2 : 6;
+      const int units = step < 4 ? 1 : step < 6 ? 2 : 6;
       const int width = formats::at_least(widths[width_count - 1] - units * unit, 32);
       if (width < widths[width_count - 1]) widths[width_count++] = width;
     }
@@ -182,6 +199,7 @@ struct GemmGeometry {
     int held = tile.slabs * tile.tokens / 2 + 28;  // the sums, and addresses
     if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) held += 16;
     if (is_packed) held += row_chunk_bytes == 64 && (tile.tokens <= 32 || tile.chunks > 1) ? 20 : 8;
+    if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
     if (tile.tokens > 32 && tile.chunks == 4) held += 24;
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
@@ -209,7 +227,8 @@ struct GemmGeometry {
     token_scales_at = side_at + tile.stages * side_stage_bytes;
     staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
     barriers_at = staging_at + math_threads * 16;
-    shared_bytes = barriers_at + tile.stages * 16;
+    mailbox_at = barriers_at + tile.stages * 16;
+    shared_bytes = mailbox_at + 2 * kMailboxBytes;
   }
 };
 

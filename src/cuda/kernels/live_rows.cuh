@@ -16,7 +16,7 @@ struct Row {
 
 // How many candidates locate_row() takes. Some of them may be dead.
 inline int64_t count_rows(const RowSelection& live, const Matrix& matrix) {
-  if (live.tiles.entries) return int64_t{*live.tiles.count} * live.token_tile;
+  if (live.tiles.entries) return int64_t{live.tiles.header->count} * live.token_tile;
   if (live.total) return clamped<int64_t>(*live.total, 0, matrix.rows);
   return matrix.batches * matrix.rows;
 }

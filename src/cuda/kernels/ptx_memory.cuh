@@ -110,6 +110,12 @@ inline void store_shared16(uint32_t to, const float* v) {
                : "memory");
 }
 
+inline void store_shared16(uint32_t to, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
+               "r"(v.w)
+               : "memory");
+}
+
 // Reads the same offset in block `rank` of the cluster.
 inline float4 load_from_block(uint32_t from, int rank) {
   float4 v;

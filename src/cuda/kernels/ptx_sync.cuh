@@ -14,6 +14,15 @@ inline void barrier_arrive(uint32_t barrier) {
                : "memory");
 }
 
+// With the condition in here, the compiler makes no branch.
+inline void barrier_arrive_if(uint32_t barrier, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0;"
+      " @p mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier),
+      "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // Arrives once this thread's earlier copy_async() calls have landed.
 inline void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
@@ -25,17 +34,23 @@ inline void barrier_arrive_expecting(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-inline bool barrier_passed(uint32_t barrier, uint32_t parity) {
+template <bool kMayPause>
+struct BarrierTest {
+  static constexpr char kName[] = "test_wait";
+};
+template <>
+struct BarrierTest<true> {
+  static constexpr char kName[] = "try_wait";
+};
+
+// With kMayPause, the hardware may hold the thread for a while before it says no.
+template <bool kMayPause = false>
+bool barrier_has_passed(uint32_t barrier, uint32_t parity) {
   uint32_t passed;
-  asm volatile(
-#if NARROWMM_HOPPER
-      "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-#else
-      "{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-#endif
-      : "=r"(passed)
-      : "r"(barrier), "r"(parity)
-      : "memory");
+  asm volatile("{.reg .pred p; mbarrier.%3.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity), "C"(BarrierTest<kMayPause>::kName)
+               : "memory");
   return passed != 0;
 }
 
@@ -43,13 +58,23 @@ inline void barrier_wait(uint32_t barrier, uint32_t parity) {
 #ifdef NARROWMM_DEBUG_TIMEOUT
   constexpr long long kTimeoutCycles = 4'000'000'000;
   const long long start = clock64();
-  while (!barrier_passed(barrier, parity)) {
+  while (!barrier_has_passed<NARROWMM_HOPPER>(barrier, parity)) {
     if (clock64() - start > kTimeoutCycles) __trap();
   }
 #else
-  while (!barrier_passed(barrier, parity)) {
+  while (!barrier_has_passed<NARROWMM_HOPPER>(barrier, parity)) {
   }
 #endif
+}
+
+// A counter in global memory. Whoever reads a count sees what was written before each step of it.
+inline void count_up_releasing(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+inline uint32_t load_acquiring(const uint32_t* counter) {
+  uint32_t count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
 }
 
 // Orders ordinary accesses to shared memory with those of the copy engine and the tensor cores.
@@ -59,10 +84,10 @@ inline void fence_async_proxy() {
 #endif
 }
 
-// A block barrier for the first `kThreads` threads only.
+// One of the block's 16 barriers, for `kThreads` of its threads.
 template <int kThreads>
-inline void sync_first_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+inline void sync_threads(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 // True in one lane of the warp.

@@ -6,6 +6,11 @@
 
 namespace narrowmm::stages {
 
+// For a dispatch kernel whose tokens stay as they are.
+struct NoQuantizer {
+  static void run(const QuantizeParams&, int64_t, int, int) {}
+};
+
 // A thread takes one chunk in each step. With a scale per row, a block's step is one row.
 template <Format kIn, Format kOut>
 struct AlignedQuantizer {

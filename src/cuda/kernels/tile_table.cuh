@@ -18,7 +18,7 @@ inline void write_tiles(TileEntry* entries, int batch, int first_row, int rows, 
   const int tiles = tiles_for(rows, token_tile);
   if (tiles <= kGroupTiles) {
 #pragma unroll 1
-    for (int i = first; i < tiles; i += step) entries[i] = {batch, first_row, rows, i};
+    for (int i = first; i < tiles; i += step) entries[i] = TileEntry::of(batch, first_row, rows, i);
     return;
   }
   const int group_tiles = tiles_for(tiles, tiles_for(tiles, kGroupTiles));
@@ -26,8 +26,8 @@ inline void write_tiles(TileEntry* entries, int batch, int first_row, int rows, 
   for (int i = first; i < tiles; i += step) {
     const int index = i % group_tiles;
     const int skipped = (i - index) * token_tile;
-    entries[i] = {batch, first_row + skipped, at_most(rows - skipped, group_tiles * token_tile),
-                  index};
+    entries[i] = TileEntry::of(batch, first_row + skipped,
+                               at_most(rows - skipped, group_tiles * token_tile), index);
   }
 }
 
@@ -36,7 +36,7 @@ inline void clear_entry(TileEntry& entry) { reinterpret_cast<uint4&>(entry) = {0
 
 // Thread `thread` of `threads` helps to write the count and to clear the unused entries.
 inline void close_table(const TileTable& table, int count, int thread, int threads) {
-  if (thread == 0) *table.count = count;
+  if (thread == 0) *table.header = {count, {}};
 #pragma unroll 1
   for (int i = count + thread; i < table.capacity; i += threads) clear_entry(table.entries[i]);
 }

@@ -154,7 +154,7 @@ struct PackedWeights {
         for (int j = 0; j < kRegisters; ++j)
           fragments.at(i % 2, i / 2 * kRegisters + j) = decoded[j];
       }
-      fragments.pin<4>();
+      fragments.pin();
     }
 
    private:

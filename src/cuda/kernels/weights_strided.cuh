@@ -193,7 +193,7 @@ struct StridedWeights {
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           widen_row(fragments, stage, first_chunk, chunk, slab, half);
-        fragments.pin<4>();
+        fragments.pin();
       }
     }
 

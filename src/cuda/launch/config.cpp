@@ -44,7 +44,8 @@ const char* fault_of(const TileConfig& config, const Card& card, const GemmProbl
   }
   if (config.split == 1) return nullptr;
   if (!card.hopper) return "this card has no clusters to split K over";
-  if (problem.batch_invariant) return "splitting K changes the order of sums under batch_invariant";
+  if (problem.kind.batch_invariant)
+    return "splitting K changes the order of sums under batch_invariant";
   if (config.split * config.chunks > problem.chunks) return "K is too short to split so";
   if (geometry.rows * config.tokens * 4 > geometry.staging_at) return "its sums outgrow its stages";
   return nullptr;
@@ -75,7 +76,7 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
     const GemmKind& k = p.kind;
     int64_t flags = 0;
     for (const bool flag : {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform,
-                            p.batch_invariant, p.follows_gemm, is_gated(k.activation)}) {
+                            k.batch_invariant, p.follows_gemm, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
     key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
@@ -126,6 +127,12 @@ void GemmProblem::expect_routed(int64_t tokens, double chance, double share) {
   live_batches = static_cast<double>(batches) * (1 - idle);
   // Where all the experts are here, a token that misses one hits another.
   live_variance = live_batches * idle * (1 - share * (tokens == 1 ? 1 : idle));
+}
+
+double GemmProblem::expected_weight_bytes() const {
+  const GemmGeometry geometry(kind, {.chunks = 1});
+  return live_batches * static_cast<double>(channels * chunks) * geometry.weight_stage_bytes /
+         geometry.channels;
 }
 
 std::string config_name(const TileConfig& c) {

@@ -22,12 +22,13 @@ struct GemmProblem {
   double most_rows = 0;     // of one batch
   double live_batches = 1;  // that have rows
   double live_variance = 0;
-  bool batch_invariant = false;
   bool follows_gemm = false;  // in its call, so it can load weights while that one runs
 
   void expect_uniform(int64_t batch_rows);
   // Each of `tokens` goes to each batch with `chance`; the batches are `share` of all that exist.
   void expect_routed(int64_t tokens, double chance, double share = 1);
+
+  double expected_weight_bytes() const;
 };
 
 // "t64w2s1c2d4b1k1": tokens, warpgroups, slabs, chunks, depth in stages, blocks per SM, K split.

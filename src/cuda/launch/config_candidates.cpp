@@ -39,13 +39,25 @@ class CandidateList {
   }
   bool promotes() const { return GemmGeometry(problem_.kind, {}).promotes; }
   bool decodes() const { return row_bytes_ < kChunkBytes; }
+  // A second GEMM with a short K is bound by memory, and shallow stages keep more of it in flight.
+  bool has_short_rows() const {
+    return problem_.follows_gemm && !decodes() && problem_.chunks <= (tokens_ > 64 ? 12 : 16);
+  }
+
+  // A stage costs each warp some 100 cycles, which a second chunk halves if enough stages still
+  // fit.
+  bool suits_wide_stages(int chunks) const {
+    if (chunks == 1)
+      return !(deep_ == 4 && problem_.kind.hopper && tokens_ > 160 && tokens_ <= 256);
+    return tokens_ <= 256 && !has_short_rows() && (!problem_.uniform || decodes() || promotes());
+  }
 
   void add_wide() {
     if (promotes() && tokens_ > 160) return;
     add(2, 2, 1, 1);
-    if (tokens_ <= 112) add(2, 2, 2, 1);
+    if (tokens_ <= (deep_ == 4 ? 144 : 112) && !has_short_rows()) add(2, 2, 2, 1);
     for (const int chunks : {1, 2}) {
-      if (chunks > 1 && (tokens_ > 256 || (problem_.uniform && !decodes()))) break;
+      if (!suits_wide_stages(chunks)) continue;
       add(3, 1, chunks, 1);
       if (problem_.uniform) add(3, 1, chunks, 1, {2});
       if (problem_.uniform || tokens_ > 160 || promotes() || !problem_.kind.hopper)
@@ -56,8 +68,9 @@ class CandidateList {
   }
 
   void add_medium() {
-    add(3, 1, deep_, 1);
-    add(2, 2, tokens_ < 64 ? deep_ : deep_ / 2, 1);
+    const int chunks = has_short_rows() ? 1 : deep_;
+    add(3, 1, chunks, 1);
+    add(2, 2, tokens_ < 64 ? chunks : deep_ / 2, 1);
     if (decodes() && tokens_ == 64) add(3, 2, deep_ / 2, 1);
     if (decodes() && problem_.follows_gemm) add(4, 2, deep_ / 2, 1);
     add(2, 1, deep_ / 2, 1, {1, 2, 3});
@@ -78,7 +91,8 @@ class CandidateList {
     add(1, 1, deep_, 3);
     add(2, 1, deep_, 2, {1, 2});
     if (decodes()) {
-      add(1, 1, deep_, 4, {1, 2, 3, 4});
+      if (problem_.kind.source == WeightSource::kPacked) add(1, 1, deep_, 4, {3});
+      add(1, 1, deep_, 4, {1, 2, 4});
       add(1, 1, deep_, 2, {1, 2, 3}, kHalf);
     } else {
       add(2, 1, deep_, 1, {1}, kHalf);
@@ -94,34 +108,31 @@ class CandidateList {
                          std::ceil(static_cast<double>(problem_.channels) / channels);
     const bool many = tiles > 4 * sms;
     const bool second = problem_.follows_gemm;
-    const bool packed16 = problem_.kind.source == WeightSource::kPacked && deep_ == 4;
     if (tokens_ == 16 && tiles > 2 * sms) {
       if (decodes()) add(4, 1, deep_, 1);
       add(2, 2, deep_, 1);
       add(3, 1, deep_, 1);
     } else if (!decodes()) {
-      add(1, 1, 2, 2);
+      add(1, 1, 2, 2, {1, second ? 1 : 2});
       add(1, 1, 2, 3);
       if (!second || problem_.chunks >= 32) add(1, 1, 4, 1);
       if (!second) add(1, 1, 2, 4, {2, 3, 4});
       if (!second && !promotes()) add(1, 1, 4, 1, {1}, kHalf);
       if (second && many) add(2, 1, 2, 2);
-    } else if (!many) {
-      add(1, 1, deep_, 2);
-      add(1, 1, deep_, 3);
-      add(1, 1, deep_, 4);
-      if (!second) add(1, 1, deep_, 4, {2, 3, 4});
-    } else if (second) {
-      add(1, 1, deep_, 3);
-      if (problem_.chunks <= 16) add(3, 2, deep_, 1);
-      if (!packed16) add(3, 1, deep_, 1);
-    } else if (packed16 && tiles > 8 * sms) {
+    } else if (problem_.kind.source != WeightSource::kPacked) {  // its decoding takes more warps
+      for (const int blocks : {2, 3, 4}) add(1, 1, deep_, blocks, {1, second || many ? 1 : 2});
+      if (many) add(3, 1, deep_, 1);
+      if (!second && !many) add(1, 1, deep_, 4, {3, 4});
+    } else if (many && second) {
+      add(1, 1, deep_, problem_.chunks <= 16 ? 4 : 3);
+    } else if (many) {
       add(1, 1, deep_, 2, {1}, kHalf);
+    } else if (second) {
+      for (const int blocks : {2, 3, 4}) add(1, 1, deep_, blocks);
     } else {
-      add(1, 1, deep_, 3);
-      if (!packed16) add(3, 1, deep_, 1);
+      add(1, 1, deep_, 4);
+      if (tiles < sms) add(1, 1, deep_, 4, {2, 3, 4});
     }
-    if (problem_.kind.source != WeightSource::kPacked && decodes()) add(1, 1, deep_, 2, {1, 2});
   }
 
   int tokens_;

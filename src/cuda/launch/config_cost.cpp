@@ -74,18 +74,28 @@ Load expected_load(const GemmProblem& problem, int tile) {
 // model's constants do not know what an idle width or an overflow costs, so others rank behind.
 bool suits_rows(int tile, const GemmProblem& problem, bool promotes) {
   const double mean = problem.rows / static_cast<double>(problem.batches);
-  const double rows =
-      problem.uniform ? problem.rows : std::min(problem.most_rows, mean + 2 * std::sqrt(mean));
-  const auto narrowest = [&](double widest) {
+  const auto rows_within = [&](double deviations) {
+    return problem.uniform ? problem.rows
+                           : std::min(problem.most_rows, mean + deviations * std::sqrt(mean));
+  };
+  const auto narrowest = [&](double rows, double widest) {
     const double part = rows / divide_up(rows, widest);
     return *std::ranges::find_if(
         kTokenTiles, [&](int t) { return t >= part && !(promotes && t % 16 != 0 && t > 8); });
   };
+  const double rows = rows_within(2);
   if (problem.uniform && tile >= 64 && tile <= rows) return true;
+  const bool packed = problem.kind.source == WeightSource::kPacked && !promotes;
+  if (!problem.uniform && problem.kind.hopper) {
+    // Rows that take several tiles are spread evenly, and one more tile costs little.
+    if (rows > 288) return tile == 160 || (packed && tile == 144);
+    // The widest tile that decodes four slabs a stage is worth more overflows.
+    if (packed && narrowest(rows_within(1.3), 144) == 144) return tile == 144;
+  }
   // Several tiles of more than 160 tokens pay only where they halve the decoding.
-  const bool takes_widest = !promotes && problem.kind.hopper &&
-                            (rows <= 288 || problem.kind.source == WeightSource::kPacked);
-  return tile == narrowest(takes_widest ? 288 : 160) || (rows > 288 && tile == narrowest(160));
+  const bool takes_widest = !promotes && problem.kind.hopper && (rows <= 288 || packed);
+  return tile == narrowest(rows, takes_widest ? 288 : 160) ||
+         (rows > 288 && tile == narrowest(rows, 160));
 }
 
 // The tokens that a tile's MMAs cover.
@@ -134,8 +144,7 @@ double memory_microseconds(const TileConfig& config, const GemmProblem& problem,
                            const GemmGeometry& geometry, const Load& load, double blocks) {
   const auto chunks = static_cast<double>(problem.chunks);
   const double channel_tiles = static_cast<double>(problem.channels) / geometry.channels;
-  const double bytes =
-      problem.live_batches * channel_tiles * chunks * geometry.weight_stage_bytes / config.chunks;
+  const double bytes = problem.expected_weight_bytes();
   const double token_bytes =
       load.token_tiles * load.width * std::ceil(channel_tiles) * chunks * kChunkBytes;
   const bool strided = problem.kind.source != WeightSource::kPacked;
@@ -171,8 +180,12 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
         std::max(1.0, std::round(load.token_tiles + deviations * load.spread));
     const double tiles =
         token_tiles * divide_up(static_cast<double>(problem.channels), geometry.channels);
-    const double rounds = divide_up(tiles, resident_clusters(config, sms));
-    const double blocks = divide_up(tiles, rounds) * config.split;
+    // Wide tiles differ in length, so the blocks that draw them end about half a tile apart.
+    const double clusters = resident_clusters(config, sms);
+    const bool drawn = !problem.uniform && config.tokens > 64 && tiles > clusters;
+    const double rounds =
+        drawn ? std::max(2.0, tiles / clusters + 0.5) : divide_up(tiles, clusters);
+    const double blocks = drawn ? clusters : divide_up(tiles, rounds) * config.split;
     time += blend(2.1, {memory_microseconds(config, problem, geometry, load, blocks) * token_tiles /
                             load.token_tiles,
                         rounds * tile_microseconds(config, problem, geometry, load.width,

@@ -20,6 +20,7 @@ constexpr int kLaneCapacities[] = {1, 2, 4, 8, 12, 16, 32};
 constexpr int kMostClusterBlocks = 8;
 constexpr int kMostSlotsInOneLaunch = 2048;
 constexpr int64_t kMostShares = 128;
+constexpr int64_t kMostTokensBesideSorting = 1024;
 
 // Each group takes a power of two of lanes, which share its experts evenly.
 SlotSource routed_source(const Routing& routing, const Matrix& logits, const Placement& placement) {
@@ -84,6 +85,20 @@ int routing_blocks(const Plan& plan, const SlotSource& source) {
   return std::min(static_cast<int>(blocks), kMostClusterBlocks);
 }
 
+// Those that quantise the tokens in a kernel that routes or sorts.
+struct SpareBlocks {
+  StageType quantizer;
+  int64_t count = 0;
+};
+
+SpareBlocks spare_blocks(const Plan& plan, const std::optional<QuantizeJob>& job, int threads,
+                         QuantizeParams& params) {
+  if (!job) return {stage_type("NoQuantizer")};
+  params = job->params;
+  const int64_t wanted = job->block_per_row ? params.in.rows : divide_up(job->threads, threads);
+  return {job->quantizer, std::min<int64_t>(wanted, 2 * plan.sms())};
+}
+
 void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
                     const std::optional<QuantizeJob>& quantize) {
   FewTokensParams params{source, out, routing_blocks(plan, source)};
@@ -95,29 +110,22 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
       std::max({params.block_tokens * kLanes, quantize ? quantize->block_threads : 0,
                 slots > kLanes ? std::max(slots, source.batches()) : 0});
   const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
-  int64_t quantizing_blocks = 0;
-  if (quantize) {
-    params.tokens = quantize->params;
-    quantizing_blocks = std::min<int64_t>(
-        quantize->block_per_row ? source.tokens : divide_up(quantize->threads, threads),
-        2 * plan.sms());
-  }
+  const SpareBlocks spare = spare_blocks(plan, quantize, threads, params.tokens);
   const auto shared_bytes =
       static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
-  const StageType quantizer = quantize ? quantize->quantizer : stage_type("NoQuantizer");
   const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
                              source.placement.expert_map == nullptr &&
                              source.slots_per_token() <= kLanes;
   constexpr const char* kHeader = "cuda/kernels/dispatch_few.cuh";
   plan.add(needs_no_sort
-               ? stage_kernel(kHeader, "dispatch_one_kernel", router_type(source), quantizer)
-               : stage_kernel(kHeader, "dispatch_few_kernel", slots_type(source), quantizer),
-           {(1 + divide_up(quantizing_blocks, cluster)) * cluster, threads, shared_bytes, cluster},
+               ? stage_kernel(kHeader, "dispatch_one_kernel", router_type(source), spare.quantizer)
+               : stage_kernel(kHeader, "dispatch_few_kernel", slots_type(source), spare.quantizer),
+           {(1 + divide_up(spare.count, cluster)) * cluster, threads, shared_bytes, cluster},
            params);
 }
 
-void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
-                     const char* placing_kernel) {
+void add_many_tokens(Plan& plan, ManyTokensParams& params, const KernelName& placing_kernel,
+                     int64_t more_blocks = 0) {
   const SlotSource& source = params.source;
   const int64_t most_shares =
       std::clamp<int64_t>(divide_up(source.tokens, kBlockWarps), 1, kMostShares);
@@ -128,14 +136,15 @@ void add_many_tokens(Plan& plan, ManyTokensParams params, const char* header,
   shares.words = static_cast<int32_t>(divide_up(experts, 4 << shares.paired) * 4);
   shares.counts = plan.scratch<uint32_t>(most_shares * divide_up(experts, 4) * 4);
   const int64_t blocks = std::max<int64_t>(divide_up(source.tokens, shares.tokens), 1);
+  shares.count = static_cast<int32_t>(blocks);
   shares.slices = std::clamp(
       std::min(kDispatchThreads / (shares.words / 4), static_cast<int>(blocks / 4)), 1, kLanes);
   const int count_bytes = shares.words * static_cast<int>(sizeof(uint32_t));
   const auto cursor_bytes = static_cast<int>(experts * sizeof(int32_t));
   plan.add(stage_kernel("cuda/kernels/dispatch_many.cuh", "count_slots_kernel", slots_type(source)),
            {blocks, kDispatchThreads, count_bytes}, params);
-  plan.add(stage_kernel(header, placing_kernel, kDispatchThreads),
-           {blocks, kDispatchThreads, 2 * (count_bytes + cursor_bytes)}, params);
+  plan.add(placing_kernel,
+           {blocks + more_blocks, kDispatchThreads, 2 * (count_bytes + cursor_bytes)}, params);
 }
 
 void plan_sort(Plan& plan, const SortArgs& args) {
@@ -148,7 +157,9 @@ void plan_sort(Plan& plan, const SortArgs& args) {
 
   params.out.tiles.capacity =
       static_cast<int32_t>(max_tiles(slots, params.source.batches(), args.out.tile_rows));
-  add_many_tokens(plan, params, "cuda/kernels/sort_slots.cuh", "sort_slots_kernel");
+  add_many_tokens(
+      plan, params,
+      stage_kernel("cuda/kernels/sort_slots.cuh", "sort_slots_kernel", kDispatchThreads));
 }
 
 }  // namespace
@@ -172,8 +183,18 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recip
     add_few_tokens(plan, source, out, tokens.quantize);
     tokens.quantize.reset();
   } else {
-    add_many_tokens(plan, {.source = source, .out = out}, "cuda/kernels/dispatch_many.cuh",
-                    "place_slots_kernel");
+    // Spare blocks save a launch, but a kernel of its own is quicker with many tokens.
+    std::optional<QuantizeJob> beside;
+    if (tokens.quantize && tokens.quantize->block_threads != 0 &&
+        row_bucket(source.tokens) <= kMostTokensBesideSorting) {
+      beside.swap(tokens.quantize);
+    }
+    ManyTokensParams params{.source = source, .out = out};
+    const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads, params.tokens);
+    add_many_tokens(
+        plan, params,
+        stage_kernel("cuda/kernels/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
+        spare.count);
   }
   add_tokens(plan, tokens, LaunchOrder::kWaitLast);
   return {.tokens = tokens.operand,

@@ -33,6 +33,7 @@ GemmLaunch plan_operands(Plan& plan, const GemmArgs& args) {
   launch.activation = args.activation;
   launch.output_scale = args.output_scale;
   launch.fast_accum = args.options.fast_accum;
+  launch.batch_invariant = args.options.batch_invariant;
 
   launch.tokens =
       plan_tokens(plan, args.x, {.element = element, .column_phase = weights.column_phase});
@@ -57,7 +58,6 @@ GemmLaunch plan_operands(Plan& plan, const GemmArgs& args) {
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch, const GemmArgs& args) {
   GemmProblem problem = problem_of(plan, launch);
   const BatchKind kind = args.batches.kind;
-  problem.batch_invariant = args.options.batch_invariant;
   if (kind == BatchKind::kUniform || kind == BatchKind::kMasked) problem.batches = args.out.batches;
   if (kind == BatchKind::kUniform) {
     problem.expect_uniform(args.out.rows);

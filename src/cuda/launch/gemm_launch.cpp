@@ -1,5 +1,6 @@
 #include "cuda/launch/gemm_launch.h"
 
+#include "cuda/kernels/gemm_rounds.h"
 #include "cuda/launch/config_cost.h"
 #include "cuda/launch/stage_support.h"
 
@@ -41,14 +42,14 @@ const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
   return remembered_name(
       "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-      "narrowmm::WeightSource({}),{},{},narrowmm::Format({}),{},{},{},{},{},{},"
+      "narrowmm::WeightSource({}),{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
       "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
       "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>",
       number(k.weights), number(k.source), k.group_size, k.side_alignment, number(k.element),
-      k.fast_accum, k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors,
-      k.shared_scales, number(k.activation), k.plain_activation, number(k.out), k.vector_loads,
-      k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
-      c.blocks_per_sm, c.split);
+      k.fast_accum, k.batch_invariant, k.token_group_scales, k.token_row_scales, k.token_vector,
+      k.channel_vectors, k.shared_scales, number(k.activation), k.plain_activation, number(k.out),
+      k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks,
+      c.stages, c.blocks_per_sm, c.split);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -60,6 +61,8 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   params.numbers[kOutputScale] = launch.output_scale;
   params.numbers[kTokenGlobalScale] = launch.tokens.global_scale;
   params.numbers[kOutGlobalScale] = launch.out_global_scale;
+  params.numbers_on_device = std::ranges::any_of(
+      params.numbers, [](const PerBatch& number) { return number.values != nullptr; });
   params.token_vector = launch.token_vector;
   params.token_vector_follows_route = launch.token_vector_follows_route;
   params.out = out.data;
@@ -67,11 +70,25 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   params.out_batch_stride_bytes = out.batches == 1 ? 0 : out.batch_stride_bytes;
 }
 
+void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmParams& params) {
+  const int64_t tile_stages = divide_up(params.chunks, config.chunks);
+  const bool second = launch.tiles_are_settled;
+  const bool draws = launch.tiles.entries != nullptr && config.split == 1;
+  if (draws) params.tickets = &launch.tiles.header->tickets[second ? 1 : 0];
+  // A hand that does not fill the ring would leave it idle while the next one is dealt.
+  params.least_hand = draws || launch.announces_rows
+                          ? static_cast<uint32_t>(divide_up(config.stages, tile_stages))
+                          : kMostHandTiles;
+  params.announces_rows = launch.announces_rows;
+  params.awaited_arrivals = launch.awaited_arrivals;
+}
+
 // What the kernel fetches before its tokens. More only queues up in front of them.
 void describe_overlap(const Plan& plan, const GemmLaunch& launch, const TileConfig& config,
                       int64_t all_blocks_stage_bytes, GemmParams& params) {
   constexpr int64_t kPrefetchBytes = 4'000'000;  // what DRAM delivers between two kernels
   constexpr int kStagesBeforeRoute = 2;
+  constexpr int kStagesBeforeRows = 4;  // of the GEMM before
   const bool uniform = launch.tiles.entries == nullptr;
   params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
   // A lone GEMM's successor would only prefetch too soon. Clusters are different: launched late,
@@ -82,26 +99,12 @@ void describe_overlap(const Plan& plan, const GemmLaunch& launch, const TileConf
     params.early_stages = static_cast<int32_t>((kPrefetchBytes + all_blocks_stage_bytes / 2) /
                                                all_blocks_stage_bytes);
   } else {
-    params.early_stages = params.weights_ready ? config.stages : kStagesBeforeRoute;
+    params.early_stages =
+        params.weights_ready ? std::min(config.stages, kStagesBeforeRows) : kStagesBeforeRoute;
   }
 }
 
 }  // namespace
-
-TokenScales token_scales_of(Format format, bool scale_per_row) {
-  const formats::FormatInfo info = formats::format_info(format);
-  if (info.has_global_scale) return scale_per_row ? TokenScales::kPerRow : TokenScales::kNone;
-  if (info.scale_bytes != 4) return TokenScales::kNone;
-  return info.group_size == formats::kWholeRow ? TokenScales::kPerRow : TokenScales::kPerGroup;
-}
-
-Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int64_t columns) {
-  Matrix matrix{.format = format, .batches = batches, .rows = rows, .columns = columns};
-  matrix.row_stride_bytes = divide_up(columns * formats::format_info(format).bits, 256) * 32;
-  matrix.batch_stride_bytes = rows * matrix.row_stride_bytes;
-  matrix.data = plan.scratch<std::byte>(batches * matrix.batch_stride_bytes);
-  return matrix;
-}
 
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   const Matrix& weights = launch.weights.matrix();
@@ -113,6 +116,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.side_alignment = launch.weights.side_alignment;
   kind.element = launch.tokens.element;
   kind.fast_accum = launch.fast_accum && kind.element == Format::kFp8;
+  kind.batch_invariant = launch.batch_invariant;
   kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
   kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;
   kind.token_vector = launch.token_vector.data != nullptr || launch.route_is_foreign;
@@ -131,8 +135,8 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.hopper = plan.card().hopper;
   problem.batches = weights.batches;
   problem.channels = launch.out.columns;
-  problem.chunks = divide_up(weights.columns + launch.weights.leading_columns,
-                             kChunkBytes * 8 / formats::format_info(kind.element).bits);
+  problem.chunks =
+      divide_up(weights.columns + launch.weights.leading_columns, chunk_columns_of(kind.element));
   return problem;
 }
 
@@ -161,6 +165,8 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   params.uniform_rows = static_cast<int32_t>(launch.out.rows);
   params.channel_tiles = static_cast<int32_t>(channel_tiles);
 
+  describe_schedule(launch, config, params);
+
   const int64_t clusters =
       std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1, token_tiles * channel_tiles);
   const int64_t blocks = clusters * config.split;
@@ -168,6 +174,12 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   plan.add(kernel_name(problem.kind, config),
            {blocks, geometry.threads, geometry.shared_bytes, config.split}, params);
   return blocks;
+}
+
+uint32_t announcements(const GemmLaunch& launch, const TileConfig& config) {
+  const GemmGeometry geometry({.activation = launch.activation.kind}, config);
+  return static_cast<uint32_t>(divide_up(launch.out.columns, geometry.channels) *
+                               config.warpgroups * config.split);
 }
 
 }  // namespace narrowmm::cuda

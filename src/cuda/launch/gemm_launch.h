@@ -16,6 +16,7 @@ struct GemmLaunch {
   Matrix out;  // FP32, BF16, FP16 or kFp8
   PerBatch out_global_scale{1};
   bool fast_accum = false;
+  bool batch_invariant = false;
 
   TokenOperand tokens;
   int64_t token_rows = 0;
@@ -27,18 +28,18 @@ struct GemmLaunch {
   TileTable tiles;  // without entries, every batch of `out` is full
   // The tile table was complete before the previous kernel of this call started.
   bool tiles_are_settled = false;
+  // For two GEMMs that share a tile table, with no kernel between them; see gemm_handover.cuh.
+  bool announces_rows = false;
+  uint32_t awaited_arrivals = 0;
 };
 
 // Needs of `launch` only what precedes `tokens`, and tokens.element and tokens.scale_kind.
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch);
 
-// The scale kind that plan_tokens() gives tokens in this format.
-TokenScales token_scales_of(Format format, bool scale_per_row);
-
-// An uninitialised row-major matrix in scratch, with aligned rows and no scales.
-Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int64_t columns);
-
 // Returns the number of blocks.
 int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config);
+
+// How often such a launch announces each token tile, if it announces rows.
+uint32_t announcements(const GemmLaunch& launch, const TileConfig& config);
 
 }  // namespace narrowmm::cuda

@@ -161,11 +161,8 @@ TensorMapShape side_box_shape(const Matrix& m, const GemmGeometry& geometry) {
 Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
   if (!format_info(tokens).is_quantized()) return tokens;
   // FP8 arithmetic takes FP32 scales or none: others have to be multiplied into 16-bit values.
-  const auto is_plain_fp8 = [](Format format) {
-    return format_info(format).bits == 8 && format_info(format).scale_bytes % 4 == 0;
-  };
-  const bool fp8 = card.kernels_use_fp8() && is_plain_fp8(tokens) &&
-                   (is_plain_fp8(weights.format) || weights.layout == Layout::kPacked8);
+  const bool fp8 = card.kernels_use_fp8() && is_plain_e4m3(tokens) &&
+                   (is_plain_e4m3(weights.format) || weights.layout == Layout::kPacked8);
   return fp8 ? Format::kFp8 : Format::kBf16;
 }
 

@@ -30,6 +30,7 @@ class LayerPlanner {
       launch.tokens.element = recipe.element;
       launch.tokens.scale_kind = token_scales_of(format, measured && !scale);
       launch.fast_accum = args.options.fast_accum;
+      launch.batch_invariant = args.options.batch_invariant;
     };
     prepare(first_, input_, is_gated(args.activation.kind) ? &args.gate : nullptr, args.up,
             args.input_scale, !quantized_x);
@@ -61,15 +62,22 @@ class LayerPlanner {
       problem.expect_routed(
           args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches),
           std::min(share, 1.0));
-      problem.batch_invariant = args_.options.batch_invariant;
     }
     problems[1].follows_gemm = true;
     return problems;
   }
 
-  std::vector<TileConfig> configs() const {
+  // Announcing rows takes longer than the end of a kernel does, which a short GEMM cannot repay.
+  bool should_hand_over(const GemmProblem& first) const {
+    constexpr double kLeastBytes = 64e6;
+    constexpr double kLeastRows = 1024;
+    return plan_.card().hopper && plan_.context().dependent_launch && !second_.weights.converted &&
+           (!intermediate_.format || casts_intermediate_) &&
+           (first.expected_weight_bytes() > kLeastBytes || first.rows > kLeastRows);
+  }
+
+  std::vector<TileConfig> configs(const std::vector<GemmProblem>& both) const {
     const std::string_view name = args_.options.config;
-    const std::vector<GemmProblem> both = problems();
     if (name.empty()) return choose_configs(plan_, both);
     const size_t plus = name.find('+');
     if (plus != std::string_view::npos) {
@@ -82,7 +90,7 @@ class LayerPlanner {
   }
 
   // Without configs, only takes the scratch.
-  void finish(const std::vector<TileConfig>& configs) {
+  void finish(const std::vector<TileConfig>& configs, bool hands_over = false) {
     const int token_tile = configs.empty() ? kSmallestTokenTile : configs[0].tokens;
     const Dispatch dispatch =
         masked_ ? plan_masked(token_tile) : plan_dispatch(plan_, args_, input_, token_tile);
@@ -92,12 +100,15 @@ class LayerPlanner {
     first_.token_vector = {dispatch.row_weights};
     first_.token_vector_follows_route = false;
     first_.tiles = second_.tiles = dispatch.tiles;
+    first_.announces_rows = hands_over;
     if (!configs.empty()) plan_gemm_launch(plan_, first_, configs[0]);
 
     intermediate_.live = dispatch.live;
     intermediate_.release_early = true;
     second_.tokens = plan_tokens(plan_, first_.out, intermediate_);
     if (casts_intermediate_) second_.tokens.global_scale = *args_.intermediate_scale;
+    if (first_.announces_rows && second_.tokens.data == first_.out.data)
+      second_.awaited_arrivals = announcements(first_, configs[0]);
     second_.token_rows = first_.out.rows;
     if (!configs.empty()) plan_gemm_launch(plan_, second_, configs[1]);
 
@@ -133,7 +144,8 @@ class LayerPlanner {
 
 void plan_moe(Plan& plan, const MoeArgs& args) {
   LayerPlanner planner(plan, args);
-  planner.finish(planner.configs());
+  const std::vector<GemmProblem> problems = planner.problems();
+  planner.finish(planner.configs(problems), planner.should_hand_over(problems[0]));
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile) 
     throw std::invalid_argument(std::to_string(rows) + " rows in " + std::to_string(runs) +
                                 " batches need more than 2^30 tiles; split the call");
   }
-  return {plan.scratch<TileEntry>(room), plan.scratch<int32_t>(1),
+  return {plan.scratch<TileEntry>(room), plan.scratch<TileTableHeader>(1),
           static_cast<int32_t>(most_tiles(rows, runs, token_tile))};
 }
 

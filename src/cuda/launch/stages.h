@@ -35,6 +35,15 @@ struct TokenRecipe {
   bool release_early = false;
 };
 
+// 8 bits with FP32 scales or none: what FP8 tensor cores can take.
+bool is_plain_e4m3(Format format);
+
+// The scale kind that plan_tokens() gives tokens in this format.
+TokenScales token_scales_of(Format format, bool scale_per_row);
+
+// An uninitialised row-major matrix in scratch, with aligned rows and no scales.
+Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int64_t columns);
+
 // Launches nothing if `x` can be read in place.
 TokenOperand plan_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe);
 

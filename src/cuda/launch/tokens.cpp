@@ -11,9 +11,6 @@ using namespace support;
 
 namespace {
 
-// Rows of our own start on a 32-byte sector, whatever the element.
-constexpr int kStagedColumnMultiple = 32;
-
 RowSelection selection_of(const LiveRows& live) {
   return {.total = live.total, .per_batch = live.per_batch, .row_batch = live.row_batch};
 }
@@ -22,26 +19,14 @@ int64_t padded_columns(const Matrix& x) {
   return divide_up(x.columns, kChunkValues) * kChunkValues;
 }
 
-// Scratch in the shape of x.
 Matrix reserve_elements(Plan& plan, const Matrix& x, Format element) {
-  Matrix staged{.format = element, .batches = x.batches, .rows = x.rows, .columns = x.columns};
-  staged.row_stride_bytes = divide_up(x.columns, kStagedColumnMultiple) * kStagedColumnMultiple *
-                            formats::format_info(element).bits / 8;
-  staged.batch_stride_bytes = x.rows * staged.row_stride_bytes;
-  staged.data = plan.scratch<char>(x.batches * staged.batch_stride_bytes);
-  return staged;
+  return plan_matrix(plan, element, x.batches, x.rows, x.columns);
 }
 
 void reserve_scales(Plan& plan, Matrix& staged, int64_t per_row) {
   staged.scale_row_stride = per_row;
   staged.scale_batch_stride = staged.rows * per_row;
   staged.scales = plan.scratch<float>(staged.batches * staged.scale_batch_stride);
-}
-
-TokenScales fp32_scales_of(Format format) {
-  const formats::FormatInfo info = formats::format_info(format);
-  if (info.scale_bytes != sizeof(float)) return TokenScales::kNone;
-  return info.group_size == formats::kWholeRow ? TokenScales::kPerRow : TokenScales::kPerGroup;
 }
 
 TokenOperand operand_of(const Matrix& matrix, Format element, TokenScales scale_kind) {
@@ -55,11 +40,6 @@ TokenOperand operand_of(const Matrix& matrix, Format element, TokenScales scale_
           .scale_column_stride = matrix.scale_column_stride,
           .scale_row_stride = matrix.scale_row_stride,
           .scale_batch_stride = batched ? matrix.scale_batch_stride : 0};
-}
-
-bool is_plain_e4m3(Format format) {
-  const formats::FormatInfo info = formats::format_info(format);
-  return info.bits == 8 && (info.scale_bytes == 0 || info.scale_bytes == sizeof(float));
 }
 
 void require_element(Format format, Format element) {
@@ -92,7 +72,7 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
     out.column_phase = recipe.column_phase % info.group_size;
   require_element(out.format, recipe.element);
 
-  const TokenScales scale_kind = measured ? TokenScales::kPerRow : fp32_scales_of(out.format);
+  const TokenScales scale_kind = token_scales_of(out.format, measured);
   if (scale_kind != TokenScales::kNone) {
     reserve_scales(plan, out, scale_kind == TokenScales::kPerRow ? 1 : formats::scale_columns(out));
   }
@@ -110,7 +90,7 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
 
 TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, bool always_reserve) {
   require_element(x.format, recipe.element);
-  const TokenScales scale_kind = fp32_scales_of(x.format);
+  const TokenScales scale_kind = token_scales_of(x.format, false);
   const bool in_place = is_readable_in_place(x, recipe.element);
   Matrix staged;
   if (!in_place || always_reserve) {
@@ -133,6 +113,28 @@ TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, boo
 }
 
 }  // namespace
+
+bool is_plain_e4m3(Format format) {
+  const formats::FormatInfo info = formats::format_info(format);
+  return info.bits == 8 && (info.scale_bytes == 0 || info.scale_bytes == sizeof(float));
+}
+
+TokenScales token_scales_of(Format format, bool scale_per_row) {
+  const formats::FormatInfo info = formats::format_info(format);
+  if (info.has_global_scale) return scale_per_row ? TokenScales::kPerRow : TokenScales::kNone;
+  if (info.scale_bytes != 4) return TokenScales::kNone;
+  return info.group_size == formats::kWholeRow ? TokenScales::kPerRow : TokenScales::kPerGroup;
+}
+
+Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int64_t columns) {
+  constexpr int kColumnMultiple = 32;  // so that a row starts on a sector, whatever the element
+  Matrix matrix{.format = format, .batches = batches, .rows = rows, .columns = columns};
+  matrix.row_stride_bytes =
+      divide_up(columns, kColumnMultiple) * kColumnMultiple * formats::format_info(format).bits / 8;
+  matrix.batch_stride_bytes = rows * matrix.row_stride_bytes;
+  matrix.data = plan.scratch<std::byte>(batches * matrix.batch_stride_bytes);
+  return matrix;
+}
 
 TokenJob support::make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe,
                                  bool always_reserve) {

@@ -142,6 +142,11 @@ Jobs covering_jobs() {
   const Pair block_fp8{Format::kFp8Group, weights_in(Format::kFp8Block)};
   add_layer(jobs, block_fp8, hopper ? 512 : 1);
   if (hopper)
+    add_layer(
+        jobs,
+        {Format::kBf16, placed(packed_view(kOffline, weights_in(Format::kNvfp4), Format::kBf16))},
+        512);
+  if (hopper)
     add_configs(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kBf16)}, kEpilogues[1], 1024),
                 true);
   return jobs;
