@@ -115,6 +115,8 @@ def _families():
     add("gemm unpacked", gemm_call, NVFP4, 19, HIDDEN, lambda w: w)
     block_major = partial(nm.layouts.convert, layout="block_major", shuffle=32)
     add("gemm block-major", gemm_call, BF16, 19, 256, block_major)
+    tiled = partial(nm.layouts.convert, shuffle=32, scale_layout="128x4")
+    add("gemm 128x4 scales", gemm_call, NVFP4, 19, 320, tiled)
     add("gemm sparse", gemm_call, BF16, 19, HIDDEN, nm.layouts.compress)
     for format in ("fp8_row", "fp8_group", "mxfp8"):
         add(f"gemm to {format}", gemm_call, NVFP4, 19, HIDDEN, out_format=format)

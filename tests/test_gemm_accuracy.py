@@ -155,6 +155,19 @@ def test_layouts_run_pack_and_convert_back(device, pair, layout):
         assert_same_bits(oracle.values(nm.layouts.convert(source)), oracle.values(w))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "pair", [NVFP4, MXFP4, Pair("fp16", "mxfp4"), Pair("bf16", "mxfp8")], ids=str
+)
+def test_scales_in_128x4_tiles_that_no_tile_lines_up_with(pair):
+    """Tiles start halfway through 128 rows, and the last rows and the last stage are short."""
+    rows = [70, 3]
+    x, w, _ = operands(pair, "cuda", sum(rows), 2, 416, 640)
+    tiled = nm.layouts.convert(w, shuffle=32, scale_layout="128x4")
+    for config in ["t8w1s1c4d3b1k1", "t16w1s1c1d3b1k2", "t32w3s1c2d3b1k1", "t48w2s2c1d3b1k1"]:
+        check_gemm(pair, x, w, tiled, rows, config=config)
+
+
 @pytest.mark.parametrize(
     "pair",
     [BF16, Pair("fp16", "fp16"), Pair("fp8", "fp8"), Pair("fp8_row", "fp8_row"), FP8_BLOCK, MXFP4],

@@ -41,14 +41,17 @@ constexpr int64_t code_offset_bits(const Matrix& matrix, int bits, int64_t batch
   return first + stored * matrix.row_stride_bytes * 8 + column * bits;
 }
 
+// Scales from the start of a 128x4 tile to the four of one of its rows.
+constexpr int offset_in_128x4(int row) { return row % 32 * 16 + row / 32 * 4; }
+
 // Scales from `scales` to one entry of the stored grid of scales.
 constexpr int64_t scale_offset(const Matrix& matrix, int64_t batch, int64_t scale_row,
                                int64_t scale_column) {
   const int64_t first = batch * matrix.scale_batch_stride;
   const int64_t stride = matrix.scale_row_stride;
   if (matrix.scale_layout == ScaleLayout::k128x4) {
-    return first + scale_row / 128 * 128 * stride + scale_column / 4 * 512 + scale_row % 32 * 16 +
-           scale_row % 128 / 32 * 4 + scale_column % 4;
+    return first + scale_row / 128 * 128 * stride + scale_column / 4 * 512 +
+           offset_in_128x4(static_cast<int>(scale_row % 128)) + scale_column % 4;
   }
   if (matrix.scale_layout == ScaleLayout::k8x4) {
     return first + scale_row / 8 * 8 * stride + scale_column / 4 * 32 + scale_row % 8 * 4 +

@@ -14,6 +14,7 @@
 namespace narrowmm {
 
 inline constexpr int kChunkBytes = 128;
+inline constexpr int kScaleTileBytes = 512;  // 128 rows by 4 scales of ScaleLayout::k128x4
 inline constexpr int kMailboxBytes = 16 + (kMostHandTiles + 1) * 16;  // two barriers and a hand
 
 constexpr int chunk_columns_of(Format element) { return element == Format::kFp8 ? 128 : 64; }
@@ -31,8 +32,9 @@ constexpr uint32_t scale_at_position(uint32_t position, uint32_t column_phase,
 struct GemmKind {
   Format weights = Format::kBf16;
   WeightSource source = WeightSource::kStrided;
-  int group_size = 0;              // of the weights' scales
-  int side_alignment = 1;          // of each row of unpacked scales or metadata: 1, 4 or 16 bytes
+  int group_size = 0;  // of the weights' scales
+  // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
+  int side_alignment = 1;
   Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
   bool fast_accum = false;
   bool batch_invariant = false;
@@ -81,6 +83,7 @@ struct GemmGeometry {
   int side_units = 0;       // the aligned copies that cover them
   int side_unit_bytes = 4;
   bool side_in_boxes = false;  // the copy engine loads them
+  bool side_in_tiles = false;  // it loads the whole 128x4 tiles that hold them
   int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
@@ -134,7 +137,8 @@ struct GemmGeometry {
     if (side_bytes != 0) {
       const int spare = kind.side_alignment == 1 ? 4 - weights.scale_bytes : 0;
       side_in_boxes = kind.hopper && kind.side_alignment == 16;
-      side_unit_bytes = formats::at_least(kind.side_alignment, 4);
+      side_in_tiles = kind.side_alignment == kScaleTileBytes;
+      side_unit_bytes = kind.side_alignment == 16 ? 16 : 4;
       side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
     }
     weight_stage_bytes = rows * row_bytes;
@@ -171,8 +175,9 @@ struct GemmGeometry {
 
   constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
     math_threads = 128 * tile.warpgroups;
-    const bool light_loads = kind.hopper && tile.tokens <= 16 &&
-                             (side_in_boxes || side_units * rows / side_sharing <= 256);
+    const bool light_loads =
+        kind.hopper && tile.tokens <= 16 &&
+        (side_in_boxes || side_in_tiles || side_units * rows / side_sharing <= 256);
     loader_threads = light_loads ? 32 : 128;
     threads = math_threads + loader_threads;
     resident_blocks = tile.blocks_per_sm;
@@ -220,7 +225,8 @@ struct GemmGeometry {
 
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
-    side_stage_bytes = rows / side_sharing * side_units * side_unit_bytes;
+    const int side_rows = side_in_tiles ? (rows + 127) / 128 * 128 : rows / side_sharing;
+    side_stage_bytes = side_rows * side_units * side_unit_bytes;
     token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
     weights_at = tile.stages * token_stage_bytes;
     side_at = weights_at + tile.stages * weight_stage_bytes;

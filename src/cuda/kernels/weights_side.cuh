@@ -2,7 +2,8 @@
 //
 // Each row's bytes for a stage are copied as the aligned units that cover them, and the reader
 // skips the surplus. Where rows are in order and aligned to 16 bytes, they come as boxes like the
-// weights; otherwise the loading threads copy them word by word.
+// weights. One-byte scales in 128x4 come as whole tiles, by a bulk copy for each 128 stored rows.
+// Otherwise the loading threads copy them word by word.
 #pragma once
 
 #include "cuda/kernels/gemm_ring.cuh"
@@ -17,6 +18,8 @@ struct SideData {
   using F = typename G::Weights;
   static constexpr bool kPresent = G::kGeometry.side_bytes != 0;
   static constexpr bool kInBoxes = G::kGeometry.side_in_boxes;
+  static constexpr bool kInTiles = G::kGeometry.side_in_tiles;
+  static constexpr bool kInWords = kPresent && !kInBoxes && !kInTiles;
   static constexpr int kUnits = G::kGeometry.side_units;
   static constexpr int kUnitBytes = G::kGeometry.side_unit_bytes;
   // An item is one scale, or one byte of metadata.
@@ -57,10 +60,49 @@ struct SideData {
     return first_item(params, first_chunk) * kItemBytes / kUnitBytes * kUnitBytes;
   }
 
+  // The tiles of a stage. The tile's stored rows are consecutive, in one matrix.
+  struct Tiles {
+    Tiles(const GemmParams& params, const Work& work, int first_chunk) {
+      const Matrix& matrix = params.weights[0].matrix;
+      const int first_row = work.channel_tile * G::kRows / 128 * 128;
+      const int first_unit = first_item(params, first_chunk) / 4;
+      const int units = (params.columns + kItemColumns - 1) / kItemColumns / 4;
+      runs = min(int(formats::stored_rows(matrix) - first_row + 127) / 128, kMostRuns);
+      run_bytes = min(units - first_unit, kUnits) * kScaleTileBytes;
+      stride = 128 * matrix.scale_row_stride;
+      from = static_cast<const char*>(matrix.scales) + work.batch * matrix.scale_batch_stride +
+             first_row * matrix.scale_row_stride + int64_t{first_unit} * kScaleTileBytes;
+    }
+
+    int bytes() const { return runs * run_bytes; }
+
+    void load(const Stage<G>& stage) const {
+#pragma unroll
+      for (int run = 0; run < kMostRuns; ++run) {
+        if (run >= runs) break;
+        ptx::copy_bulk(stage.side() + run * kUnits * kScaleTileBytes, from + run * stride,
+                       run_bytes, stage.full_barrier(), ptx::cache_policy(false));
+      }
+    }
+
+    static uint32_t offset_of(const GemmParams& params, const Work& work, int tile_row) {
+      const RowMap& map = params.weights[G::projection_of(tile_row)].matrix.row_map;
+      const uint32_t row =
+          work.channel_tile * G::kRows % 128 + formats::stored_row(map, tile_row % G::kChannels);
+      return row / 128 * kUnits * kScaleTileBytes + formats::offset_in_128x4(row % 128);
+    }
+
+    static constexpr int kMostRuns = (G::kRows + 127) / 128;
+    int runs;  // of 128 rows
+    int run_bytes;
+    int64_t stride;
+    const char* from;
+  };
+
   class Loader {
    public:
     Loader(const GemmParams& params, const Work& work) : params_(params) {
-      if constexpr (kPresent && !kInBoxes) {
+      if constexpr (kInWords) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           starts_[pass] = row_start(params, work, min(line(pass) * kSharing, G::kRows - 1));
@@ -70,7 +112,7 @@ struct SideData {
     }
 
     void load(const Stage<G>& stage, int first_chunk) const {
-      if constexpr (kPresent && !kInBoxes) {
+      if constexpr (kInWords) {
         const int item = first_item(params_, first_chunk);
         const uint32_t phase = G::kSparse ? 0 : params_.weights[0].matrix.column_phase;
         const int items = (params_.columns + phase + kItemColumns - 1) / kItemColumns;
@@ -117,10 +159,12 @@ struct SideData {
       const Thread thread;
       const uint32_t row = G::first_row(thread, thread.lane / 4);
       line_ = row / kSharing;
-      if constexpr (kPresent && !kAligned) {
+      if constexpr (kInTiles || (kPresent && !kAligned)) {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
-          starts_[i] = low_bits(row_start(params, work, row + G::row_step(i / 2, i % 2)));
+          const int tile_row = row + G::row_step(i / 2, i % 2);
+          starts_[i] = kInTiles ? Tiles::offset_of(params, work, tile_row)
+                                : low_bits(row_start(params, work, tile_row));
         }
       }
     }
@@ -128,6 +172,11 @@ struct SideData {
     // Where the item of a column, counted from the stage's first, is.
     uint32_t address(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
       const int skipped = surplus(starts_[2 * slab + half], first_item(params_, first_chunk));
+      if constexpr (kInTiles) {
+        const int item = column / kItemColumns;
+        return stage.side() + starts_[2 * slab + half] + item / 4 * kScaleTileBytes + item % 4 +
+               skipped;
+      }
       return stage.side() + (line_ + G::row_step(slab, half) / kSharing) * kUnits * kUnitBytes +
              column / kItemColumns * kItemBytes + skipped;
     }

@@ -58,10 +58,13 @@ struct StridedWeights {
       if (ptx::elected()) {
         const uint64_t policy = ptx::cache_policy(work_.reads_weights_once && kWholeFetches);
         constexpr int kSideBytes = Side::kInBoxes ? G::kGeometry.side_stage_bytes : 0;
+        const typename Side::Tiles tiles(params_, work_, first_chunk);
         if (warp_ == 0) {
-          ptx::barrier_arrive_expecting(stage.full_barrier(),
-                                        G::kGeometry.weight_stage_bytes + kSideBytes);
+          ptx::barrier_arrive_expecting(
+              stage.full_barrier(),
+              G::kGeometry.weight_stage_bytes + (Side::kInTiles ? tiles.bytes() : kSideBytes));
         }
+        if (Side::kInTiles && warp_ == G::kLoaderWarps - 1) tiles.load(stage);
         if (Side::kInBoxes && warp_ == G::kLoaderWarps - 1) {
 #pragma unroll
           for (int half = 0; half < 2; ++half) {

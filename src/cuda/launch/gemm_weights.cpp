@@ -117,6 +117,14 @@ int side_alignment(const Matrix& m) {
   return address_bits % 4 == 0 ? 4 : 1;
 }
 
+// Whole tiles have no padding columns, whose values could be NaN.
+bool has_whole_scale_tiles(const Matrix& m) {
+  return m.scale_layout == ScaleLayout::k128x4 && !formats::is_packed(m.layout) &&
+         scales_run_along_rows(m) && format_info(m.format).scale_bytes == 1 &&
+         m.column_phase == 0 && formats::scale_columns(m) % 4 == 0 && is_aligned(m.scales, 16) &&
+         m.scale_batch_stride % 16 == 0;
+}
+
 WeightOperand operand_of(const Projection& projection) {
   WeightOperand operand{projection.weights, projection.bias, projection.channel_scale,
                         projection.weights.row_map};
@@ -181,6 +189,10 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
   }
   weights.one_matrix = gate == nullptr || first.row_map.step == 2;
   weights.side_alignment = std::min(side_alignment(first), side_alignment(second));
+  if (plan.card().hopper && weights.one_matrix && first.scales == second.scales &&
+      first.scale_batch_stride == second.scale_batch_stride && has_whole_scale_tiles(first)) {
+    weights.side_alignment = kScaleTileBytes;
+  }
   weights.leading_columns = leading_columns(first);
   if (formats::is_packed(first.layout)) weights.source = WeightSource::kPacked;
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
