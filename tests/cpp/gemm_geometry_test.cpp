@@ -24,6 +24,19 @@ TEST(GemmGeometry, EachChunkOfAShardFindsItsScale) {
   }
 }
 
+TEST(GemmGeometry, EightNeighbouringShuffledRowsLandInDifferentBanks) {
+  for (const auto& [first, step] : {std::pair{0, 1}, {0, 2}, {1, 2}}) {
+    const RowMap map{.first = first, .step = step, .shuffle = 32};
+    for (int begin = 0; begin < 64; begin += 8) {
+      unsigned places = 0;
+      for (int row = begin; row < begin + 8; ++row) {
+        places |= 1U << regrouped_row(formats::stored_row(map, row), row_runs(step)) % 8;
+      }
+      EXPECT_EQ(places, 255U) << "step " << step << ", rows from " << begin;
+    }
+  }
+}
+
 // Follows the tickets up to the first that has no tile, as a block does.
 void expect_each_tile_once(const Rounds& rounds, uint32_t least) {
   std::vector<int> dealt(rounds.tiles);

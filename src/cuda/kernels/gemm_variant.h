@@ -28,6 +28,14 @@ constexpr uint32_t scale_at_position(uint32_t position, uint32_t column_phase,
   return position / group_size + column_phase / group_size;
 }
 
+// Shuffled rows that a warp reads together are stored 8 or 16 apart, so in the same banks. The copy
+// engine takes each 32 of them from that many `runs` in turn, which makes them neighbours.
+constexpr int row_runs(int row_step) { return 4 / row_step; }
+constexpr uint32_t regrouped_row(uint32_t stored, int runs) {
+  const uint32_t spread = stored % 32 * runs;
+  return stored / 32 * 32 + spread % 32 + spread / 32;
+}
+
 // What the problem decides.
 struct GemmKind {
   Format weights = Format::kBf16;
@@ -35,6 +43,7 @@ struct GemmKind {
   int group_size = 0;  // of the weights' scales
   // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
   int side_alignment = 1;
+  bool regroups_rows = false;      // see regrouped_row()
   Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
   bool fast_accum = false;
   bool batch_invariant = false;

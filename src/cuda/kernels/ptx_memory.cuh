@@ -58,17 +58,34 @@ inline void prefetch_bulk(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-inline void copy_box(uint32_t to, const void* map, int3 at, uint32_t barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
-      : "memory");
+// kInRuns: the map has TensorMapShape::row_runs, and at.y is a multiple of 32.
+template <bool kInRuns = false>
+void copy_box(uint32_t to, const void* map, int3 at, uint32_t barrier, uint64_t policy) {
+  if constexpr (kInRuns) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %7, %7, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(map), "r"(at.x), "r"(at.y / 32), "r"(at.z), "r"(barrier), "l"(policy), "r"(0)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
+        : "memory");
+  }
 }
 
-inline void prefetch_box(const void* map, int3 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
-               "r"(at.x), "r"(at.y), "r"(at.z));
+template <bool kInRuns>
+void prefetch_box(const void* map, int3 at) {
+  if constexpr (kInRuns) {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %4, %4, %2, %3}];" ::"l"(map),
+        "r"(at.x), "r"(at.y / 32), "r"(at.z), "r"(0));
+  } else {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+                 "r"(at.x), "r"(at.y), "r"(at.z));
+  }
 }
 
 inline void prefetch_tensor_map(const void* map) {

@@ -19,6 +19,7 @@ struct StridedWeights {
   static constexpr int kRowChunkBytes = G::kGeometry.row_chunk_bytes;
   static constexpr int kChunkColumns = G::kGeometry.chunk_columns;
   static constexpr int kBoxes = G::kChunks * kRowChunkBytes / kBoxBytes;
+  static constexpr bool kRegroups = G::kKind.regroups_rows;
   static constexpr int kHalfRows = G::kRows / 2;
   // L2 fetches 256 bytes of a row at a time. What a stage leaves of them must stay for the next.
   static constexpr bool kWholeFetches = G::kChunks * kRowChunkBytes >= 256;
@@ -78,8 +79,9 @@ struct StridedWeights {
         for (int first = 0; first < 2 * kBoxes; first += G::kLoaderWarps) {
           const uint32_t i = first + warp_;
           if (i >= 2 * kBoxes) break;
-          ptx::copy_box(stage.weights() + i * kHalfRows * kBoxBytes, params_.tensor_maps[i % 2],
-                        corner(first_chunk, i / 2, i % 2), stage.full_barrier(), policy);
+          ptx::copy_box<kRegroups>(stage.weights() + i * kHalfRows * kBoxBytes,
+                                   params_.tensor_maps[i % 2], corner(first_chunk, i / 2, i % 2),
+                                   stage.full_barrier(), policy);
         }
       }
 #else
@@ -95,7 +97,7 @@ struct StridedWeights {
       if (warp_ != 0 || !ptx::elected()) return;
 #pragma unroll
       for (int i = 0; i < 2 * kBoxes; ++i) {
-        ptx::prefetch_box(params_.tensor_maps[i % 2], corner(first_chunk, i / 2, i % 2));
+        ptx::prefetch_box<kRegroups>(params_.tensor_maps[i % 2], corner(first_chunk, i / 2, i % 2));
       }
     }
 
@@ -212,8 +214,9 @@ struct StridedWeights {
     static uint32_t row_offset(const GemmParams& params, int tile_row) {
       const int projection = G::projection_of(tile_row);
       const RowMap& map = params.weights[projection].matrix.row_map;
-      return swizzled(formats::stored_row(map, tile_row % G::kChannels) +
-                      (params.one_matrix ? 0 : projection * kHalfRows));
+      uint32_t row = formats::stored_row(map, tile_row % G::kChannels);
+      if constexpr (kRegroups) row = regrouped_row(row, map.step == 1 ? row_runs(1) : row_runs(2));
+      return swizzled(row + (params.one_matrix ? 0 : projection * kHalfRows));
     }
 
     static uint32_t address(const Stage<G>& stage, uint32_t row, int byte) {

@@ -42,14 +42,14 @@ const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
   return remembered_name(
       "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-      "narrowmm::WeightSource({}),{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
+      "narrowmm::WeightSource({}),{},{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
       "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
       "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>",
-      number(k.weights), number(k.source), k.group_size, k.side_alignment, number(k.element),
-      k.fast_accum, k.batch_invariant, k.token_group_scales, k.token_row_scales, k.token_vector,
-      k.channel_vectors, k.shared_scales, number(k.activation), k.plain_activation, number(k.out),
-      k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks,
-      c.stages, c.blocks_per_sm, c.split);
+      number(k.weights), number(k.source), k.group_size, k.side_alignment, k.regroups_rows,
+      number(k.element), k.fast_accum, k.batch_invariant, k.token_group_scales, k.token_row_scales,
+      k.token_vector, k.channel_vectors, k.shared_scales, number(k.activation), k.plain_activation,
+      number(k.out), k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs,
+      c.chunks, c.stages, c.blocks_per_sm, c.split);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -114,6 +114,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.source = launch.weights.source;
   kind.group_size = kind.source == WeightSource::kPacked ? 0 : formats::group_size(weights);
   kind.side_alignment = launch.weights.side_alignment;
+  kind.regroups_rows = launch.weights.row_runs > 1;
   kind.element = launch.tokens.element;
   kind.fast_accum = launch.fast_accum && kind.element == Format::kFp8;
   kind.batch_invariant = launch.batch_invariant;

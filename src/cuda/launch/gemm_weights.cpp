@@ -193,6 +193,10 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
       first.scale_batch_stride == second.scale_batch_stride && has_whole_scale_tiles(first)) {
     weights.side_alignment = kScaleTileBytes;
   }
+  if (plan.card().hopper && first.row_map.shuffle == 32 && second.row_map.shuffle == 32 &&
+      formats::stored_rows(first) % 32 == 0) {
+    weights.row_runs = row_runs(first.row_map.step);
+  }
   weights.leading_columns = leading_columns(first);
   if (formats::is_packed(first.layout)) weights.source = WeightSource::kPacked;
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
@@ -219,7 +223,13 @@ void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGe
     if (!weights.one_matrix) map = plan.tensor_map(shape_of(weights.operands[1].matrix, geometry));
     std::memcpy(maps[1], &map, sizeof map);
   };
-  if (weights.source != WeightSource::kPacked) encode(params.tensor_maps, box_shape);
+  if (weights.source != WeightSource::kPacked) {
+    encode(params.tensor_maps, [&](const Matrix& each, const GemmGeometry& tile) {
+      TensorMapShape shape = box_shape(each, tile);
+      shape.row_runs = weights.row_runs;
+      return shape;
+    });
+  }
   if (geometry.side_in_boxes) encode(params.side_maps, side_box_shape);
 }
 

@@ -60,6 +60,9 @@ struct TensorMapShape {
   std::array<int64_t, 2> strides_bytes{};  // of dimensions 1 and 2
   std::array<int, 3> box{};
   int swizzle_bytes = 128;  // 0, 32, 64 or 128
+  // With 2 or 4, each 32 rows are that many runs, of which a box takes a row in turn. The map then
+  // has five dimensions: bytes, run, row of the run, 32 rows, and the last of `sizes`.
+  int row_runs = 1;
 };
 
 class Plan {

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -44,6 +45,18 @@ cuuint64_t stride_of(const TensorMapShape& shape, int dimension) {
   return stride;
 }
 
+// From three dimensions to five.
+void split_rows(const TensorMapShape& shape, cuuint64_t* sizes, cuuint64_t* strides,
+                cuuint32_t* box) {
+  if (sizes[1] % 32 != 0 || box[1] % 32 != 0) refuse(shape, "runs need rows in multiples of 32");
+  const cuuint32_t runs = shape.row_runs;
+  const cuuint64_t row_stride = strides[0];
+  std::ranges::copy(std::array<cuuint64_t, 4>{runs, 32 / runs, sizes[1] / 32, sizes[2]}, sizes + 1);
+  std::ranges::copy(std::array{runs, 32 / runs, box[1] / 32, box[2]}, box + 1);
+  std::ranges::copy(std::array{row_stride * (32 / runs), row_stride, row_stride * 32, strides[1]},
+                    strides);
+}
+
 }  // namespace
 
 // The driver's rules are checked here too, so that a dry plan finds a fault without a GPU.
@@ -51,8 +64,8 @@ TensorMap Plan::tensor_map(const TensorMapShape& shape) const {
   TensorMap map{};
   if (!card_->hopper) return map;
 
-  cuuint64_t sizes[3];
-  cuuint32_t box[3];
+  cuuint64_t sizes[5];
+  cuuint32_t box[5];
   for (int i = 0; i < 3; ++i) {
     if (shape.sizes[i] < 1 || shape.sizes[i] > kLargestSize) refuse(shape, "sizes are 1 to 2^32");
     if (shape.box[i] < 1 || shape.box[i] > kLargestBox) refuse(shape, "box sides are 1 to 256");
@@ -60,18 +73,19 @@ TensorMap Plan::tensor_map(const TensorMapShape& shape) const {
     box[i] = shape.box[i];
   }
   if (shape.box[0] % kAlignmentBytes != 0) refuse(shape, "a box row is a multiple of 16 bytes");
-  const cuuint64_t strides[] = {stride_of(shape, 1), stride_of(shape, 2)};
+  cuuint64_t strides[4] = {stride_of(shape, 1), stride_of(shape, 2)};
+  if (shape.row_runs > 1) split_rows(shape, sizes, strides, box);
   const CUtensorMapSwizzle swizzle = swizzle_of(shape);
   if (!has_real_scratch()) return map;
 
-  const cuuint32_t steps[] = {1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const ContextGuard guard(context_.device);
   // The driver's type asks for 128-byte alignment in recent headers.
   CUtensorMap encoded;
   const CUresult result = driver().encode_tensor_map(
-      &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(shape.data), sizes, strides,
-      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.row_runs > 1 ? 5 : 3,
+      const_cast<void*>(shape.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_ERROR_INVALID_VALUE) refuse(shape, "the driver refused it");
   check(result, "encoding a tensor map");
   std::memcpy(&map, &encoded, sizeof(map));
