@@ -164,7 +164,7 @@ def test_scales_in_128x4_tiles_that_no_tile_lines_up_with(pair):
     rows = [70, 3]
     x, w, _ = operands(pair, "cuda", sum(rows), 2, 416, 640)
     tiled = nm.layouts.convert(w, shuffle=32, scale_layout="128x4")
-    for config in ["t8w1s1c4d3b1k1", "t16w1s1c1d3b1k2", "t32w3s1c2d3b1k1", "t48w2s2c1d3b1k1"]:
+    for config in ["t8w1s1c4d3b1k1", "t16w1s1c1d3b1k1", "t32w3s1c2d2b1k1", "t48w2s2c1d3b1k1"]:
         check_gemm(pair, x, w, tiled, rows, config=config)
 
 

@@ -83,7 +83,8 @@ def test_errors_are_one_line(tmp_path, capsys):
 def test_the_cache_is_filled_without_a_gpu(tmp_path, device):
     gpt_oss_mxfp4(build("gpt_oss"), tmp_path)
     cache = tmp_path / "cache"
-    environment = os.environ | {"NARROWMM_CACHE_DIR": str(cache)}
+    # An emulated card has other kernels than the real one, for which the command compiles.
+    environment = os.environ | {"NARROWMM_CACHE_DIR": str(cache), "NARROWMM_EMULATE": ""}
     command = [sys.executable, "-m", "narrowmm", "warmup", tmp_path, "--tp=2", "--max-tokens=8"]
     subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
     entries = set(cache.glob("kernels/*"))
