@@ -1,7 +1,7 @@
 // From a warp's sums to the output: scales, bias, activation and the store.
 #pragma once
 
-#include "cuda/kernels/epilogue_math.cuh"
+#include "cuda/kernels/epilogue_numbers.cuh"
 #include "cuda/kernels/epilogue_split.cuh"
 #include "cuda/kernels/epilogue_store.cuh"
 #include "cuda/kernels/gemm_tokens.cuh"
@@ -35,7 +35,8 @@ struct PendingValue {
 template <class G, class Source>
 class Epilogue {
  public:
-  Epilogue(const GemmParams& params, const Work& work) : params_(params), work_(work) {
+  Epilogue(const GemmParams& params, const Work& work)
+      : params_(params), work_(work), numbers_(params, work.batch) {
     const Thread thread;
     const WeightOperand& weights = lane_operand(thread);
     const int row = weight_row<G>(params, work, lane_row(thread));
@@ -47,10 +48,6 @@ class Epilogue {
       const int64_t stored = formats::stored_row(weights.vector_map, row);
       bias_.load(weights.bias, work.batch, stored);
       channel_scale_.load(weights.channel_scale, work.batch, stored);
-    }
-    if (params.numbers_on_device) {
-      number_ = formats::read_per_batch(params.numbers[min(thread.lane, kEpilogueNumbers - 1U)],
-                                        work.batch);
     }
     if constexpr (kTokenFactors) load_token_factors(thread);
   }
@@ -81,8 +78,6 @@ class Epilogue {
   }
 
  private:
-  static constexpr ActivationKind kActivation = G::kKind.activation;
-  static constexpr bool kPlain = G::kKind.plain_activation;
   static constexpr bool kTokenFactors = G::kKind.token_row_scales || G::kKind.token_vector;
   static constexpr uint32_t kNoToken = formats::kSignBit;  // as a factor, -0
   static constexpr int kTokenPasses = (G::kTokens + 31) / 32;
@@ -125,24 +120,19 @@ class Epilogue {
   }
 
   Factors gather_factors(Thread thread) const {
-    const auto number = [&](EpilogueNumber index) {
-      const float loaded = __shfl_sync(~0U, number_, index);
-      return params_.numbers_on_device ? loaded : params_.numbers[index].value;
-    };
     Factors factors;
-    factors.activation = {number(kAlpha), number(kBeta), number(kLimit), number(kActivationScale)};
-    factors.output_scale = number(kOutputScale);
-    if constexpr (G::kKind.out == Format::kFp8) factors.output_scale /= number(kOutGlobalScale);
+    factors.activation = numbers_.activation();
+    factors.output_scale = numbers_[kOutputScale];
+    if constexpr (G::kKind.out == Format::kFp8) factors.output_scale /= numbers_[kOutGlobalScale];
 
-    float scale = Source::row_scale(row_scale_) * (global_scale_ * number(kTokenGlobalScale));
+    float scale = Source::row_scale(row_scale_) * (global_scale_ * numbers_[kTokenGlobalScale]);
     float bias = 0;
     if constexpr (G::kKind.channel_vectors) {
       const WeightOperand& weights = lane_operand(thread);
       scale *= channel_scale_.get(weights.channel_scale, 1);
       bias = bias_.get(weights.bias, 0);
     }
-    // Where the result is linear in a row, that row takes the output scale.
-    if (kActivation == ActivationKind::kNone || (G::kGated && kPlain && thread.lane / 8 % 2 == 1)) {
+    if (takes_output_scale<G>(thread.lane / 8 % 2 == 1)) {
       scale *= factors.output_scale;
       bias *= factors.output_scale;
     }
@@ -179,29 +169,21 @@ class Epilogue {
         v[i] = __fmaf_rn(v[i] * token_factors[i % 2], factors.scales[slab][i / 2],
                          factors.biases[slab][i / 2]);
       }
-      if constexpr (G::kGated) {
-        const float scale = kPlain ? 1 : factors.output_scale;
-        runs[slab] = {activate_gated<kActivation, kPlain>(v[0], v[2], factors.activation) * scale,
-                      activate_gated<kActivation, kPlain>(v[1], v[3], factors.activation) * scale};
-      } else {
-        if constexpr (kActivation != ActivationKind::kNone) {
-#pragma unroll
-          for (float& x : v)
-            x = activate<kActivation>(x, factors.activation) * factors.output_scale;
-        }
-        runs[2 * slab] = {v[0], v[1]};
-        runs[2 * slab + 1] = {v[2], v[3]};
-      }
+      const auto result = [&](int i) {
+        return activated<G>(v[i], v[i | 2], factors.activation, factors.output_scale);
+      };
+      runs[G::kGated ? slab : 2 * slab] = {result(0), result(1)};
+      if constexpr (!G::kGated) runs[2 * slab + 1] = {result(2), result(3)};
     }
   }
 
   const GemmParams& params_;
   Work work_;
+  BatchNumbers numbers_;
   uint32_t row_scale_;
   float global_scale_ = 1;
   PendingValue bias_;
   PendingValue channel_scale_;
-  float number_ = 0;
   float token_factors_[kTokenPasses];
 };
 

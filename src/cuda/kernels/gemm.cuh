@@ -1,11 +1,13 @@
 // The one GEMM kernel: persistent, with warps that load and warps that multiply.
 //
 // Weights are the MMA's A operand and pass through registers, where any format can be decoded.
-// Tokens are its N dimension, so a tile can be as narrow as 8 tokens.
+// Tokens are its N dimension, so a tile can be as narrow as 8 tokens. A flipped tile, for many
+// tokens in block-scaled FP8, has them the other way round.
 #pragma once
 
 #include "cuda/kernels/dependent_launch.cuh"
 #include "cuda/kernels/epilogue.cuh"
+#include "cuda/kernels/epilogue_flipped.cuh"
 #include "cuda/kernels/gemm_dealer.cuh"
 #include "cuda/kernels/gemm_handover.cuh"
 #include "cuda/kernels/gemm_tokens.cuh"
@@ -93,25 +95,45 @@ void load_tiles(const GemmParams& params) {
 }
 
 template <class G, class Source>
+void multiply_tile(const GemmParams& params, const Work& work, Stage<G>& stage) {
+  const ChunkRange<G> range(params);
+  const Epilogue<G, Source> epilogue(params, work);
+  const typename Source::Reader weights(params, work);
+  Sums<G> sums;
+  if constexpr (G::kGeometry.promotes) {
+    accumulate_promoting(sums, stage, weights, range, work.tokens);
+  } else if constexpr (G::kGeometry.warp_mma) {
+    accumulate_by_warp(sums, stage, weights, range, work.tokens);
+  } else {
+    accumulate_by_warpgroup(sums, stage, weights, range, work.tokens);
+  }
+  epilogue.finish(sums);
+}
+
+// The work is read again after the main loop, which has no registers to keep it.
+template <class G>
+void multiply_flipped_tile(const GemmParams& params, const Hand& tiles, Stage<G>& stage) {
+  const Work work = tiles.work();
+  const int warpgroup = __shfl_sync(~0U, Thread().warp / 4, 0);
+  if (warpgroup * kFlippedWarpgroupTokens >= work.tokens) return pass_stages(stage, params.chunks);
+  const BatchNumbers numbers(params, work.batch);
+  FlippedSums sums;
+  accumulate_flipped(sums, stage, params.chunks);
+  FlippedEpilogue<G>(params, tiles.work(), numbers).finish(sums);
+}
+
+template <class G, class Source>
 void multiply_tiles(const GemmParams& params) {
   if (params.awaited_arrivals == 0) wait_for_predecessor();
-  const ChunkRange<G> range(params);
   Mailbox<G> mailbox;
   Stage<G> stage;
   for (Hand tiles = mailbox.collect(); !tiles.done(); tiles = mailbox.collect()) {
     do {
-      const Work work = tiles.work();
-      const Epilogue<G, Source> epilogue(params, work);
-      const typename Source::Reader weights(params, work);
-      Sums<G> sums;
-      if constexpr (G::kGeometry.promotes) {
-        accumulate_promoting(sums, stage, weights, range, work.tokens);
-      } else if constexpr (G::kGeometry.warp_mma) {
-        accumulate_by_warp(sums, stage, weights, range, work.tokens);
+      if constexpr (G::kTile.flipped) {
+        multiply_flipped_tile(params, tiles, stage);
       } else {
-        accumulate_by_warpgroup(sums, stage, weights, range, work.tokens);
+        multiply_tile<G, Source>(params, tiles.work(), stage);
       }
-      epilogue.finish(sums);
       tiles.advance();
     } while (!tiles.done());
     if (NARROWMM_HOPPER && params.announces_rows) announce_rows<G>(params, mailbox.hand());

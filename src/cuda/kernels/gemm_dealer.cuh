@@ -107,8 +107,8 @@ class Dealer {
   TileEntry fetch(uint32_t tile) const {
     const uint32_t at = min(tile / params_.channel_tiles, params_.tiles.capacity - 1U);
     if (params_.tiles.entries != nullptr) {
-      const int4 e = __ldcg(reinterpret_cast<const int4*>(params_.tiles.entries) + at);
-      return TileEntry::of(e.x, e.y, e.z & 0xFFFF, e.z >> 16);
+      const auto* entries = reinterpret_cast<const int4*>(params_.tiles.entries);
+      return __builtin_bit_cast(TileEntry, __ldcg(entries + at));
     }
     constexpr int kGroupRows = kGroupTiles * G::kTokens;
     const uint32_t per_batch = (params_.uniform_rows + G::kTokens - 1) / G::kTokens;
@@ -118,14 +118,15 @@ class Dealer {
                          at % per_batch % kGroupTiles);
   }
 
-  // A group's rows are spread evenly over its tiles, in eights.
+  // A group's rows are spread evenly over its tiles, in the least step of an MMA.
   uint4 resolve(uint32_t tile, const TileEntry& entry) const {
     const uint32_t first = tile / params_.channel_tiles - entry.index;
     const uint32_t within = tile - first * params_.channel_tiles;
     if (entry.rows <= G::kTokens)
       return Hand::pack({entry.batch, entry.first_row, entry.rows, int(within), true}, first);
     const uint32_t tiles = (entry.rows + G::kTokens - 1U) / G::kTokens;
-    const int share = (entry.rows + tiles * 8 - 1) / (tiles * 8) * 8;
+    constexpr int kStep = G::kTile.flipped ? kFlippedWarpgroupTokens : 8;
+    const int share = (entry.rows + tiles * kStep - 1) / (tiles * kStep) * kStep;
     const int skipped = within % tiles * share;
     return Hand::pack({entry.batch, entry.first_row + skipped, min(share, entry.rows - skipped),
                        int(within / tiles), false},

@@ -60,6 +60,8 @@ struct alignas(64) GemmParams {
   void* out;
   int64_t out_row_stride_bytes;
   int64_t out_batch_stride_bytes;
+  float* out_scales;  // with GemmKind::quantizes_groups; rows have no padding
+  int64_t out_scale_batch_stride;
 
   // The schedule and the weights are ready before the previous kernel ends.
   bool weights_ready;

@@ -44,7 +44,8 @@ class Stage {
   bool is_full() const { return ptx::barrier_has_passed(full_barrier(), lap_parity_); }
   void wait_full(bool known_full = false) const {
     if (__builtin_expect(!known_full, 0)) ptx::barrier_wait(full_barrier(), lap_parity_);
-    if (!G::kGeometry.warp_mma) ptx::fence_async_proxy();  // wgmma reads what cp.async wrote
+    // Where wgmma reads the tokens, it reads what cp.async wrote.
+    if (!G::kGeometry.warp_mma && !G::kTile.flipped) ptx::fence_async_proxy();
   }
   void release() const { release(index_, true); }
   void release_previous(bool wanted) const {
@@ -55,7 +56,7 @@ class Stage {
   uint32_t tokens() const { return at(0, G::kGeometry.token_stage_bytes); }
   // The MMA's handle on the tokens from `position`, which counts through the stage's chunks.
   uint32_t operand(int position) const {
-    return ptx::token_operand(tokens()) + position * ptx::kOperandStep;
+    return ptx::shared_operand(tokens()) + position * ptx::kOperandStep;
   }
   uint32_t weights() const { return at(G::kGeometry.weights_at, G::kGeometry.weight_stage_bytes); }
   uint32_t side() const { return at(G::kGeometry.side_at, G::kGeometry.side_stage_bytes); }

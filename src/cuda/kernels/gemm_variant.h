@@ -17,6 +17,10 @@ inline constexpr int kChunkBytes = 128;
 inline constexpr int kScaleTileBytes = 512;  // 128 rows by 4 scales of ScaleLayout::k128x4
 inline constexpr int kMailboxBytes = 16 + (kMostHandTiles + 1) * 16;  // two barriers and a hand
 
+// A flipped tile is two blocks of weight rows, by this many tokens for each warpgroup.
+inline constexpr int kFlippedBlockRows = 128;
+inline constexpr int kFlippedWarpgroupTokens = 64;
+
 constexpr int chunk_columns_of(Format element) { return element == Format::kFp8 ? 128 : 64; }
 
 enum class WeightSource : int32_t { kStrided, kPacked, kSparse };
@@ -55,6 +59,7 @@ struct GemmKind {
   ActivationKind activation = ActivationKind::kNone;
   bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;
+  bool quantizes_groups = false;  // a flipped tile stores `out` as Fp8Group
   bool vector_loads = true;   // token rows are whole runs of 16 bytes
   bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
@@ -69,7 +74,15 @@ struct TileConfig {
   int stages = 4;
   int blocks_per_sm = 1;
   int split = 1;  // blocks of a cluster that share a tile's columns
+  bool flipped = false;  // tokens are the MMA's A operand; see mainloop_flipped.cuh
+
+#ifndef __CUDACC_RTC__
+  auto operator<=>(const TileConfig&) const = default;
+#endif
 };
+
+inline constexpr TileConfig kFlippedTile{
+    .tokens = 128, .warpgroups = 2, .slabs = 2, .chunks = 1, .flipped = true};
 
 struct GemmGeometry {
   constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile)
@@ -209,6 +222,10 @@ struct GemmGeometry {
 
   // An estimate with which ptxas does not spill; scripts/compile-kernels checks it.
   constexpr void count_registers(const GemmKind& kind, const TileConfig& tile) {
+    if (tile.flipped) {
+      needed_registers = 224;
+      return;
+    }
     const bool is_packed = kind.source == WeightSource::kPacked;
     int held = tile.slabs * tile.tokens / 2 + 28;  // the sums, and addresses
     if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) held += 16;
@@ -241,7 +258,7 @@ struct GemmGeometry {
     side_at = weights_at + tile.stages * weight_stage_bytes;
     token_scales_at = side_at + tile.stages * side_stage_bytes;
     staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
-    barriers_at = staging_at + math_threads * 16;
+    barriers_at = staging_at + math_threads * (tile.flipped ? 64 : 16);
     mailbox_at = barriers_at + tile.stages * 16;
     shared_bytes = mailbox_at + 2 * kMailboxBytes;
   }

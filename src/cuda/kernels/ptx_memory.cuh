@@ -153,7 +153,14 @@ inline void load_matrices(uint32_t (&m)[4], uint32_t row) {
                : "memory");
 }
 
-// The reverse, transposing each matrix.
+// The reverse. Hopper only.
+inline void store_matrices(uint32_t row, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+// The same on any card, transposing each matrix.
 inline void store_matrices_transposed(uint32_t row, const uint32_t (&m)[4]) {
 #if NARROWMM_HOPPER
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),

@@ -96,7 +96,7 @@ struct MmaText<Format::kFp8> {
 };
 
 // The low half of a matrix descriptor: the address / 16. Stepping it alone needs no carry.
-inline uint32_t token_operand(uint32_t address) { return (address & 0x3FFFF) >> 4 | 1U << 16; }
+inline uint32_t shared_operand(uint32_t address) { return (address & 0x3FFFF) >> 4 | 1U << 16; }
 
 // Adds the high half: 1024 bytes between groups of 8 tokens, 128-byte swizzle.
 inline uint64_t descriptor(uint32_t operand) {
@@ -135,7 +135,7 @@ inline void wait_for_mmas() {
 
 #else
 
-inline uint32_t token_operand(uint32_t address) { return address; }
+inline uint32_t shared_operand(uint32_t address) { return address; }
 inline constexpr int kOperandStep = 128;
 
 template <Format kElement, bool kSparse, int kWidth, bool kAdd, int kFirst = 0, int kLast = 4>

@@ -46,7 +46,7 @@ struct AlignedQuantizer {
 
   static void quantize(const Matrix& out, const Raw& raw, unsigned row, unsigned chunk, bool live) {
     const uint32_t extent =
-        kRowScale ? max_over_block(measure(raw)) : max_over_lanes(measure(raw), kGroupChunks);
+        kRowScale ? max_over_block(measure_narrow(raw)) : max_over_lanes(measure_narrow(raw), kGroupChunks);
     const BlockScale scale = F::choose_scale(extent, {});
     char* destination =
         static_cast<char*>(out.data) + row * out.row_stride_bytes + chunk * kChunkValues;
@@ -61,14 +61,6 @@ struct AlignedQuantizer {
     } else if (live) {
       store_one_by_one(raw, scale, destination);
     }
-  }
-
-  // Two magnitudes at a time, which order like integers in either 16-bit format.
-  static uint32_t measure(const Raw& raw) {
-    uint32_t pair = 0;
-#pragma unroll
-    for (const uint32_t word : raw.words) pair = __vmaxu2(pair, word & 0x7fff7fffu);
-    return formats::magnitude_bits(widen(kIn, at_least(pair >> 16, pair & 0xffff)));
   }
 
   static void store_one_by_one(Raw raw, BlockScale scale, char* destination) {

@@ -35,6 +35,12 @@ const char* fault_of(const TileConfig& config, const Card& card, const GemmProbl
       config.stages > kMostStages) {
     return "there is no such tile";
   }
+  if (config.flipped) {
+    TileConfig only = kFlippedTile;
+    only.stages = config.stages;
+    if (config != only) return "there is no such flipped tile";
+    if (!problem.can_flip) return "only plain fp8_block by fp8_group on Hopper can be flipped";
+  }
   const GemmGeometry geometry(problem.kind, config);
   if (geometry.needed_registers > geometry.math_registers) return "it needs too many registers";
   if (geometry.shared_bytes > card.block_shared_bytes ||
@@ -62,10 +68,6 @@ TileConfig with_stages(TileConfig config, const GemmKind& kind, int shared_bytes
   return config;
 }
 
-auto fields(const TileConfig& c) {
-  return std::tuple(c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages, c.blocks_per_sm, c.split);
-}
-
 using ChoiceKey = std::vector<int64_t>;
 
 ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
@@ -76,7 +78,7 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
     const GemmKind& k = p.kind;
     int64_t flags = 0;
     for (const bool flag : {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform,
-                            k.batch_invariant, p.follows_gemm, is_gated(k.activation)}) {
+                            k.batch_invariant, p.follows_gemm, p.can_flip, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
     key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
@@ -136,8 +138,8 @@ double GemmProblem::expected_weight_bytes() const {
 }
 
 std::string config_name(const TileConfig& c) {
-  return fmt::format("t{}w{}s{}c{}d{}b{}k{}", c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
-                     c.blocks_per_sm, c.split);
+  return fmt::format("t{}w{}s{}c{}d{}b{}k{}{}", c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+                     c.blocks_per_sm, c.split, c.flipped ? "f" : "");
 }
 
 TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem) {
@@ -148,6 +150,7 @@ TileConfig parse_config(std::string_view name, const Card& card, const GemmProbl
        {&c.tokens, &c.warpgroups, &c.slabs, &c.chunks, &c.stages, &c.blocks_per_sm, &c.split}) {
     if (at != end) at = std::from_chars(at + 1, end, *field).ptr;
   }
+  c.flipped = name.ends_with('f');
   const char* fault =
       config_name(c) == name ? fault_of(c, card, problem) : "that is no config's name";
   if (fault != nullptr) {
@@ -169,10 +172,10 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
     }
   }
   std::ranges::sort(ranked, {}, [](const RankedConfig& r) {
-    return std::tuple(r.microseconds, fields(r.config));
+    return std::tuple(r.microseconds, r.config);
   });
   const auto same = [](const RankedConfig& a, const RankedConfig& b) {
-    return fields(a.config) == fields(b.config);
+    return a.config == b.config;
   };
   ranked.erase(std::unique(ranked.begin(), ranked.end(), same), ranked.end());
   return ranked;

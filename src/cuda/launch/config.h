@@ -14,6 +14,7 @@ namespace narrowmm::cuda {
 // What the choice of a config depends on. It holds no address.
 struct GemmProblem {
   GemmKind kind;
+  bool can_flip = false;
   int64_t batches = 1;
   int64_t channels = 0;
   int64_t chunks = 0;
@@ -32,6 +33,7 @@ struct GemmProblem {
 };
 
 // "t64w2s1c2d4b1k1": tokens, warpgroups, slabs, chunks, depth in stages, blocks per SM, K split.
+// A flipped one ends in "f".
 std::string config_name(const TileConfig& config);
 // Throws unless `name` is a config that can run the problem.
 TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem);

@@ -54,6 +54,7 @@ class CandidateList {
 
   void add_wide() {
     if (promotes() && tokens_ > 160) return;
+    if (problem_.can_flip && tokens_ == kFlippedTile.tokens) found.push_back({kFlippedTile});
     add(2, 2, 1, 1);
     if (tokens_ <= (deep_ == 4 ? 144 : 112) && !has_short_rows()) add(2, 2, 2, 1);
     for (const int chunks : {1, 2}) {

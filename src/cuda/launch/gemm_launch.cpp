@@ -28,6 +28,19 @@ bool takes_vector_stores(const Matrix& out) {
          (out.batches == 1 || out.batch_stride_bytes % run_bytes == 0);
 }
 
+// A flipped tile reads whole blocks of weights as they lie, and has only the plainest epilogue.
+bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
+  const auto lies_in_blocks = [](const WeightOperand& operand) {
+    const Matrix& matrix = operand.matrix;
+    return matrix.row_map.step == 1 && matrix.row_map.shuffle == 0 &&
+           matrix.row_phase % kFlippedBlockRows == 0;
+  };
+  return kind.hopper && kind.weights == Format::kFp8Block && kind.element == Format::kFp8 &&
+         kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
+         !kind.channel_vectors && !kind.batch_invariant && kind.vector_stores &&
+         kind.out != Format::kFp8 && std::ranges::all_of(weights.operands, lies_in_blocks);
+}
+
 // Formatting takes longer than the rest of a launch's planning, so a thread does it once.
 template <class... Values>
 const KernelName& remembered_name(fmt::format_string<const Values&...> pattern,
@@ -43,13 +56,13 @@ const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
   return remembered_name(
       "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
       "narrowmm::WeightSource({}),{},{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
-      "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{}}},"
-      "narrowmm::TileConfig{{{},{},{},{},{},{},{}}}>",
+      "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{},{}}},"
+      "narrowmm::TileConfig{{{},{},{},{},{},{},{},{}}}>",
       number(k.weights), number(k.source), k.group_size, k.side_alignment, k.regroups_rows,
       number(k.element), k.fast_accum, k.batch_invariant, k.token_group_scales, k.token_row_scales,
       k.token_vector, k.channel_vectors, k.shared_scales, number(k.activation), k.plain_activation,
-      number(k.out), k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs,
-      c.chunks, c.stages, c.blocks_per_sm, c.split);
+      number(k.out), k.quantizes_groups, k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs,
+      c.chunks, c.stages, c.blocks_per_sm, c.split, c.flipped);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -68,6 +81,13 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   params.out = out.data;
   params.out_row_stride_bytes = out.row_stride_bytes;
   params.out_batch_stride_bytes = out.batches == 1 ? 0 : out.batch_stride_bytes;
+  if (const std::optional<TokenOperand>& groups = launch.quantized_out) {
+    params.out = const_cast<void*>(groups->data);
+    params.out_row_stride_bytes = groups->row_stride_bytes;
+    params.out_batch_stride_bytes = groups->batch_stride_bytes;
+    params.out_scales = const_cast<float*>(groups->scales);
+    params.out_scale_batch_stride = groups->scale_batch_stride;
+  }
 }
 
 void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmParams& params) {
@@ -131,9 +151,11 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
                           is_always(launch.activation.beta, 0) &&
                           is_always(launch.activation.input_scale, 1);
   kind.out = launch.out.format;
+  kind.quantizes_groups = launch.quantized_out.has_value();
   kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
   kind.vector_stores = takes_vector_stores(launch.out);
   kind.hopper = plan.card().hopper;
+  problem.can_flip = can_flip(kind, launch.weights);
   problem.batches = weights.batches;
   problem.channels = launch.out.columns;
   problem.chunks =

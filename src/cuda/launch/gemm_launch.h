@@ -15,6 +15,8 @@ struct GemmLaunch {
   PerBatch output_scale{1};
   Matrix out;  // FP32, BF16, FP16 or kFp8
   PerBatch out_global_scale{1};
+  // Takes the place of `out`, whose values it gets as Fp8Group. Needs a flipped config.
+  std::optional<TokenOperand> quantized_out;
   bool fast_accum = false;
   bool batch_invariant = false;
 

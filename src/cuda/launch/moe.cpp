@@ -6,7 +6,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/launch/gemm_launch.h"
-#include "cuda/launch/stages.h"
+#include "cuda/launch/stage_support.h"
 
 namespace narrowmm::cuda {
 namespace {
@@ -72,7 +72,6 @@ class LayerPlanner {
     constexpr double kLeastBytes = 64e6;
     constexpr double kLeastRows = 1024;
     return plan_.card().hopper && plan_.context().dependent_launch && !second_.weights.converted &&
-           (!intermediate_.format || casts_intermediate_) &&
            (first.expected_weight_bytes() > kLeastBytes || first.rows > kLeastRows);
   }
 
@@ -100,15 +99,23 @@ class LayerPlanner {
     first_.token_vector = {dispatch.row_weights};
     first_.token_vector_follows_route = false;
     first_.tiles = second_.tiles = dispatch.tiles;
-    first_.announces_rows = hands_over;
-    if (!configs.empty()) plan_gemm_launch(plan_, first_, configs[0]);
 
     intermediate_.live = dispatch.live;
-    intermediate_.release_early = true;
-    second_.tokens = plan_tokens(plan_, first_.out, intermediate_);
+    support::TokenJob between = support::make_token_job(plan_, first_.out, intermediate_, false);
+    second_.tokens = between.operand;
     if (casts_intermediate_) second_.tokens.global_scale = *args_.intermediate_scale;
-    if (first_.announces_rows && second_.tokens.data == first_.out.data)
-      second_.awaited_arrivals = announcements(first_, configs[0]);
+    if (!configs.empty() && quantizes_in_epilogue(configs[0])) {
+      first_.quantized_out = between.operand;
+      between.quantize.reset();
+    }
+    if (!configs.empty()) {
+      // A flipped tile has other rows than its unflipped namesake.
+      first_.announces_rows = hands_over && !between.quantize && !between.copy &&
+                              configs[0].flipped == configs[1].flipped;
+      if (first_.announces_rows) second_.awaited_arrivals = announcements(first_, configs[0]);
+      plan_gemm_launch(plan_, first_, configs[0]);
+    }
+    support::add_tokens(plan_, between, stages::LaunchOrder::kReleaseFirst);
     second_.token_rows = first_.out.rows;
     if (!configs.empty()) plan_gemm_launch(plan_, second_, configs[1]);
 
@@ -122,6 +129,14 @@ class LayerPlanner {
 
  private:
   int32_t slots_per_token() const { return args_.routing.top_k + args_.placement.shared_experts; }
+
+  // A flipped tile has whole groups of the intermediate, unless those straddle the tiles.
+  bool quantizes_in_epilogue(const TileConfig& first) const {
+    return first.flipped && intermediate_.format == Format::kFp8Group &&
+           intermediate_.element == Format::kFp8 &&
+           intermediate_.column_phase % kFlippedBlockRows == 0 &&
+           first_.out.columns % kFlippedBlockRows == 0;
+  }
 
   Dispatch plan_masked(int token_tile) {
     Dispatch dispatch;

@@ -31,8 +31,6 @@ struct TokenRecipe {
   Format element = Format::kBf16;
   int32_t column_phase = 0;  // the weights': scale blocks that we measure line up with theirs
   LiveRows live;
-  // This kernel follows another of the same call, and releases its successor before it waits.
-  bool release_early = false;
 };
 
 // 8 bits with FP32 scales or none: what FP8 tensor cores can take.

@@ -156,8 +156,7 @@ void support::add_tokens(Plan& plan, TokenJob& job, LaunchOrder order) {
 
 TokenOperand plan_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
   TokenJob job = make_token_job(plan, x, recipe, false);
-  const bool early = recipe.release_early && !plan.empty();
-  add_tokens(plan, job, early ? LaunchOrder::kReleaseFirst : LaunchOrder::kWaitFirst);
+  add_tokens(plan, job, LaunchOrder::kWaitFirst);
   return job.operand;
 }
 
