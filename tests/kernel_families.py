@@ -47,6 +47,14 @@ def layer_call(device, pair, tokens, *, given=False, masked=False, **options):
     return layer(x, torch.randn(tokens, layer.num_experts).to(device))
 
 
+def flipping_layer_call(device, intermediate):
+    """Hopper flips these tiles. Whole groups of the intermediate are handed over as FP8."""
+    source = Layer("cpu", FP8_BLOCK, experts=4, hidden=HIDDEN, intermediate=intermediate)
+    layer = source.moe.to(device)
+    config = next((name for name in layer.configs(600) if name.count("f") == 2), None)
+    return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
+
+
 def gemm_call(device, pair, tokens, k, prepare=nm.pack, rows=None, **options):
     x = random_tokens(tokens, k, format=pair.tokens, device="cpu").to(device)
     w = random_weights(3, 160, k, format=pair.weights, device="cpu")
@@ -108,6 +116,8 @@ def _families():
     add("layer one SM", layer_call, BF16, 19, max_sms=1)
     add("layer handover", layer_call, NVFP4, 600, max_sms=3)
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
+    for intermediate in (INTERMEDIATE, 256):
+        add(f"layer flipped {intermediate}", flipping_layer_call, intermediate)
 
     add("gemm long", gemm_call, NVFP4, 3, 8192)
     add("gemm ragged", gemm_call, BF16, 19, 203, rows=[5, -1, 2**31 - 1])

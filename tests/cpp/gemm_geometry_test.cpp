@@ -38,15 +38,15 @@ TEST(GemmGeometry, EightNeighbouringShuffledRowsLandInDifferentBanks) {
 }
 
 // Follows the tickets up to the first that has no tile, as a block does.
-void expect_each_tile_once(const Rounds& rounds, uint32_t least) {
+void expect_each_tile_once(const Rounds& rounds, uint32_t least, uint32_t most) {
   std::vector<int> dealt(rounds.tiles);
   const auto is_empty = [&](Rounds::Span span) {
     return span.rounds == 0 || span.first_tile >= rounds.tiles;
   };
   uint32_t ticket = 0;
-  for (; !is_empty(rounds.of_ticket(ticket, least)); ++ticket) {
-    const Rounds::Span span = rounds.of_ticket(ticket, least);
-    ASSERT_LE(span.rounds, kMostHandTiles);
+  for (; !is_empty(rounds.of_ticket(ticket, least, most)); ++ticket) {
+    const Rounds::Span span = rounds.of_ticket(ticket, least, most);
+    ASSERT_LE(span.rounds, most);
     for (uint32_t i = 0; i < span.rounds && span.first_tile + i * rounds.width < rounds.tiles;
          ++i) {
       ++dealt[span.first_tile + i * rounds.width];
@@ -54,18 +54,19 @@ void expect_each_tile_once(const Rounds& rounds, uint32_t least) {
   }
   ASSERT_EQ(std::ranges::count(dealt, 1), rounds.tiles);
   for (uint32_t later = 0; later <= 2 * rounds.width; ++later) {
-    ASSERT_TRUE(is_empty(rounds.of_ticket(ticket + later, least)));
+    ASSERT_TRUE(is_empty(rounds.of_ticket(ticket + later, least, most)));
   }
 }
 
 TEST(Rounds, TicketsCoverEveryTileOnce) {
   for (const uint32_t clusters : {1, 3, 132}) {
     for (uint32_t tiles = 0; tiles < 70 * clusters; tiles += 1 + clusters / 8) {
-      for (const uint32_t least : {1, 2, 5, 12, 16}) {
-        SCOPED_TRACE(testing::Message()
-                     << tiles << " tiles, " << clusters << " clusters, " << least);
-        expect_each_tile_once(Rounds(tiles, clusters, false), least);
-        expect_each_tile_once(Rounds(tiles, clusters, true), least);
+      for (const auto& [least, most] :
+           {std::pair{1, 12}, {2, 12}, {5, 12}, {12, 12}, {16, 12}, {1, 1}, {1, 2}, {4, 3}, {2, 4}}) {
+        SCOPED_TRACE(testing::Message() << tiles << " tiles, " << clusters << " clusters, hands of "
+                                        << least << " to " << most);
+        expect_each_tile_once(Rounds(tiles, clusters, false), least, most);
+        expect_each_tile_once(Rounds(tiles, clusters, true), least, most);
       }
     }
   }
@@ -74,7 +75,7 @@ TEST(Rounds, TicketsCoverEveryTileOnce) {
 TEST(Rounds, HandsShrinkByHalves) {
   const Rounds rounds(20 * 132, 132, false);
   std::vector<uint32_t> sizes;
-  for (uint32_t turn = 0; turn < 6; ++turn) sizes.push_back(rounds.of_ticket(turn * 132, 1).rounds);
+  for (uint32_t turn = 0; turn < 6; ++turn) sizes.push_back(rounds.of_ticket(turn * 132, 1, kMostHandTiles).rounds);
   EXPECT_EQ(sizes, (std::vector<uint32_t>{10, 5, 3, 1, 1, 0}));
 }
 

@@ -98,7 +98,7 @@ class Dealer {
         ticket = (params_.weights_ready ? 0 : clusters) + atomicAdd(params_.tickets, 1);
       ticket = __shfl_sync(~0U, ticket, 0);
     }
-    const Rounds::Span span = rounds.of_ticket(ticket, params_.least_hand);
+    const Rounds::Span span = rounds.of_ticket(ticket, params_.least_hand, params_.most_hand);
     const uint32_t tile = span.first_tile + lane * rounds.width;
     if (lane >= span.rounds || tile >= tiles_) return {};
     return resolve(tile, first && tile == guess ? entry : fetch(tile));

@@ -49,6 +49,7 @@ struct alignas(64) GemmParams {
   int32_t channel_tiles;
   uint32_t* tickets;    // null if clusters take them in turn
   uint32_t least_hand;  // the fewest tiles that a ticket is worth
+  uint32_t most_hand;   // and the most, up to kMostHandTiles
 
   // Chunks start `leading_columns` before column 0, on the border of a scale block.
   int32_t columns;

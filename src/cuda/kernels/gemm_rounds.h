@@ -27,17 +27,17 @@ struct Rounds {
     uint32_t rounds;      // 0 if nothing is left
   };
 
-  constexpr Span of_ticket(uint32_t ticket, uint32_t least_rounds) const {
+  constexpr Span of_ticket(uint32_t ticket, uint32_t least_rounds, uint32_t most_rounds) const {
     const auto share = [&](uint32_t round) {
       const uint32_t left = count - round;
       return formats::at_most(formats::at_least((left + 1) / 2, least_rounds),
-                              formats::at_most(left, kMostHandTiles));
+                              formats::at_most(left, most_rounds));
     };
     if (ticket < width) return {ticket, share(0)};
     uint32_t turn = ticket / width;
-    const uint32_t full_hands = formats::at_most(turn, (count - 1) / kMostHandTiles);
-    uint32_t round = formats::at_least(full_hands, 1U) * kMostHandTiles - kMostHandTiles;
-    for (turn -= round / kMostHandTiles; turn > 0 && round < count; --turn) round += share(round);
+    const uint32_t full_hands = formats::at_most(turn, (count - 1) / most_rounds);
+    uint32_t round = formats::at_least(full_hands, 1U) * most_rounds - most_rounds;
+    for (turn -= round / most_rounds; turn > 0 && round < count; --turn) round += share(round);
     return {round * width + ticket % width, share(round)};
   }
 

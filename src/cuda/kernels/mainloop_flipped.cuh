@@ -55,9 +55,9 @@ class FlippedReader {
 template <class G>
 void accumulate_flipped(FlippedSums& sums, Stage<G>& stage, int chunks) {
   FlippedReader<G> reader;
-  reader.read(stage);
 #pragma unroll 1
-  for (int left = chunks; left > 0; --left) {
+  for (int left = chunks; left > 0; --left, stage.advance()) {
+    reader.read(stage);
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       float part[FlippedSums::kCount];
@@ -66,11 +66,7 @@ void accumulate_flipped(FlippedSums& sums, Stage<G>& stage, int chunks) {
           ptx::shared_operand(stage.weights()) + block * kFlippedBlockRows * ptx::kOperandStep);
       const float2 scales = reader.scales(stage, block);
       ptx::wait_for_mmas<0>();
-      if (block == 1) {
-        stage.release();
-        stage.advance();
-        if (left > 1) reader.read(stage);
-      }
+      if (block == 1) stage.release();
       ptx::pin_sums<FlippedSums::kCount>(part);
 #pragma unroll
       for (int i = 0; i < FlippedSums::kCount; ++i) {

@@ -78,7 +78,7 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
     const GemmKind& k = p.kind;
     int64_t flags = 0;
     for (const bool flag : {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform,
-                            k.batch_invariant, p.follows_gemm, p.can_flip, is_gated(k.activation)}) {
+                            k.batch_invariant, p.follows_gemm, p.can_flip, p.feeds_groups, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
     key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),

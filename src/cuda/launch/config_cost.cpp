@@ -27,7 +27,12 @@ constexpr double kTileChainCycles = 610;
 constexpr double kOutputCycles = 3.3;  // per token and slab
 constexpr double kSplitCycles = 2300;
 constexpr double kSplitBlockCycles = 1800;
+// A flipped tile's chunk with one warpgroup at work and with both, and its epilogue.
+constexpr double kFlippedHalfCycles = 900;
+constexpr double kFlippedFullCycles = 1450;
+constexpr double kFlippedTileCycles = 1800;
 
+constexpr double kQuantizerMicroseconds = 3;  // of the pass between two GEMMs, beside its bytes
 constexpr double kLatencyMicroseconds = 0.52;
 constexpr double kShortRowCost = 0.095;  // in DRAM, of reading one chunk of a strided row at a time
 constexpr double kTokenByteCost = 0.017;     // from L2, against a weight's byte from DRAM
@@ -72,7 +77,8 @@ Load expected_load(const GemmProblem& problem, int tile) {
 
 // Whether `tile` is the narrowest that holds nearly every batch, or else an equal part of it. The
 // model's constants do not know what an idle width or an overflow costs, so others rank behind.
-bool suits_rows(int tile, const GemmProblem& problem, bool promotes) {
+bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promotes) {
+  const int tile = config.tokens;
   const double mean = problem.rows / static_cast<double>(problem.batches);
   const auto rows_within = [&](double deviations) {
     return problem.uniform ? problem.rows
@@ -84,6 +90,7 @@ bool suits_rows(int tile, const GemmProblem& problem, bool promotes) {
         kTokenTiles, [&](int t) { return t >= part && !(promotes && t % 16 != 0 && t > 8); });
   };
   const double rows = rows_within(2);
+  if (config.flipped) return rows > (problem.uniform ? kFlippedWarpgroupTokens : 16);
   if (problem.uniform && tile >= 64 && tile <= rows) return true;
   const bool packed = problem.kind.source == WeightSource::kPacked && !promotes;
   if (!problem.uniform && problem.kind.hopper) {
@@ -117,9 +124,17 @@ double decode_effort(const GemmKind& kind, const GemmGeometry& geometry) {
   return geometry.row_chunk_bytes == kChunkBytes / 2 ? 1.5 : 2.2;
 }
 
+double flipped_tile_cycles(const GemmProblem& problem, double tile_tokens) {
+  const double second_at_work = std::clamp(tile_tokens / kFlippedWarpgroupTokens - 0.75, 0.0, 1.0);
+  return static_cast<double>(problem.chunks) *
+             std::lerp(kFlippedHalfCycles, kFlippedFullCycles, second_at_work) +
+         kFlippedTileCycles;
+}
+
 // How long an SM takes over one tile in each of its `blocks`.
 double tile_microseconds(const TileConfig& config, const GemmProblem& problem,
                          const GemmGeometry& geometry, double tile_tokens, double blocks) {
+  if (config.flipped) return flipped_tile_cycles(problem, tile_tokens) / kCyclesPerMicrosecond;
   const auto chunks = static_cast<double>(problem.chunks);
   const double stages = divide_up(divide_up(chunks, config.chunks), config.split);
   const double units = std::min(chunks, stages * config.chunks) * config.slabs;
@@ -192,7 +207,11 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
                                                    divide_up(blocks, sms))}) /
             3;
   }
-  if (!suits_rows(config.tokens, problem, geometry.promotes)) time *= 1.5;
+  if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
+  if (problem.feeds_groups && !config.flipped) {
+    time += kQuantizerMicroseconds +
+            3 * problem.rows * static_cast<double>(problem.channels) / kBytesPerMicrosecond;
+  }
   const bool leaves_room = candidate.sm_shares > 1;
   if (problem.uniform) return time - (leaves_room ? 0.84 : 0);
   // Room for the second GEMM repays its shallower ring where each block has few, long tiles.

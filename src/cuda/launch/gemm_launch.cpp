@@ -99,6 +99,11 @@ void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmP
   params.least_hand = draws || launch.announces_rows
                           ? static_cast<uint32_t>(divide_up(config.stages, tile_stages))
                           : kMostHandTiles;
+  // Tiles that share weights find them in L2 only if they run together. Flipped ones differ much in
+  // length, so their blocks would drift apart within a long hand.
+  params.most_hand = draws && config.flipped
+                         ? static_cast<uint32_t>(std::min<int64_t>(divide_up(32, tile_stages), 4))
+                         : kMostHandTiles;
   params.announces_rows = launch.announces_rows;
   params.awaited_arrivals = launch.awaited_arrivals;
 }

@@ -63,6 +63,7 @@ class LayerPlanner {
           args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches),
           std::min(share, 1.0));
     }
+    problems[0].feeds_groups = feeds_groups();
     problems[1].follows_gemm = true;
     return problems;
   }
@@ -104,7 +105,7 @@ class LayerPlanner {
     support::TokenJob between = support::make_token_job(plan_, first_.out, intermediate_, false);
     second_.tokens = between.operand;
     if (casts_intermediate_) second_.tokens.global_scale = *args_.intermediate_scale;
-    if (!configs.empty() && quantizes_in_epilogue(configs[0])) {
+    if (!configs.empty() && configs[0].flipped && feeds_groups()) {
       first_.quantized_out = between.operand;
       between.quantize.reset();
     }
@@ -130,9 +131,9 @@ class LayerPlanner {
  private:
   int32_t slots_per_token() const { return args_.routing.top_k + args_.placement.shared_experts; }
 
-  // A flipped tile has whole groups of the intermediate, unless those straddle the tiles.
-  bool quantizes_in_epilogue(const TileConfig& first) const {
-    return first.flipped && intermediate_.format == Format::kFp8Group &&
+  // Whether the intermediate is quantised in groups that a flipped tile holds whole.
+  bool feeds_groups() const {
+    return intermediate_.format == Format::kFp8Group &&
            intermediate_.element == Format::kFp8 &&
            intermediate_.column_phase % kFlippedBlockRows == 0 &&
            first_.out.columns % kFlippedBlockRows == 0;
