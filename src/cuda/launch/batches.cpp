@@ -13,8 +13,8 @@ using namespace support;
 
 namespace {
 
-KernelName batch_kernel(std::string_view name) {
-  return {"cuda/kernels/batches.cuh", instance(name, {std::to_string(kBatchThreads)})};
+const KernelName& batch_kernel(const char* name) {
+  return stage_kernel("cuda/kernels/batches.cuh", name, kBatchThreads);
 }
 
 const int32_t* upload(Plan& plan, const int32_t* values, int64_t count) {

@@ -13,18 +13,17 @@ using namespace support;
 namespace {
 
 template <class Params>
-void add_warp_per_row(Plan& plan, std::string_view kernel, Layout layout, const Params& params) {
-  const std::string_view layout_argument =
+void add_warp_per_row(Plan& plan, const char* kernel, Layout layout, const Params& params) {
+  const char* layout_argument =
       layout == Layout::kPacked8 ? "narrowmm::Layout::kPacked8" : "narrowmm::Layout::kPacked16";
   const Matrix& in = params.in;
-  plan.add(
-      {"cuda/kernels/pack.cuh", instance(kernel, {format_argument(in.format), layout_argument})},
-      row_launch(plan, in.batches * in.rows * 32), params);
+  plan.add(stage_kernel("cuda/kernels/pack.cuh", kernel, in.format, layout_argument),
+           row_launch(plan, in.batches * in.rows * 32), params);
 }
 
 void add_convert(Plan& plan, const ConvertParams& params) {
   const Matrix& out = params.out;
-  plan.add({"cuda/kernels/convert.cuh", instance("convert_kernel", {format_argument(out.format)})},
+  plan.add(stage_kernel("cuda/kernels/convert.cuh", "convert_kernel", out.format),
            row_launch(plan, out.batches * out.rows * divide_up(out.columns, kChunkValues)), params);
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "cuda/kernels/rows_params.h"
 #include "cuda/launch/stages.h"
@@ -37,21 +38,31 @@ struct StageType {
 
 inline const std::string& argument_text(Format format) { return format_argument(format); }
 inline std::string_view argument_text(bool flag) { return flag_argument(flag); }
+inline std::string_view argument_text(const char* literal) { return literal; }
 inline std::string argument_text(int number) { return std::to_string(number); }
 inline const std::string& argument_text(StageType type) { return *type.text; }
 
 inline uintptr_t argument_key(StageType type) { return reinterpret_cast<uintptr_t>(type.text); }
+inline uintptr_t argument_key(const char* literal) { return reinterpret_cast<uintptr_t>(literal); }
 uintptr_t argument_key(auto value) { return static_cast<uintptr_t>(value); }
 
-// Like instance(), but spelt out once per thread, because that and finding the kernel by its text
-// take longer than the rest of a launch's planning. `name` is a literal.
-template <class... Arguments>
-const KernelName& stage_kernel(const char* header, const char* name, Arguments... arguments) {
-  thread_local std::map<std::array<uintptr_t, 1 + sizeof...(Arguments)>, KernelName> names;
-  const std::array key{reinterpret_cast<uintptr_t>(name), argument_key(arguments)...};
+// The kernel spell(values...). A thread spells it once, because that and finding the kernel by its
+// text take longer than the rest of a launch's planning. Each lambda has a cache of its own.
+template <class Spell, class... Values>
+requires std::is_empty_v<Spell>
+const KernelName& remembered_name(const char* header, Spell spell, Values... values) {
+  thread_local std::map<std::array<uintptr_t, sizeof...(Values)>, KernelName> names;
+  const std::array key{argument_key(values)...};
   if (const auto found = names.find(key); found != names.end()) return found->second;
-  KernelName spelt{header, instance(name, {argument_text(arguments)...})};
-  return names.emplace(key, std::move(spelt)).first->second;
+  return names.emplace(key, KernelName{header, spell(values...)}).first->second;
+}
+
+// The instance() with these arguments. `name` is a literal.
+const KernelName& stage_kernel(const char* header, const char* name, auto... arguments) {
+  const auto spell = [](const char* text, auto... values) {
+    return instance(text, {argument_text(values)...});
+  };
+  return remembered_name(header, spell, name, arguments...);
 }
 
 StageType stage_type(const char* name, auto... arguments) {
