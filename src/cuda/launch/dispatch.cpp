@@ -88,15 +88,15 @@ int routing_blocks(const Plan& plan, const SlotSource& source) {
 // Those that quantise the tokens in a kernel that routes or sorts.
 struct SpareBlocks {
   StageType quantizer;
+  QuantizeParams params{};
   int64_t count = 0;
 };
 
-SpareBlocks spare_blocks(const Plan& plan, const std::optional<QuantizeJob>& job, int threads,
-                         QuantizeParams& params) {
+SpareBlocks spare_blocks(const Plan& plan, const std::optional<QuantizeJob>& job, int threads) {
   if (!job) return {stage_type("NoQuantizer")};
-  params = job->params;
-  const int64_t wanted = job->block_per_row ? params.in.rows : divide_up(job->threads, threads);
-  return {job->quantizer, std::min<int64_t>(wanted, 2 * plan.sms())};
+  const int64_t wanted =
+      job->block_per_row ? job->params.in.rows : divide_up(job->threads, threads);
+  return {job->quantizer, job->params, std::min<int64_t>(wanted, 2 * plan.sms())};
 }
 
 void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
@@ -110,7 +110,8 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
       std::max({params.block_tokens * kLanes, quantize ? quantize->block_threads : 0,
                 slots > kLanes ? std::max(slots, source.batches()) : 0});
   const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
-  const SpareBlocks spare = spare_blocks(plan, quantize, threads, params.tokens);
+  const SpareBlocks spare = spare_blocks(plan, quantize, threads);
+  params.tokens = spare.params;
   const auto shared_bytes =
       static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
   const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
@@ -189,8 +190,8 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recip
         row_bucket(source.tokens) <= kMostTokensBesideSorting) {
       beside.swap(tokens.quantize);
     }
-    ManyTokensParams params{.source = source, .out = out};
-    const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads, params.tokens);
+    const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads);
+    ManyTokensParams params{.source = source, .out = out, .tokens = spare.params};
     add_many_tokens(
         plan, params,
         stage_kernel("cuda/kernels/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
