@@ -145,8 +145,12 @@ LtCall call_of(const Context& context, const GemmArgs& args) {
           .workspace_limit_bytes = blas::kWorkspaceBytes};
 }
 
+bool is_possible(const Context& context, const GemmArgs& args) {
+  return obstacle(context, args) == nullptr && has_lt_library();
+}
+
 std::optional<LtChoice> choose(const Context& context, const GemmArgs& args) {
-  if (obstacle(context, args) != nullptr || !has_lt_library()) return {};
+  if (!is_possible(context, args)) return {};
   return lt_default(call_of(context, args));
 }
 
@@ -156,6 +160,18 @@ std::optional<LtChoice> choose(const Context& context, const GemmArgs& args) {
 
 int64_t bytes_with_slack(const LtChoice& choice) {
   return choice.workspace_bytes == 0 ? 0 : choice.workspace_bytes + kBlasWorkspaceAlignment - 1;
+}
+
+void run(const LtCall& call, const LtChoice& choice, Workspace workspace) {
+  const Workspace aligned = aligned_part(workspace);
+  if (aligned.bytes < choice.workspace_bytes) {
+    throw std::invalid_argument("workspace has " + std::to_string(workspace.bytes) +
+                                " bytes, expected at least " +
+                                std::to_string(bytes_with_slack(choice)));
+  }
+  if (settings().log) print_line("launch cuBLASLt " + lt_describe(choice.algorithm));
+  // No more than it asked for, so that a larger workspace cannot change the bits.
+  lt_gemm(call, choice.algorithm, {aligned.data, choice.workspace_bytes});
 }
 
 }  // namespace
@@ -174,15 +190,15 @@ void blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace
   const LtCall call = call_of(context, args);
   const std::optional<LtChoice> choice = lt_default(call);
   if (!choice) refuse("it has no algorithm for these shapes");
-  const Workspace aligned = aligned_part(workspace);
-  if (aligned.bytes < choice->workspace_bytes) {
-    throw std::invalid_argument("workspace has " + std::to_string(workspace.bytes) +
-                                " bytes, expected at least " +
-                                std::to_string(bytes_with_slack(*choice)));
-  }
-  if (settings().log) print_line("launch cuBLASLt " + lt_describe(choice->algorithm));
-  // No more than it asked for, so that a larger workspace cannot change the bits.
-  lt_gemm(call, choice->algorithm, {aligned.data, choice->workspace_bytes});
+  run(call, *choice, workspace);
+}
+
+bool try_blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
+  if (!is_possible(context, args)) return false;
+  const LtCall call = call_of(context, args);
+  const std::optional<LtChoice> choice = lt_default(call);
+  if (choice) run(call, *choice, workspace);
+  return choice.has_value();
 }
 
 }  // namespace narrowmm::cuda

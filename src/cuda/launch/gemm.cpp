@@ -12,14 +12,13 @@ namespace {
 constexpr std::string_view kBlasConfig = "cublaslt";
 // With many rows the arithmetic is the limit, and cuBLASLt reaches it in the formats that it has.
 // A single tile of rows against a long K is ours, because we split K.
-bool prefers_blas(const Context& context, const GemmArgs& args) {
+bool suits_blas(const Context& context, const GemmArgs& args) {
   const bool long_k = args.x.columns >= 2 * args.out.columns;
-  return args.out.rows > (long_k ? 128 : 64) && context.max_sms == 0 &&
-         blas_supports(context, args);
+  return args.out.rows > (long_k ? 128 : 64) && context.max_sms == 0;
 }
 
 bool uses_blas(const Context& context, const GemmArgs& args) {
-  return args.options.config.empty() ? prefers_blas(context, args)
+  return args.options.config.empty() ? suits_blas(context, args) && blas_supports(context, args)
                                      : args.options.config == kBlasConfig;
 }
 
@@ -109,7 +108,11 @@ int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
 }
 
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
-  if (uses_blas(context, args)) return blas_gemm(context, args, workspace);
+  const std::string& config = args.options.config;
+  if (config == kBlasConfig) return blas_gemm(context, args, workspace);
+  if (config.empty() && suits_blas(context, args) && try_blas_gemm(context, args, workspace)) {
+    return;
+  }
   Plan plan(context, workspace);
   plan_gemm(plan, args);
   plan.run();
@@ -131,7 +134,7 @@ std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& ar
     if (names.size() == kMostListedConfigs) break;
   }
   if (blas_supports(context, args)) {
-    names.emplace(names.begin() + (prefers_blas(context, args) ? 0 : 1), kBlasConfig);
+    names.emplace(names.begin() + (suits_blas(context, args) ? 0 : 1), kBlasConfig);
   }
   return names;
 }
