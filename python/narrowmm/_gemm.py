@@ -89,25 +89,21 @@ def gemm(
     # The common calls take a few microseconds, so they do without a Call.
     tensors: list[Any]
     if type(w) is QTensor:
-        spec, tensors, simple = "up:" + w._spec, [*w._tensors], w._is_single
+        spec, tensors, simple = w._spec, w._tensors, w._is_single
     else:
-        spec, tensors, simple = "up:data", [w], isinstance(w, Tensor) and w.ndim == 2
+        spec, tensors, simple = "data", [w], isinstance(w, Tensor) and w.ndim == 2
+    if type(x) is QTensor:
+        spec, tensors = f"up:{spec} x:{x._spec}", tensors + x._tensors
+    else:
+        spec, tensors = f"up:{spec} x:data", [*tensors, x]
+        simple = simple and isinstance(x, Tensor)
     if bias is not None:
         spec += " bias:data"
         tensors.append(bias)
         simple = simple and isinstance(bias, Tensor) and in_stored_order(bias, w) is bias
-    if type(x) is QTensor:
-        spec += " x:" + x._spec
-        tensors += x._tensors
-    elif isinstance(x, Tensor):
-        spec += " x:data"
-        tensors.append(x)
-    else:
-        simple = False
-    flags = _flags_spec(options) if options else ""
-    if flags is not None:
+    if options and (flags := _flags_spec(options)) is not None:
         spec += flags
-    elif simple:
+    elif options and simple:
         extra = Call("gemm")
         _add_options(extra, w, options)
         spec += extra.spec
