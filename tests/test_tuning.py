@@ -69,6 +69,9 @@ def test_a_tuned_layer_is_right_in_place_and_in_its_bucket(file):
     x, logits = random(12, 128), random(12, 4)
     expected = layer(x, logits)
     in_place = x.clone()
+    for _ in range(4):  # so that the call would be replayed
+        layer(in_place.copy_(x), logits, out=in_place)
+    in_place.copy_(x)
     with nm.autotune(file=file) as results:
         layer(in_place, logits, out=in_place)
     assert_rows_close(in_place, expected, 1e-2)

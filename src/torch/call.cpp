@@ -16,7 +16,7 @@ const Role kDependentLaunch{"dependent_launch"};
 constexpr size_t kMostRememberedShapes = 16384;
 
 uint64_t hash_of_shapes(const std::vector<Tensor>& tensors, uint64_t hash) {
-  const auto mix = [&hash](uint64_t value) { hash = (hash ^ value) * 0x9E3779B97F4A7C15 + 1; };
+  const auto mix = [&hash](uint64_t value) { hash = mixed(hash, value); };
   for (const Tensor& tensor : tensors) {
     mix(tensor.dtype);
     mix(reinterpret_cast<uintptr_t>(tensor.data) % 16);
@@ -176,19 +176,28 @@ std::optional<Workspace> Call::given_workspace() {
   return Workspace{given.data, given.numel() * given.item_bytes()};
 }
 
-int64_t& Call::remembered_workspace_bytes() {
-  auto& sizes = spec_->workspace_bytes;
-  if (sizes.size() >= kMostRememberedShapes) sizes.clear();
+Needs& Call::needs() {
+  if (needs_ != nullptr) return *needs_;
+  if (spec_->needs.size() >= kMostRememberedShapes) spec_->needs.clear();
   const uint64_t seed = static_cast<uint64_t>(device_.index) << 8 | device_.type;
-  return sizes.try_emplace(hash_of_shapes(outputs_, hash_of_shapes(inputs_, seed)), -1)
-      .first->second;
+  needs_ = &spec_->needs[hash_of_shapes(outputs_, hash_of_shapes(inputs_, seed))];
+  return *needs_;
+}
+
+const Tensor& Call::new_result(std::span<const int64_t> sizes, int32_t dtype) {
+  if (result_ && result_->dtype == dtype && std::ranges::equal(result_->sizes, sizes)) {
+    return *result_;
+  }
+  const Device device = plans_only_ ? Device{aoti_torch_device_type_meta(), -1} : device_;
+  return result_.emplace(Tensor::empty(sizes, dtype, device));
 }
 
 // Freeing it as the call returns is safe: the allocator reuses memory in the stream's order.
 Workspace Call::new_workspace(int64_t bytes) {
   if (bytes == 0) return {};
   if (device_.is_cuda()) {
-    scratch_ = allocate_on_cuda(device_, bytes);
+    if (bytes != scratch_bytes_) scratch_ = allocate_on_cuda(device_, bytes);
+    scratch_bytes_ = bytes;
     return {scratch_.get(), bytes};
   }
   return {keep(Tensor::empty({&bytes, 1}, aoti_torch_dtype_uint8(), device_)).data, bytes};

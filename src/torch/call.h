@@ -20,6 +20,10 @@ inline const Role kOutFormat{"out_format"};
 // What a tensor's dimensions before the last two become.
 enum class Leading : uint8_t { kBatches, kRows };
 
+constexpr uint64_t mixed(uint64_t hash, uint64_t value) {
+  return (hash ^ value) * 0x9E3779B97F4A7C15 + 1;
+}
+
 class Call {
  public:
   // A call that only plans may mix meta tensors with real ones.
@@ -58,7 +62,7 @@ class Call {
   template <class Size, class Run>
   void with_workspace(Size size, Run run, bool may_need_none = false) {
     if (const std::optional<Workspace> given = given_workspace()) return run(*given);
-    int64_t& bytes = remembered_workspace_bytes();
+    int64_t& bytes = needs().workspace_bytes;
     if (bytes < 0) bytes = may_need_none ? 0 : size();
     try {
       run(new_workspace(bytes));
@@ -70,6 +74,10 @@ class Call {
       run(new_workspace(bytes));
     }
   }
+
+  // Calls run(*this), or repeats the launches of an identical call. `run` does all its work through
+  // gemm() or moe().
+  void run_or_repeat(void (*run)(Call&));
 
   // What out() allocated.
   AtenTensorHandle release_result();
@@ -84,8 +92,12 @@ class Call {
   void add_scales(const Role& role, Leading leading, Matrix& matrix);
   PerBatch floats(const Role& role, Part part, int64_t batches);
   std::optional<Workspace> given_workspace();
-  int64_t& remembered_workspace_bytes();
+  Needs& needs();
+  // These two reuse what this call has allocated already, if its size and type are right.
+  const Tensor& new_result(std::span<const int64_t> sizes, int32_t dtype);
   Workspace new_workspace(int64_t bytes);
+  // Calls visit(uint64_t) with all that the call's checks and launches depend on.
+  void visit_key(uint64_t epoch, auto visit) const;
 
   std::vector<Tensor> inputs_;
   std::vector<Tensor> outputs_;
@@ -94,7 +106,9 @@ class Call {
   Device device_;
   Context context_;
   std::list<Tensor> temporaries_;
+  Needs* needs_ = nullptr;
   CudaMemory scratch_;
+  int64_t scratch_bytes_ = 0;
   std::optional<Tensor> result_;
 };
 

@@ -96,6 +96,16 @@ class Gemm {
   std::vector<int32_t> host_rows_;
 };
 
+void run(Call& call) {
+  const Gemm problem(call);
+  // size() covers every config, and so cuBLASLt's, which few rows do not use.
+  const bool may_need_none =
+      call.context().backend == Backend::kCuda && problem.args.batches.kind == BatchKind::kUniform;
+  call.with_workspace([&] { return gemm_workspace_bytes(call.context(), problem.args); },
+                      [&](Workspace workspace) { gemm(call.context(), problem.args, workspace); },
+                      may_need_none);
+}
+
 std::string prepare(Call& call) {
   Gemm problem(call);
   GemmArgs& args = problem.args;
@@ -138,14 +148,6 @@ const Function kFunctions[] = {
 
 }  // namespace
 
-void run_gemm(Call& call) {
-  const Gemm problem(call);
-  // size() covers every config, and so cuBLASLt's, which few rows do not use.
-  const bool may_need_none =
-      call.context().backend == Backend::kCuda && problem.args.batches.kind == BatchKind::kUniform;
-  call.with_workspace([&] { return gemm_workspace_bytes(call.context(), problem.args); },
-                      [&](Workspace workspace) { gemm(call.context(), problem.args, workspace); },
-                      may_need_none);
-}
+void run_gemm(Call& call) { call.run_or_repeat(run); }
 
 }  // namespace narrowmm::pytorch

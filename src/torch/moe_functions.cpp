@@ -92,6 +92,12 @@ MoeArgs read_moe(Call& call) {
   return args;
 }
 
+void run(Call& call) {
+  const MoeArgs args = read_moe(call);
+  call.with_workspace([&] { return moe_workspace_bytes(call.context(), args); },
+                      [&](Workspace workspace) { moe(call.context(), args, workspace); });
+}
+
 std::string workspace_bytes(Call& call) {
   return std::to_string(moe_workspace_bytes(call.context(), read_moe(call)));
 }
@@ -114,10 +120,6 @@ const Function kFunctions[] = {
 
 }  // namespace
 
-void run_moe(Call& call) {
-  const MoeArgs args = read_moe(call);
-  call.with_workspace([&] { return moe_workspace_bytes(call.context(), args); },
-                      [&](Workspace workspace) { moe(call.context(), args, workspace); });
-}
+void run_moe(Call& call) { call.run_or_repeat(run); }
 
 }  // namespace narrowmm::pytorch

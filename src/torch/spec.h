@@ -41,6 +41,13 @@ struct Entry {
   double number = 0;  // the same, if it is one
 };
 
+// What a call allocated.
+struct Needs {
+  int64_t workspace_bytes = -1;
+  std::vector<int64_t> result_sizes;  // empty if it had no result
+  int32_t result_dtype = 0;
+};
+
 struct Spec {
   // Parsed on this thread's first use of `text`.
   static std::shared_ptr<Spec> of(std::string_view text);
@@ -55,7 +62,7 @@ struct Spec {
   int inputs = 0;
   int outputs = 0;
   // By a hash of the tensors' shapes. It holds sizes only, never memory.
-  std::unordered_map<uint64_t, int64_t> workspace_bytes;
+  std::unordered_map<uint64_t, Needs> needs;
 };
 
 // Throws if there is no such format.

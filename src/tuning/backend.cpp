@@ -151,6 +151,11 @@ void run_tuned(const Context& context, const Args& args, Workspace workspace) {
 
 }  // namespace
 
+std::optional<uint64_t> epoch() {
+  if (active_scope != nullptr || cuda::settings().log) return {};
+  return winner_changes();
+}
+
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
   run_tuned(context, args, workspace);
 }

@@ -14,4 +14,8 @@ void prepare_moe(const Context& context, const std::vector<MoeArgs>& calls);
 
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args);
 
+// Within an epoch, calls with equal arguments make equal launches. There is none while this thread
+// tunes, or calls are logged.
+std::optional<uint64_t> epoch();
+
 }  // namespace narrowmm::tuning

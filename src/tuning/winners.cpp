@@ -24,6 +24,7 @@ struct Winners {
   std::string path;
   std::map<std::string, std::map<std::string, TuningResult>> by_card;
   std::atomic<bool> any = false;
+  std::atomic<uint64_t> changes = 0;
 
   explicit Winners(const std::string& file) { read(file); }
 
@@ -35,6 +36,7 @@ struct Winners {
       if (entry.library == version()) by_card[entry.card][entry.result.problem] = entry.result;
     }
     any = !by_card.empty();
+    ++changes;
   }
 };
 
@@ -46,6 +48,8 @@ Winners& winners() {
 }  // namespace
 
 bool has_winners() { return winners().any; }
+
+uint64_t winner_changes() { return winners().changes; }
 
 std::optional<TuningResult> find_winner(const std::string& card, const std::string& problem) {
   Winners& all = winners();
@@ -62,6 +66,7 @@ void keep_winner(const std::string& card, const TuningResult& result) {
   std::unique_lock lock(all.mutex);
   all.by_card[card][result.problem] = result;
   all.any = true;
+  ++all.changes;
   const std::string path = all.path;
   lock.unlock();
   if (!path.empty()) save_entry(path, {card, version(), result});

@@ -7,6 +7,7 @@
 #include <shared_mutex>
 
 #include "cuda/blas/lt_library.h"
+#include "cuda/runtime/recording.h"
 
 namespace narrowmm::cuda {
 namespace {
@@ -89,10 +90,7 @@ void init_operation(cublasLtMatmulDesc_t operation, const LtCall& call) {
 
 // Descriptors hold the call's pointers, so each call makes its own, in place.
 struct Descriptors {
-  explicit Descriptors(const LtCall& call)
-      : guard(call.context.device),
-        handle(call.handle != nullptr ? static_cast<cublasLtHandle_t>(call.handle)
-                                      : lt_handle(guard)) {
+  explicit Descriptors(const LtCall& call) {
     const Problem& problem = call.problem;
     init_operation(&operation, call);
     init_layout(&a, problem.types->a, problem.m, problem.k, problem.a, problem.batches);
@@ -103,11 +101,13 @@ struct Descriptors {
         problem.batches);
   }
 
-  ContextGuard guard;
-  cublasLtHandle_t handle;
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t a, b, c;
 };
+
+cublasLtHandle_t handle_of(const LtCall& call, const ContextGuard& guard) {
+  return call.handle != nullptr ? static_cast<cublasLtHandle_t>(call.handle) : lt_handle(guard);
+}
 
 Preference make_preference(const LtCall& call) {
   const LtLibrary& lt = lt_library();
@@ -152,15 +152,33 @@ Value attribute_of(const blas::Algorithm& algorithm, cublasLtMatmulAlgoConfigAtt
   return value;
 }
 
+void multiply(const LtCall& call, Descriptors& on, const blas::Algorithm& algorithm,
+              Workspace workspace, const float* device_beta) {
+  const Problem& problem = call.problem;
+  const ContextGuard guard(call.context.device);
+  const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
+  const uint32_t host_alpha = scalar_bits(problem.alpha, problem.types->compute);
+  const uint32_t host_beta = scalar_bits(problem.beta, problem.types->compute);
+  const bool on_device = problem.device_alpha != nullptr;
+  const void* alpha = on_device ? static_cast<const void*>(problem.device_alpha) : &host_alpha;
+  const void* beta = on_device ? static_cast<const void*>(device_beta) : &host_beta;
+  check_blas(lt_library().matmul(handle_of(call, guard), &on.operation, alpha, problem.a.data,
+                                 &on.a, problem.b.data, &on.b, beta, problem.c.data, &on.c,
+                                 problem.c.data, &on.c, &native, workspace.data, workspace.bytes,
+                                 static_cast<cudaStream_t>(call.context.stream)),
+             "cublasLtMatmul");
+}
+
 }  // namespace
 
 std::vector<LtChoice> lt_algorithms(const LtCall& call, int most) {
+  const ContextGuard guard(call.context.device);
   Descriptors on(call);
   const RelaxedCapture relaxed;
   std::vector<cublasLtMatmulHeuristicResult_t> results(most);
   int count = 0;
   const cublasStatus_t status =
-      lt_library().heuristic(on.handle, &on.operation, &on.a, &on.b, &on.c, &on.c,
+      lt_library().heuristic(handle_of(call, guard), &on.operation, &on.a, &on.b, &on.c, &on.c,
                              make_preference(call).get(), most, results.data(), &count);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return {};
   check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
@@ -189,11 +207,12 @@ std::optional<LtChoice> lt_default(const LtCall& call) {
 
 bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
   const LtLibrary& lt = lt_library();
+  const ContextGuard guard(call.context.device);
   Descriptors on(call);
   const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
   cublasLtMatmulHeuristicResult_t result{};
-  if (lt.check_algorithm(on.handle, &on.operation, &on.a, &on.b, &on.c, &on.c, &native, &result) !=
-          CUBLAS_STATUS_SUCCESS ||
+  if (lt.check_algorithm(handle_of(call, guard), &on.operation, &on.a, &on.b, &on.c, &on.c, &native,
+                         &result) != CUBLAS_STATUS_SUCCESS ||
       static_cast<int64_t>(result.workspaceSize) > call.workspace_limit_bytes) {
     return false;
   }
@@ -211,19 +230,13 @@ bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
 
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
              const float* device_beta) {
-  const Problem& problem = call.problem;
   Descriptors on(call);
-  const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
-  const uint32_t host_alpha = scalar_bits(problem.alpha, problem.types->compute);
-  const uint32_t host_beta = scalar_bits(problem.beta, problem.types->compute);
-  const bool on_device = problem.device_alpha != nullptr;
-  const void* alpha = on_device ? static_cast<const void*>(problem.device_alpha) : &host_alpha;
-  const void* beta = on_device ? static_cast<const void*>(device_beta) : &host_beta;
-  check_blas(lt_library().matmul(on.handle, &on.operation, alpha, problem.a.data, &on.a,
-                                 problem.b.data, &on.b, beta, problem.c.data, &on.c, problem.c.data,
-                                 &on.c, &native, workspace.data, workspace.bytes,
-                                 static_cast<cudaStream_t>(call.context.stream)),
-             "cublasLtMatmul");
+  multiply(call, on, algorithm, workspace, device_beta);
+  if (Recording* recording = Recording::current()) {
+    recording->add([=, kept = std::make_shared<Descriptors>(call)] {
+      multiply(call, *kept, algorithm, workspace, device_beta);
+    });
+  }
 }
 
 std::string lt_describe(const blas::Algorithm& algorithm) {

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "cuda/runtime/kernel.h"
+#include "cuda/runtime/recording.h"
 #include "cuda/runtime/settings.h"
 
 namespace narrowmm::cuda {
@@ -155,6 +156,7 @@ void Plan::run() const {
   for (const Launch& launch : launches_) {
     launch_kernel(*launch.kernel, launch.shape, params_of(launch), context_.stream, dependent);
   }
+  if (Recording* recording = Recording::current()) recording->add([*this] { run(); });
 }
 
 }  // namespace narrowmm::cuda

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "../temporary_folder.h"
+#include "cuda/runtime/recording.h"
 #include "fixture.h"
 #include "narrowmm/system.h"
 
@@ -54,6 +55,28 @@ TEST_F(PlanTest, KeepsTheParametersOfManyLaunchesAlsoInACopy) {
   copy.run();
   ASSERT_EQ(launches.size(), kLaunches);
   for (int i = 0; i < kLaunches; ++i) EXPECT_EQ(launches[i].first_word, i);
+}
+
+TEST_F(PlanTest, ARecordingRepeatsItsOwnLaunchesAlsoWithoutAContext) {
+  const Recording recording([] {
+    plan_of(kH100, "first", {.blocks = 3}).run();
+    std::jthread([] { plan_of(kH100, "other_thread").run(); }).join();
+    plan_of(kH100, "second").run();
+  });
+  plan_of(kH100, "later").run();
+  EXPECT_EQ(launches.size(), 4);
+  launches.clear();
+  cuCtxSetCurrent(nullptr);
+  recording.replay();
+  using testing::_;
+  EXPECT_THAT(launches,
+              ElementsAre(testing::FieldsAre("first", testing::NotNull(), _, 3, _, _, _, true, 7),
+                          testing::FieldsAre("second", _, _, 1, _, _, _, true, 7)));
+}
+
+TEST_F(PlanTest, AnExceptionEndsARecording) {
+  EXPECT_THROW(Recording([] { plan_of(kH100, "broken").run(); }), std::exception);
+  EXPECT_EQ(Recording::current(), nullptr);
 }
 
 TEST_F(PlanTest, AKeptNameGivesEachDeviceItsOwnKernel) {

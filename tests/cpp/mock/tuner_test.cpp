@@ -6,6 +6,7 @@
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
 #include "narrowmm/system.h"
+#include "tuning/backend.h"
 #include "tuning/winners.h"
 
 namespace narrowmm {
@@ -95,6 +96,19 @@ TEST_F(Tuner, BatchInvariantCallsAndBadWinnersGetTheDefault) {
     prepare_gemm(kH100, gemm_of(8));
     EXPECT_EQ(launched(gemm_of(8)), usual);
   }
+}
+
+TEST_F(Tuner, AnEpochEndsWhenTheWinnersChange) {
+  const uint64_t first = tuning::epoch().value();
+  launched(gemm_of(8));
+  EXPECT_EQ(tuning::epoch(), first);
+  tune(gemm_of(8));
+  const uint64_t tuned = tuning::epoch().value();
+  EXPECT_GT(tuned, first);
+  use_tuning_file("");
+  EXPECT_GT(tuning::epoch(), tuned);
+  const TuningScope scope;
+  EXPECT_EQ(tuning::epoch(), std::nullopt);
 }
 
 TEST_F(Tuner, NothingTunesOnOtherThreadsOrUnderCapture) {
