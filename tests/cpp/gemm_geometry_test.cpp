@@ -61,8 +61,15 @@ void expect_each_tile_once(const Rounds& rounds, uint32_t least, uint32_t most) 
 TEST(Rounds, TicketsCoverEveryTileOnce) {
   for (const uint32_t clusters : {1, 3, 132}) {
     for (uint32_t tiles = 0; tiles < 70 * clusters; tiles += 1 + clusters / 8) {
-      for (const auto& [least, most] :
-           {std::pair{1, 12}, {2, 12}, {5, 12}, {12, 12}, {16, 12}, {1, 1}, {1, 2}, {4, 3}, {2, 4}}) {
+      for (const auto& [least, most] : {std::pair{1, 12},
+                                        {2, 12},
+                                        {5, 12},
+                                        {12, 12},
+                                        {16, 12},
+                                        {1, 1},
+                                        {1, 2},
+                                        {4, 3},
+                                        {2, 4}}) {
         SCOPED_TRACE(testing::Message() << tiles << " tiles, " << clusters << " clusters, hands of "
                                         << least << " to " << most);
         expect_each_tile_once(Rounds(tiles, clusters, false), least, most);
@@ -75,7 +82,8 @@ TEST(Rounds, TicketsCoverEveryTileOnce) {
 TEST(Rounds, HandsShrinkByHalves) {
   const Rounds rounds(20 * 132, 132, false);
   std::vector<uint32_t> sizes;
-  for (uint32_t turn = 0; turn < 6; ++turn) sizes.push_back(rounds.of_ticket(turn * 132, 1, kMostHandTiles).rounds);
+  for (uint32_t turn = 0; turn < 6; ++turn)
+    sizes.push_back(rounds.of_ticket(turn * 132, 1, kMostHandTiles).rounds);
   EXPECT_EQ(sizes, (std::vector<uint32_t>{10, 5, 3, 1, 1, 0}));
 }
 

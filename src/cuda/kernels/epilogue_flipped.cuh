@@ -112,7 +112,8 @@ class FlippedEpilogue {
       for (int i = 0; i < 4; ++i) {
         uint32_t words[4];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) words[j] = result_pair(sums, block, first + i / 2 * 4 + j, i % 2);
+        for (int j = 0; j < 4; ++j)
+          words[j] = result_pair(sums, block, first + i / 2 * 4 + j, i % 2);
         writer_.stage(i % 2, i / 2, words);
       }
       writer_.write(block * kFlippedBlockRows + first * 8);

@@ -60,8 +60,8 @@ struct GemmKind {
   bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;
   bool quantizes_groups = false;  // a flipped tile stores `out` as Fp8Group
-  bool vector_loads = true;   // token rows are whole runs of 16 bytes
-  bool vector_stores = true;  // output rows are whole, aligned runs of 8 channels
+  bool vector_loads = true;       // token rows are whole runs of 16 bytes
+  bool vector_stores = true;      // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
 };
 
@@ -73,7 +73,7 @@ struct TileConfig {
   int chunks = 2;      // per stage
   int stages = 4;
   int blocks_per_sm = 1;
-  int split = 1;  // blocks of a cluster that share a tile's columns
+  int split = 1;         // blocks of a cluster that share a tile's columns
   bool flipped = false;  // tokens are the MMA's A operand; see mainloop_flipped.cuh
 
 #ifndef __CUDACC_RTC__

@@ -1,5 +1,6 @@
-// A math warp's walk along a flipped tile: its 16 tokens are the A operand, and each 128 x 128 block
-// of weights is B. A thread's partial sums then have two scales between them, not one for every two.
+// A math warp's walk along a flipped tile: its 16 tokens are the A operand, and each 128 x 128
+// block of weights is B. A thread's partial sums then have two scales between them, not one for
+// every two.
 #pragma once
 
 #include "cuda/kernels/gemm_ring.cuh"

@@ -45,8 +45,8 @@ struct AlignedQuantizer {
   }
 
   static void quantize(const Matrix& out, const Raw& raw, unsigned row, unsigned chunk, bool live) {
-    const uint32_t extent =
-        kRowScale ? max_over_block(measure_narrow(raw)) : max_over_lanes(measure_narrow(raw), kGroupChunks);
+    const uint32_t extent = kRowScale ? max_over_block(measure_narrow(raw))
+                                      : max_over_lanes(measure_narrow(raw), kGroupChunks);
     const BlockScale scale = F::choose_scale(extent, {});
     char* destination =
         static_cast<char*>(out.data) + row * out.row_stride_bytes + chunk * kChunkValues;

@@ -77,8 +77,9 @@ ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
   for (const GemmProblem& p : problems) {
     const GemmKind& k = p.kind;
     int64_t flags = 0;
-    for (const bool flag : {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform,
-                            k.batch_invariant, p.follows_gemm, p.can_flip, p.feeds_groups, is_gated(k.activation)}) {
+    for (const bool flag :
+         {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform, k.batch_invariant,
+          p.follows_gemm, p.can_flip, p.feeds_groups, is_gated(k.activation)}) {
       flags = flags * 2 + (flag ? 1 : 0);
     }
     key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
@@ -171,9 +172,8 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
       ranked.push_back({config, estimate_microseconds(candidate, problem, plan.sms())});
     }
   }
-  std::ranges::sort(ranked, {}, [](const RankedConfig& r) {
-    return std::tuple(r.microseconds, r.config);
-  });
+  std::ranges::sort(ranked, {},
+                    [](const RankedConfig& r) { return std::tuple(r.microseconds, r.config); });
   const auto same = [](const RankedConfig& a, const RankedConfig& b) {
     return a.config == b.config;
   };

@@ -4,17 +4,22 @@
 #include "cuda/backend.h"
 #include "cuda/blas/dense.h"
 #include "cuda/launch/gemm_launch.h"
-#include "cuda/launch/stages.h"
+#include "cuda/launch/stage_support.h"
 
 namespace narrowmm::cuda {
 namespace {
 
+using support::divide_up;
+
 constexpr std::string_view kBlasConfig = "cublaslt";
 // With many rows the arithmetic is the limit, and cuBLASLt reaches it in the formats that it has.
-// A single tile of rows against a long K is ours, because we split K.
+// A single tile of rows against a long K is ours, because we split K. So is a block-scaled
+// product whose 128 x 128 tiles would leave most SMs idle.
 bool suits_blas(const Context& context, const GemmArgs& args) {
   const bool long_k = args.x.columns >= 2 * args.out.columns;
-  return args.out.rows > (long_k ? 128 : 64) && context.max_sms == 0;
+  const int64_t tiles = divide_up(args.out.rows, 128) * divide_up(args.out.columns, 128);
+  const bool idles = args.x.format == Format::kFp8Group && 3 * tiles < card_of(context).sms;
+  return args.out.rows > (long_k ? 128 : 64) && !idles && context.max_sms == 0;
 }
 
 bool uses_blas(const Context& context, const GemmArgs& args) {

@@ -7,8 +7,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <map>
 #include <stdexcept>
 
 namespace narrowmm::cuda {
@@ -41,28 +39,23 @@ bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
          kind.out != Format::kFp8 && std::ranges::all_of(weights.operands, lies_in_blocks);
 }
 
-// Formatting takes longer than the rest of a launch's planning, so a thread does it once.
-template <class... Values>
-const KernelName& remembered_name(fmt::format_string<const Values&...> pattern,
-                                  const Values&... values) {
-  thread_local std::map<std::array<int, sizeof...(Values)>, KernelName> names;
-  const std::array<int, sizeof...(Values)> key{values...};
-  if (const auto found = names.find(key); found != names.end()) return found->second;
-  return names[key] = {"cuda/kernels/gemm.cuh", fmt::format(pattern, values...)};
-}
-
 const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
   const auto number = [](auto value) { return static_cast<int>(value); };
-  return remembered_name(
-      "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-      "narrowmm::WeightSource({}),{},{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
-      "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{},{}}},"
-      "narrowmm::TileConfig{{{},{},{},{},{},{},{},{}}}>",
-      number(k.weights), number(k.source), k.group_size, k.side_alignment, k.regroups_rows,
-      number(k.element), k.fast_accum, k.batch_invariant, k.token_group_scales, k.token_row_scales,
-      k.token_vector, k.channel_vectors, k.shared_scales, number(k.activation), k.plain_activation,
-      number(k.out), k.quantizes_groups, k.vector_loads, k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs,
-      c.chunks, c.stages, c.blocks_per_sm, c.split, c.flipped);
+  const auto spell = [](auto... values) {
+    return fmt::format(
+        "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
+        "narrowmm::WeightSource({}),{},{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
+        "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{},{}}},"
+        "narrowmm::TileConfig{{{},{},{},{},{},{},{},{}}}>",
+        values...);
+  };
+  return support::remembered_name(
+      "cuda/kernels/gemm.cuh", spell, number(k.weights), number(k.source), k.group_size,
+      k.side_alignment, k.regroups_rows, number(k.element), k.fast_accum, k.batch_invariant,
+      k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors, k.shared_scales,
+      number(k.activation), k.plain_activation, number(k.out), k.quantizes_groups, k.vector_loads,
+      k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+      c.blocks_per_sm, c.split, c.flipped);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {

@@ -133,8 +133,7 @@ class LayerPlanner {
 
   // Whether the intermediate is quantised in groups that a flipped tile holds whole.
   bool feeds_groups() const {
-    return intermediate_.format == Format::kFp8Group &&
-           intermediate_.element == Format::kFp8 &&
+    return intermediate_.format == Format::kFp8Group && intermediate_.element == Format::kFp8 &&
            intermediate_.column_phase % kFlippedBlockRows == 0 &&
            first_.out.columns % kFlippedBlockRows == 0;
   }
