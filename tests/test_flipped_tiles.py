@@ -82,7 +82,9 @@ def test_what_a_flipped_tile_cannot_do_is_refused():
 
 
 def layer_configs():
-    return [f"{first}+{second}" for first in (FLIPPED, UNFLIPPED) for second in (FLIPPED, UNFLIPPED)]
+    return [
+        f"{first}+{second}" for first in (FLIPPED, UNFLIPPED) for second in (FLIPPED, UNFLIPPED)
+    ]
 
 
 @pytest.mark.parametrize(

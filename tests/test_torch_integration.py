@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowmm as nm
 from checks import assert_rows_close, assert_same_bits, capture
@@ -72,6 +74,22 @@ def test_any_count_of_tensors_gives_the_bits_of_the_list(device):
         # Of two entries for a role, the later one counts.
         inputs, spec = [w] * spare + [x, w], "x:data " * spare + "x:data up:data"
         assert_same_bits(_library.gemm_result(inputs, spec, inputs), want)
+
+
+@pytest.mark.parametrize("mode", [TorchFunctionMode, TorchDispatchMode])
+def test_a_mode_sees_an_eager_call(device, mode):
+    seen = []
+
+    def watch(self, function, types, args=(), kwargs=None):
+        seen.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+    hook = "__torch_function__" if mode is TorchFunctionMode else "__torch_dispatch__"
+    x, w = randn(T, H, device=device), randn(I, H, device=device)
+    with type("Watcher", (mode,), {hook: watch})():
+        got = nm.gemm(x, w)
+    assert_same_bits(got, nm.gemm(x, w))
+    assert sum("narrowmm._gemm" in name for name in seen) == 1
 
 
 def test_a_refused_call_keeps_no_tensor_alive(device):

@@ -6,12 +6,14 @@ overloads that take the same tensors one by one.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import has_torch_function
 
 _PATH = Path(__file__).parent / "lib" / "libnarrowmm_torch.so"
 if not _PATH.exists():
@@ -119,26 +121,31 @@ def overloads_of(op: Any) -> dict[int, Any]:
     return {int(name.removeprefix("of")): getattr(packet, name) for name in names}
 
 
+def _past_overrides(op: Any) -> Any:
+    """`op` for tensors without __torch_function__, by a shorter way to the dispatcher."""
+    try:
+        return partial(torch._C._dispatch_call_boxed, op._handle)
+    except AttributeError:  # neither name is promised to last
+        return op
+
+
 def _returning(op: Any, weights: str) -> Callable[[list[Tensor], str, list[Tensor]], Tensor]:
     """Completes `op`, and gives a function for refuse_backward(op(inputs, spec), watched)."""
     torch.library.register_fake(op, lambda inputs, spec: _fake_result(inputs, spec, weights))
     _skip_autograd(op)
-    # Calling an op only forwards to its _op, which takes a microsecond. Graphs get the op itself.
-    direct = getattr(op, "_op", op)
     by_count = {}
     for count, overload in overloads_of(op).items():
         torch.library.register_fake(
             overload, lambda spec, *inputs: _fake_result([*inputs], spec, weights)
         )
         _skip_autograd(overload)
-        by_count[count] = getattr(overload, "_op", overload)
+        by_count[count] = _past_overrides(overload)
 
     def call(inputs: list[Tensor], spec: str, watched: list[Tensor]) -> Tensor:
-        if is_compiling():
+        # Tracers, subclasses and modes get the op itself.
+        if is_dynamo_compiling() or has_torch_function(inputs) or len(inputs) not in by_count:
             return refuse_backward(op(inputs, spec), watched)
-        overload = by_count.get(len(inputs))
-        result: Tensor = direct(inputs, spec) if overload is None else overload(spec, *inputs)
-        return refuse_backward(result, watched)
+        return refuse_backward(by_count[len(inputs)](spec, *inputs), watched)
 
     return call
 

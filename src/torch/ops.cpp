@@ -7,6 +7,7 @@
 #include <map>
 
 #include "torch/arguments.h"
+#include "torch/interpreter_lock.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -108,9 +109,11 @@ struct Returning {
     return std::string("_") + label + ".of" + std::to_string(tensors);
   }
 
-  StableIValue result(std::vector<Tensor> inputs, const Text& spec) const {
+  StableIValue result(std::vector<Tensor> inputs, const Text& spec, bool from_python) const {
+    InterpreterLock while_letting_go;
     Call call(label, std::move(inputs), {}, spec.view());
     runner(call);
+    if (from_python) while_letting_go.take();
     return torch::stable::detail::from(call.release_result());
   }
 };
@@ -122,14 +125,14 @@ template <const Returning& kOp>
 void list_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   TensorList inputs(stack[0]);
   const Text spec(stack[1]);
-  stack[0] = kOp.result(inputs.take(false), spec);
+  stack[0] = kOp.result(inputs.take(false), spec, false);
 }
 
 template <const Returning& kOp>
 void overload_kernel(StableIValue* stack, uint64_t arguments, uint64_t /*results*/) {
   const Text spec(stack[0]);
   TensorArguments inputs({stack + 1, arguments - 1});
-  stack[0] = kOp.result(inputs.take(), spec);
+  stack[0] = kOp.result(inputs.take(), spec, true);
 }
 
 void define_overloads(auto& library, const Returning& op) {
