@@ -116,6 +116,23 @@ def test_extreme_tokens_are_quantised_like_a_second_pass():
         torch.testing.assert_close(got, first, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"dependent_launch": False}, {"max_sms": 3}, {"num_experts": 20, "expert_offset": 5}],
+    ids=str,
+)
+def test_layer_options(options):
+    layer = Layer("cuda", FP8_BLOCK, **options)
+    layer.check_tokens(3000, config=layer_configs()[0])
+
+
+def test_routing_weights_on_the_input_rule_out_a_flipped_first_gemm():
+    layer = Layer("cuda", FP8_BLOCK, method="llama4", top_k=1, scale_on_input=True)
+    with pytest.raises(ValueError, match="can be flipped"):
+        layer.check_tokens(3000, config=f"{FLIPPED}+{FLIPPED}")
+    layer.check_tokens(3000, config=f"{UNFLIPPED}+{FLIPPED}")
+
+
 def test_masked_rows():
     layer = Layer("cuda", FP8_BLOCK, experts=4)
     x = layer.tokens(4 * 300).view(4, 300, -1)

@@ -101,10 +101,11 @@ def test_one_bias_alone_in_16_bits(device, name):
     Layer(device, NVFP4, **{name: bias}).check_tokens(19)
 
 
+@pytest.mark.parametrize("biases", [False, True])
 @pytest.mark.parametrize("pair", MAINLOOP_PAIRS, ids=str)
-def test_scale_on_input(device, pair):
-    layer = Layer(device, pair, method="llama4", top_k=1, scale_on_input=True, biases=True)
-    for tokens in token_counts(device):
+def test_scale_on_input(device, pair, biases):
+    layer = Layer(device, pair, method="llama4", top_k=1, scale_on_input=True, biases=biases)
+    for tokens in token_counts(device, cuda=(1, 19, 700, 8000)):
         layer.check_tokens(tokens)
 
 

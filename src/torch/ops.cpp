@@ -109,11 +109,11 @@ struct Returning {
     return std::string("_") + label + ".of" + std::to_string(tensors);
   }
 
-  StableIValue result(std::vector<Tensor> inputs, const Text& spec, bool from_python) const {
+  StableIValue result(std::vector<Tensor> inputs, const Text& spec, bool eager) const {
     InterpreterLock while_letting_go;
     Call call(label, std::move(inputs), {}, spec.view());
     runner(call);
-    if (from_python) while_letting_go.take();
+    if (eager) while_letting_go.take();
     return torch::stable::detail::from(call.release_result());
   }
 };

@@ -93,6 +93,7 @@ class FlippedEpilogue {
   using Group = formats::Fp8Group;
   static constexpr int kRuns = kFlippedBlockRows / 8;
   static_assert(Group::kGroupSize == kFlippedBlockRows);
+  static_assert(!G::kKind.token_vector && !G::kKind.token_row_scales && !G::kKind.channel_vectors);
 
   // A lane's two results in a run of 8 channels, in 16 bits each.
   uint32_t result_pair(const FlippedSums& sums, int block, int run, int half) const {

@@ -3,7 +3,7 @@
 // Both multiply a warp's 16 weight rows, held in registers, by a chunk of tokens in shared memory:
 // 128 bytes per token, its 16-byte pieces XORed with the token's index modulo 8. Both leave lane l
 // with sums[4 * group + 2 * half + i] for weight row 8 * half + l / 4, token 8 * group + 2 * (l %
-// 4) + i.
+// 4) + i. A flipped tile passes its tokens as the weights, and its weights as the tokens.
 #pragma once
 
 #include "cuda/kernels/ptx_memory.cuh"
@@ -104,7 +104,7 @@ inline uint64_t descriptor(uint32_t operand) {
   asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(both) : "r"(operand));
   return both;
 }
-inline constexpr int kOperandStep = 128 / 16;  // from one token to the next
+inline constexpr int kOperandStep = 128 / 16;  // from one row of B to the next
 
 // Starts what warp_mmas() does, for the whole warpgroup.
 template <Format kElement, bool kSparse, int kWidth, bool kAdd, int kFirst = 0, int kLast = 4>

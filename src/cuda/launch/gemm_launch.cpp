@@ -30,8 +30,7 @@ bool takes_vector_stores(const Matrix& out) {
 bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
   const auto lies_in_blocks = [](const WeightOperand& operand) {
     const Matrix& matrix = operand.matrix;
-    return matrix.row_map.step == 1 && matrix.row_map.shuffle == 0 &&
-           matrix.row_phase % kFlippedBlockRows == 0;
+    return matrix.row_map.step == 1 && matrix.row_map.shuffle == 0 && matrix.row_phase == 0;
   };
   return kind.hopper && kind.weights == Format::kFp8Block && kind.element == Format::kFp8 &&
          kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
@@ -138,7 +137,8 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.batch_invariant = launch.batch_invariant;
   kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
   kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;
-  kind.token_vector = launch.token_vector.data != nullptr || launch.route_is_foreign;
+  kind.token_vector =
+      launch.token_vector.data != nullptr || launch.awaits_token_vector || launch.route_is_foreign;
   for (const WeightOperand& operand : launch.weights.operands) {
     kind.channel_vectors |= operand.bias.data != nullptr || operand.channel_scale.data != nullptr;
   }
@@ -164,6 +164,9 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
 int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
   const bool uniform = launch.tiles.entries == nullptr;
   const GemmProblem problem = problem_of(plan, launch);
+  if (config.flipped ? !problem.can_flip : problem.kind.quantizes_groups) {
+    throw std::logic_error("the config " + config_name(config) + " was chosen for another GEMM");
+  }
   const GemmGeometry geometry(problem.kind, config);
   GemmParams params{};
   describe_weights(plan, launch.weights, geometry, params);

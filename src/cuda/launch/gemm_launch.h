@@ -23,7 +23,8 @@ struct GemmLaunch {
   TokenOperand tokens;
   int64_t token_rows = 0;
   const int32_t* route = nullptr;
-  bool route_is_foreign = false;  // the caller's, so it may lead anywhere
+  bool route_is_foreign = false;     // the caller's, so it may lead anywhere
+  bool awaits_token_vector = false;  // one is added after the config is chosen
   Vector token_vector;
   bool token_vector_follows_route = true;
 
@@ -35,7 +36,8 @@ struct GemmLaunch {
   uint32_t awaited_arrivals = 0;
 };
 
-// Needs of `launch` only what precedes `tokens`, and tokens.element and tokens.scale_kind.
+// Needs of `launch` only what precedes `tokens`, tokens.element, tokens.scale_kind, and whether
+// there is a token vector or a foreign route.
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch);
 
 // Returns the number of blocks.

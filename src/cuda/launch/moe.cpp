@@ -45,6 +45,7 @@ class LayerPlanner {
     first_.out = plan_matrix(plan, casts_intermediate_ ? Format::kFp8 : wide, args.x.batches, rows,
                              args.up.weights.rows);
     if (casts_intermediate_) first_.out_global_scale = *args.intermediate_scale;
+    first_.awaits_token_vector = args.scale_on_input;
     first_.activation = args.activation;
     first_.output_scale = args.up_output_scale;
     second_.out =
@@ -134,8 +135,8 @@ class LayerPlanner {
   // Whether the intermediate is quantised in groups that a flipped tile holds whole.
   bool feeds_groups() const {
     return intermediate_.format == Format::kFp8Group && intermediate_.element == Format::kFp8 &&
-           intermediate_.column_phase % kFlippedBlockRows == 0 &&
-           first_.out.columns % kFlippedBlockRows == 0;
+           intermediate_.column_phase == 0 &&
+           first_.out.columns % formats::Fp8Group::kGroupSize == 0;
   }
 
   Dispatch plan_masked(int token_tile) {
