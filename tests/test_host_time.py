@@ -27,12 +27,12 @@ def scaled_us(call):
     )
 
 
-def check(name, call, draw, bound_us):
+def check(name, bind, draw, bound_us):
     """Also reports calls at addresses that no call has had, which cannot be replayed."""
-    repeated = scaled_us(partial(call, draw()))
-    unseen = [draw() for _ in range(ROUNDS * CALLS)]
-    arguments = iter(unseen)
-    new = scaled_us(lambda: call(next(arguments)))
+    repeated = scaled_us(bind(draw()))
+    unseen = [bind(draw()) for _ in range(ROUNDS * CALLS)]
+    calls = iter(unseen)
+    new = scaled_us(lambda: next(calls)())
     print(f"{name}: {repeated:.1f} us, {new:.1f} us at new addresses")
     assert repeated <= bound_us
 
@@ -45,12 +45,12 @@ def test_a_gemm(pair, rows):
     x = random_tokens(rows, 4096, format="bf16", device="cuda")
     draw = x.clone if pair.act_format is None else partial(nm.quantize, x, pair.act_format)
     config = nm.stages.gemm_configs(draw(), w)[0]
-    check(f"{pair}, {rows} rows, {config}", lambda x: nm.gemm(x, w), draw, GEMM_US)
+    check(f"{pair}, {rows} rows, {config}", lambda x: partial(nm.gemm, x, w), draw, GEMM_US)
 
 
 @pytest.mark.parametrize("tokens", [1, 2048])
 @pytest.mark.parametrize("pair", [NVFP4, FP8_BLOCK, Pair("fp8_row", "mxfp4")], ids=str)
 def test_a_layer(pair, tokens):
     layer = Layer("cuda", pair, biases=pair.weights == "mxfp4")
-    call = partial(layer.moe, layer.tokens(tokens))
-    check(f"{pair}, {tokens} tokens", call, partial(layer.logits, tokens), LAYER_US)
+    bind = partial(partial, layer.moe, layer.tokens(tokens))
+    check(f"{pair}, {tokens} tokens", bind, partial(layer.logits, tokens), LAYER_US)
