@@ -88,26 +88,36 @@ def gemm(
     """
     # The common calls take a few microseconds, so they do without a Call.
     tensors: list[Any]
+    watched: list[Any]  # a QTensor is outside autograd
     if type(w) is QTensor:
-        spec, tensors, simple = w._spec, w._tensors, w._is_single
+        spec, tensors, watched, simple = w._spec, w._tensors, [], w._is_single
     else:
-        spec, tensors, simple = "data", [w], isinstance(w, Tensor) and w.ndim == 2
+        spec, tensors, watched, simple = "data", [w], [w], isinstance(w, Tensor) and w.ndim == 2
     if type(x) is QTensor:
         spec, tensors = f"up:{spec} x:{x._spec}", tensors + x._tensors
     else:
         spec, tensors = f"up:{spec} x:data", [*tensors, x]
+        watched.append(x)
         simple = simple and isinstance(x, Tensor)
     if bias is not None:
         spec += " bias:data"
         tensors.append(bias)
+        watched.append(bias)
         simple = simple and isinstance(bias, Tensor) and in_stored_order(bias, w) is bias
-    if options and (flags := _flags_spec(options)) is not None:
+    flags, only_flags = "", True
+    for name, value in options.items():
+        if type(value) is bool and name in _FLAGS:
+            flags += _FLAGS[name][value]
+        else:
+            only_flags = False
+    if only_flags:
         spec += flags
-    elif options and simple:
+    elif simple:
         extra = Call("gemm")
         _add_options(extra, w, options)
         spec += extra.spec
         tensors += extra.inputs
+        watched += extra.inputs
         simple = (
             not extra.outputs and "out_format" not in options and "out_global_scale" not in options
         )
@@ -115,10 +125,10 @@ def gemm(
         if out is None:
             if out_dtype is not None:
                 spec += " out_format:value=" + float_format("gemm", "out_dtype", out_dtype)
-            return gemm_result(tensors, spec, tensors)
+            return gemm_result(tensors, spec, watched)
         if out_dtype is None and isinstance(out, Tensor):
             run_op(tensors, [out], spec + " >out:data", "gemm")
-            return refuse_backward(out, tensors)
+            return refuse_backward(out, watched)
     call = Call("gemm")
     return _run(call, describe(call, x, w, bias=bias, out_dtype=out_dtype, out=out, **options))
 
@@ -270,16 +280,6 @@ def _allocate_quantized(
     if isinstance(scale, Tensor) and like.is_meta:
         scale = scale.to("meta")
     return allocate(function, Arrangement(format, info.block_columns), shape, like, scale)
-
-
-def _flags_spec(options: Any) -> str | None:
-    """The spec of options that are all flags, or else None."""
-    spec = ""
-    for name, value in options.items():
-        if name not in _FLAGS or type(value) is not bool:
-            return None
-        spec += _FLAGS[name][value]
-    return spec
 
 
 def _add_options(call: Call, w: Operand, options: Any) -> None:

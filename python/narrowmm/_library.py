@@ -6,7 +6,6 @@ overloads that take the same tensors one by one.
 """
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,15 +101,11 @@ class _NoBackward(torch.autograd.Function):
         return None, _refuse(gradient).to(ctx.dtype).expand(ctx.shape)
 
 
-_is_grad_enabled = torch.is_grad_enabled
-
-
 def refuse_backward(result: Tensor, inputs: list[Tensor]) -> Tensor:
     """Returns `result`, such that a backward through it raises rather than losing gradients."""
-    if _is_grad_enabled():
-        for tensor in inputs:
-            if tensor.requires_grad:
-                return _NoBackward.apply(result, tensor)
+    for tensor in inputs:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return _NoBackward.apply(result, tensor)
     return result
 
 
@@ -121,31 +116,30 @@ def overloads_of(op: Any) -> dict[int, Any]:
     return {int(name.removeprefix("of")): getattr(packet, name) for name in names}
 
 
-def _past_overrides(op: Any) -> Any:
-    """`op` for tensors without __torch_function__, by a shorter way to the dispatcher."""
-    try:
-        return partial(torch._C._dispatch_call_boxed, op._handle)
-    except AttributeError:  # neither name is promised to last
-        return op
+# A shorter way to the dispatcher, for tensors without __torch_function__. Neither it nor an op's
+# _handle is promised to last.
+_call_boxed: Any = getattr(torch._C, "_dispatch_call_boxed", None)
 
 
 def _returning(op: Any, weights: str) -> Callable[[list[Tensor], str, list[Tensor]], Tensor]:
     """Completes `op`, and gives a function for refuse_backward(op(inputs, spec), watched)."""
     torch.library.register_fake(op, lambda inputs, spec: _fake_result(inputs, spec, weights))
     _skip_autograd(op)
-    by_count = {}
+    handles = {}
     for count, overload in overloads_of(op).items():
         torch.library.register_fake(
             overload, lambda spec, *inputs: _fake_result([*inputs], spec, weights)
         )
         _skip_autograd(overload)
-        by_count[count] = _past_overrides(overload)
+        if _call_boxed is not None and hasattr(overload, "_handle"):
+            handles[count] = overload._handle
 
     def call(inputs: list[Tensor], spec: str, watched: list[Tensor]) -> Tensor:
         # Tracers, subclasses and modes get the op itself.
-        if is_dynamo_compiling() or has_torch_function(inputs) or len(inputs) not in by_count:
+        if is_dynamo_compiling() or has_torch_function(inputs) or len(inputs) not in handles:
             return refuse_backward(op(inputs, spec), watched)
-        return refuse_backward(by_count[len(inputs)](spec, *inputs), watched)
+        result: Tensor = _call_boxed(handles[len(inputs)], spec, *inputs)
+        return refuse_backward(result, watched) if watched else result
 
     return call
 

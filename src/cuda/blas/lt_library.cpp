@@ -39,12 +39,15 @@ cublasLtHandle_t lt_handle(const ContextGuard& guard) {
   // A later context may have the same address, but never the same id.
   unsigned long long id = 0;  // NOLINT(google-runtime-int)
   check(driver().context_id(guard.current(), &id), "identifying the context");
+  thread_local std::pair<uint64_t, cublasLtHandle_t> last;
+  if (last.second != nullptr && last.first == id) return last.second;
   const std::lock_guard lock(mutex);
   cublasLtHandle_t& handle = (*handles)[id];
   if (handle == nullptr) {
     const RelaxedCapture relaxed;
     check_blas(lt_library().create(&handle), "cublasLtCreate");
   }
+  last = {id, handle};
   return handle;
 }
 
