@@ -1,4 +1,4 @@
-"""The host's time in an eager call, against that of torch.add on the same host."""
+"""The host's time in an eager call, with that of torch.add as the host's yardstick."""
 
 import statistics
 from functools import partial
@@ -12,29 +12,23 @@ from problems import BF16, FP8_BLOCK, NVFP4, Layer, Pair, random_tokens, random_
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
-# The bounds hold on a host where torch.add takes ADD_US.
+# The bounds are for a host where torch.add takes ADD_US at most, and grow with a slower one.
 ADD_US, GEMM_US, LAYER_US = 9, 18, 40
 ROUNDS, CALLS = 15, 20
 FP8 = Pair("fp8", "fp8")
 
 
-def scaled_us(call):
-    """Takes turns with torch.add, because a host's speed drifts."""
-    one = torch.zeros(8, device="cuda")
-    add = partial(torch.add, one, one)
-    return ADD_US * statistics.median(
-        host_us(call, CALLS) / host_us(add, CALLS) for _ in range(ROUNDS)
-    )
-
-
 def check(name, bind, draw, bound_us):
     """Also reports calls at addresses that no call has had, which cannot be replayed."""
-    repeated = scaled_us(bind(draw()))
+    one = torch.zeros(8, device="cuda")
     unseen = [bind(draw()) for _ in range(ROUNDS * CALLS)]
-    calls = iter(unseen)
-    new = scaled_us(lambda: next(calls)())
-    print(f"{name}: {repeated:.1f} us, {new:.1f} us at new addresses")
-    assert repeated <= bound_us
+    remaining = iter(unseen)
+    calls = [partial(torch.add, one, one), bind(draw()), lambda: next(remaining)()]
+    # They take turns, because a host's speed drifts.
+    rounds = [[host_us(call, CALLS) for call in calls] for _ in range(ROUNDS)]
+    add, repeated, new = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{name}: {repeated:.1f} us, {new:.1f} us at new addresses; torch.add {add:.1f} us")
+    assert repeated <= bound_us * max(1, add / ADD_US)
 
 
 @pytest.mark.parametrize("rows", [16, 1024])

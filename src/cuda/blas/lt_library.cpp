@@ -36,9 +36,7 @@ void check_blas(cublasStatus_t status, const char* action) {
 cublasLtHandle_t lt_handle(const ContextGuard& guard) {
   static std::mutex mutex;
   static auto* const handles = new std::map<uint64_t, cublasLtHandle_t>;
-  // A later context may have the same address, but never the same id.
-  unsigned long long id = 0;  // NOLINT(google-runtime-int)
-  check(driver().context_id(guard.current(), &id), "identifying the context");
+  const uint64_t id = guard.id();
   thread_local std::pair<uint64_t, cublasLtHandle_t> last;
   if (last.second != nullptr && last.first == id) return last.second;
   const std::lock_guard lock(mutex);

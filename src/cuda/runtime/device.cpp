@@ -146,6 +146,12 @@ ContextGuard::ContextGuard(int device_index) {
   check(api.set_context(current_), "setting the context");
 }
 
+uint64_t ContextGuard::id() const {
+  unsigned long long id = 0;  // NOLINT(google-runtime-int)
+  check(driver().context_id(current_, &id), "identifying the context");
+  return id;
+}
+
 ContextGuard::~ContextGuard() {
   if (displaced_ != nullptr) driver().set_context(displaced_);
 }

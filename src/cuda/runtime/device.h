@@ -34,6 +34,8 @@ class ContextGuard {
   ContextGuard& operator=(const ContextGuard&) = delete;
 
   CUcontext current() const { return current_; }
+  // Of the context. A later one may have the same address, but never the same id.
+  uint64_t id() const;
 
  private:
   CUcontext current_ = nullptr;

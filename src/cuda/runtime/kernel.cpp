@@ -160,7 +160,7 @@ void Kernel::load() {
   ++loaded_count;
 }
 
-CUfunction Kernel::function(int shared_bytes) {
+CUfunction Kernel::function(uint64_t context, int shared_bytes) {
   if (shared_bytes > allowed_shared_bytes_) {
     const std::lock_guard lock(mutex_);
     const RelaxedCapture relaxed;
@@ -172,15 +172,16 @@ CUfunction Kernel::function(int shared_bytes) {
       allowed_shared_bytes_ = shared_bytes;
     }
   }
-  // The launch call takes a context-free kernel in place of a function.
-  return reinterpret_cast<CUfunction>(handle_);
-}
-
-void Kernel::load_into_current_context(int shared_bytes) {
-  function(shared_bytes);
+  if (context == first_context_) return first_function_;
   const RelaxedCapture relaxed;
-  CUfunction in_context = nullptr;
-  check(driver().kernel_function(&in_context, handle_), "loading a kernel into the context");
+  CUfunction function = nullptr;
+  check(driver().kernel_function(&function, handle_), "loading a kernel into the context");
+  const std::lock_guard lock(mutex_);
+  if (first_context_ == kNoContext) {
+    first_function_ = function;
+    first_context_ = context;
+  }
+  return function;
 }
 
 }  // namespace narrowmm::cuda

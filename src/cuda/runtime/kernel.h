@@ -28,14 +28,15 @@ class Kernel {
   const KernelName& name() const { return name_; }
   bool is_compiled() const { return compiled_; }
 
-  // The rest is for a compiled kernel; the last two, under a ContextGuard.
+  // The rest is for a compiled kernel.
   void check_fit(const LaunchShape& shape) const;
-  // Loads it, and allows it that much dynamic shared memory, if that is still to do.
-  CUfunction function(int shared_bytes);
-  // The driver would otherwise wait for the first launch in each context.
-  void load_into_current_context(int shared_bytes);
+  // Loads it into the current context, whose id is `context`, and allows it that much dynamic
+  // shared memory, if that is still to do.
+  CUfunction function(uint64_t context, int shared_bytes);
 
  private:
+  static constexpr uint64_t kNoContext = UINT64_MAX;
+
   void compile_once();
   void load();
 
@@ -50,6 +51,9 @@ class Kernel {
   std::atomic<bool> compiled_ = false;
   CUkernel handle_ = nullptr;
   std::atomic<int> allowed_shared_bytes_ = -1;
+  // Kept for the first context to ask. The driver would launch handle_ too, but takes longer.
+  CUfunction first_function_ = nullptr;
+  std::atomic<uint64_t> first_context_ = kNoContext;
 };
 
 }  // namespace narrowmm::cuda

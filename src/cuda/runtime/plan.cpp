@@ -39,8 +39,8 @@ bool is_launchable(const LaunchShape& shape, const Card& card) {
          shape.blocks % shape.cluster_blocks == 0;
 }
 
-void launch_kernel(Kernel& kernel, const LaunchShape& shape, const void* params, void* stream,
-                   bool dependent) {
+void launch_kernel(Kernel& kernel, const LaunchShape& shape, const void* params, uint64_t context,
+                   void* stream, bool dependent) {
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (dependent) {
@@ -64,7 +64,7 @@ void launch_kernel(Kernel& kernel, const LaunchShape& shape, const void* params,
   void* arguments[] = {const_cast<void*>(params)};
   if (settings().log) print_line("launch " + describe(kernel.name(), shape));
   const CUresult result =
-      driver().launch(&config, kernel.function(shape.shared_bytes), arguments, nullptr);
+      driver().launch(&config, kernel.function(context, shape.shared_bytes), arguments, nullptr);
   if (result != CUDA_SUCCESS) {
     throw_driver_error(result, "launching " + describe(kernel.name(), shape));
   }
@@ -138,7 +138,7 @@ void Plan::prepare(const std::vector<Plan>& plans) {
     if (plan.context_.device == kOfflineDevice) continue;
     const ContextGuard guard(plan.context_.device);
     for (const Launch& launch : plan.launches_) {
-      launch.kernel->load_into_current_context(launch.shape.shared_bytes);
+      launch.kernel->function(guard.id(), launch.shape.shared_bytes);
     }
   }
 }
@@ -153,8 +153,10 @@ void Plan::run() const {
   const auto is_compiled = [](const Launch& launch) { return launch.kernel->is_compiled(); };
   if (!std::all_of(launches_.begin(), launches_.end(), is_compiled)) prepare({*this});
   const bool dependent = context_.dependent_launch && card_->hopper;
+  const uint64_t context = guard.id();
   for (const Launch& launch : launches_) {
-    launch_kernel(*launch.kernel, launch.shape, params_of(launch), context_.stream, dependent);
+    launch_kernel(*launch.kernel, launch.shape, params_of(launch), context, context_.stream,
+                  dependent);
   }
   if (Recording* recording = Recording::current()) recording->add([*this] { run(); });
 }

@@ -13,6 +13,10 @@ struct CUkern_st {
   std::string name;
   int shared_limit[4] = {};
 };
+struct CUfunc_st {
+  CUkernel kernel;
+  CUcontext context;
+};
 struct CUlib_st {
   CUkern_st kernel;
 };
@@ -29,6 +33,7 @@ CUctx_st primary_contexts[kDevices] = {{0}, {1}, {2}, {3}};
 thread_local CUcontext current = nullptr;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 double clock_microseconds = 0;
+auto& functions = *new std::list<CUfunc_st>;
 auto& libraries = *new std::list<CUlib_st>;
 
 template <class T, class Value>
@@ -113,8 +118,11 @@ CUresult cuLibraryUnload(CUlibrary) { return CUDA_SUCCESS; }
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
   return library->kernel.name == name ? give(kernel, &library->kernel) : CUDA_ERROR_NOT_FOUND;
 }
-CUresult cuKernelGetFunction(CUfunction*, CUkernel) {
-  return breaks_capture() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : need_context();
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  const std::lock_guard lock(mock::state().mutex);
+  if (breaks_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (current == nullptr) return need_context();
+  return give(function, &functions.emplace_back(CUfunc_st{kernel, current}));
 }
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
                               CUdevice device) {
@@ -128,7 +136,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (current == nullptr) return need_context();
   mock::State& state = mock::state();
   const std::lock_guard lock(state.mutex);
-  const auto* kernel = reinterpret_cast<CUkernel>(function);
+  if (function->context != current) return CUDA_ERROR_INVALID_HANDLE;
+  const CUkern_st* kernel = function->kernel;
   if (static_cast<int>(config->sharedMemBytes) > kernel->shared_limit[current->device]) {
     return CUDA_ERROR_INVALID_VALUE;
   }

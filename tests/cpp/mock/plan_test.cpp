@@ -74,6 +74,15 @@ TEST_F(PlanTest, ARecordingRepeatsItsOwnLaunchesAlsoWithoutAContext) {
                           testing::FieldsAre("second", _, _, 1, _, _, _, true, 7)));
 }
 
+TEST_F(PlanTest, AKernelRunsInEachContextOfItsDevice) {
+  const CUcontext contexts[] = {mock::new_context(0), mock::new_context(0)};
+  for (const int turn : {0, 1, 0, 1}) {
+    cuCtxSetCurrent(contexts[turn]);
+    plan_of(kH100, "in_two_contexts").run();
+    EXPECT_EQ(launches.back().context, contexts[turn]);
+  }
+}
+
 TEST_F(PlanTest, AnExceptionEndsARecording) {
   EXPECT_THROW(Recording([] { plan_of(kH100, "broken").run(); }), std::exception);
   EXPECT_EQ(Recording::current(), nullptr);
