@@ -1,9 +1,9 @@
 // Which tiles a ticket stands for. Shared by host and device.
 //
 // Tiles are laid out in rounds of one for each cluster. A ticket is worth one place in several
-// consecutive rounds: half of the rounds that are left, so that there are few tickets and the last
-// ones even out the blocks' times. Every tile belongs to one ticket, and a later ticket's first
-// tile comes later.
+// consecutive rounds: half of the rounds that are left, within given bounds, so that there are few
+// tickets and the last ones even out the blocks' times. Every tile belongs to one ticket, and a
+// later ticket's first tile comes later.
 #pragma once
 
 #include "formats/arithmetic.h"

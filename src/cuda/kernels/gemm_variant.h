@@ -223,7 +223,7 @@ struct GemmGeometry {
   // An estimate with which ptxas does not spill; scripts/compile-kernels checks it.
   constexpr void count_registers(const GemmKind& kind, const TileConfig& tile) {
     if (tile.flipped) {
-      needed_registers = 224;
+      needed_registers = 224;  // 128 sums, 64 partial ones and 16 of tokens, and addresses
       return;
     }
     const bool is_packed = kind.source == WeightSource::kPacked;

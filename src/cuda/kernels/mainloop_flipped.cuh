@@ -1,6 +1,5 @@
 // A math warp's walk along a flipped tile: its 16 tokens are the A operand, and each 128 x 128
-// block of weights is B. A thread's partial sums then have two scales between them, not one for
-// every two.
+// block of weights is B. A thread's 64 partial sums then need only two scales.
 #pragma once
 
 #include "cuda/kernels/gemm_ring.cuh"
