@@ -31,7 +31,7 @@ def check(name, bind, draw, bound_us):
     assert repeated <= bound_us * max(1, add / ADD_US)
 
 
-@pytest.mark.parametrize("rows", [16, 1024])
+@pytest.mark.parametrize("rows", [16, 1024, 4096])
 @pytest.mark.parametrize("pair", [BF16, FP8, FP8_BLOCK, NVFP4], ids=str)
 def test_a_gemm(pair, rows):
     weights = random_weights(4096, 4096, format=pair.weights, device="cuda")

@@ -152,6 +152,18 @@ Value attribute_of(const blas::Algorithm& algorithm, cublasLtMatmulAlgoConfigAtt
   return value;
 }
 
+// With many rounds of tiles, cuBLASLt would deal them from a counter in the workspace. Clearing
+// that takes a second launch, which costs both host and GPU more than the counter saves.
+std::optional<LtChoice> best_choice(LtCall call) {
+  constexpr int64_t kMostCounterBytes = 256;
+  const std::vector<LtChoice> best = lt_algorithms(call, 1);
+  if (best.empty()) return {};
+  if (best[0].workspace_bytes == 0 || best[0].workspace_bytes > kMostCounterBytes) return best[0];
+  call.workspace_limit_bytes = 0;
+  const std::vector<LtChoice> without = lt_algorithms(call, 1);
+  return without.empty() ? best[0] : without[0];
+}
+
 void multiply(const LtCall& call, Descriptors& on, const blas::Algorithm& algorithm,
               Workspace workspace, const float* device_beta) {
   const Problem& problem = call.problem;
@@ -199,10 +211,10 @@ std::optional<LtChoice> lt_default(const LtCall& call) {
     const std::shared_lock lock(mutex);
     if (const auto found = cache->find(key); found != cache->end()) return found->second;
   }
-  const std::vector<LtChoice> choices = lt_algorithms(call, 1);
+  const std::optional<LtChoice> choice = best_choice(call);
   const std::lock_guard lock(mutex);
   if (cache->size() >= kMostCachedChoices) cache->clear();
-  return (*cache)[key] = choices.empty() ? std::nullopt : std::optional(choices.front());
+  return (*cache)[key] = choice;
 }
 
 bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {

@@ -18,7 +18,8 @@ struct LtChoice {
 };
 
 std::vector<LtChoice> lt_algorithms(const LtCall& call, int most);
-// The first of them. Cached, also when there is none.
+// The best of them, but not one that needs a second launch only to clear a counter. Cached, also
+// when there is none.
 std::optional<LtChoice> lt_default(const LtCall& call);
 bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm);
 
