@@ -6,6 +6,10 @@
 // that are loaded together.
 #pragma once
 
+#ifndef __CUDACC_RTC__
+#include <compare>
+#endif
+
 #include "cuda/kernels/gemm_rounds.h"
 #include "formats/format_list.h"
 #include "formats/packed_layout.h"
