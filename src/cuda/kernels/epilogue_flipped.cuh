@@ -14,7 +14,6 @@ template <class G>
 class LineWriter {
  public:
   static constexpr int kBytes = G::kKind.quantizes_groups ? 1 : 2;
-  static constexpr int kChannels = 128 / kBytes;
 
   LineWriter(const GemmParams& params, const Work& work) : stride_(params.out_row_stride_bytes) {
     const Thread thread;

@@ -16,8 +16,8 @@ struct GemmWeights {
   bool one_matrix = true;
   bool converted = false;  // by a launch of this plan, into scratch
   WeightSource source = WeightSource::kStrided;
-  int side_alignment = 1;
-  int row_runs = 1;  // see regrouped_row()  // as GemmKind's
+  int side_alignment = 1;  // as GemmKind's
+  int row_runs = 1;        // see regrouped_row()
   int32_t leading_columns = 0;
 
   const Matrix& matrix() const { return operands[0].matrix; }
