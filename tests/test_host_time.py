@@ -12,7 +12,7 @@ from problems import BF16, FP8_BLOCK, NVFP4, Layer, Pair, random_tokens, random_
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
-# The bounds are for a host where torch.add takes ADD_US at most, and grow with a slower one.
+# The bounds are for a host where torch.add takes ADD_US, and scale with its time.
 ADD_US, GEMM_US, LAYER_US = 9, 18, 40
 ROUNDS, CALLS = 15, 20
 FP8 = Pair("fp8", "fp8")
@@ -28,7 +28,7 @@ def check(name, bind, draw, bound_us):
     rounds = [[host_us(call, CALLS) for call in calls] for _ in range(ROUNDS)]
     add, repeated, new = map(statistics.median, zip(*rounds, strict=True))
     print(f"{name}: {repeated:.1f} us, {new:.1f} us at new addresses; torch.add {add:.1f} us")
-    assert repeated <= bound_us * max(1, add / ADD_US)
+    assert repeated <= bound_us * add / ADD_US
 
 
 @pytest.mark.parametrize("rows", [16, 1024, 4096])
