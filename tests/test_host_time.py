@@ -14,37 +14,58 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
 # The bounds are for a host where torch.add takes ADD_US, and scale with its time.
 ADD_US, GEMM_US, LAYER_US = 9, 18, 40
-ROUNDS, CALLS = 15, 20
+ROUNDS, CALLS, COPIES = 15, 20, 4
 FP8 = Pair("fp8", "fp8")
 
 
-def check(name, bind, draw, bound_us):
-    """Also reports calls at addresses that no call has had, which cannot be replayed."""
+def in_turn(calls):
+    remaining = iter(calls)
+    return lambda: next(remaining)()
+
+
+def check(name, bind, weights, draw, outputs, bound_us):
+    """Times a call repeated; with other weights and a new input each time; and so into outputs."""
     one = torch.zeros(8, device="cuda")
-    unseen = [bind(draw()) for _ in range(ROUNDS * CALLS)]
-    remaining = iter(unseen)
-    calls = [partial(torch.add, one, one), bind(draw()), lambda: next(remaining)()]
+    count = ROUNDS * CALLS
+    inputs = [draw() for _ in range(count)]
+    moving = [bind(weights[i % COPIES], inputs[i]) for i in range(count)]
+    calls = [
+        partial(torch.add, one, one),
+        moving[0],
+        in_turn(moving),
+        in_turn([partial(call, **outputs) for call in moving]),
+    ]
     # They take turns, because a host's speed drifts.
     rounds = [[host_us(call, CALLS) for call in calls] for _ in range(ROUNDS)]
-    add, repeated, new = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{name}: {repeated:.1f} us, {new:.1f} us at new addresses; torch.add {add:.1f} us")
-    assert repeated <= bound_us * add / ADD_US
+    add, repeated, moved, given = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"{name}: {repeated:.1f} us repeated, {moved:.1f} on other memory, {given:.1f} with "
+        f"{' and '.join(outputs)}; torch.add {add:.1f}"
+    )
+    assert max(repeated, moved, given) <= bound_us * add / ADD_US
 
 
 @pytest.mark.parametrize("rows", [16, 1024, 4096])
 @pytest.mark.parametrize("pair", [BF16, FP8, FP8_BLOCK, NVFP4], ids=str)
 def test_a_gemm(pair, rows):
-    weights = random_weights(4096, 4096, format=pair.weights, device="cuda")
-    w = nm.pack(weights, act_format=pair.act_format)
+    draw_weights = partial(random_weights, 4096, 4096, format=pair.weights, device="cuda")
+    weights = [nm.pack(draw_weights(), act_format=pair.act_format) for _ in range(COPIES)]
     x = random_tokens(rows, 4096, format="bf16", device="cuda")
     draw = x.clone if pair.act_format is None else partial(nm.quantize, x, pair.act_format)
-    config = nm.stages.gemm_configs(draw(), w)[0]
-    check(f"{pair}, {rows} rows, {config}", lambda x: partial(nm.gemm, x, w), draw, GEMM_US)
+    name = f"{pair}, {rows} rows, {nm.stages.gemm_configs(draw(), weights[0])[0]}"
+    outputs = {"out": torch.empty_like(x)}
+    check(name, lambda w, x: partial(nm.gemm, x, w), weights, draw, outputs, GEMM_US)
 
 
 @pytest.mark.parametrize("tokens", [1, 2048])
 @pytest.mark.parametrize("pair", [NVFP4, FP8_BLOCK, Pair("fp8_row", "mxfp4")], ids=str)
 def test_a_layer(pair, tokens):
-    layer = Layer("cuda", pair, biases=pair.weights == "mxfp4")
-    bind = partial(partial, layer.moe, layer.tokens(tokens))
-    check(f"{pair}, {tokens} tokens", bind, partial(layer.logits, tokens), LAYER_US)
+    layers = [Layer("cuda", pair, biases=pair.weights == "mxfp4") for _ in range(COPIES)]
+    x, draw = layers[0].tokens(tokens), partial(layers[0].logits, tokens)
+    workspace = x.new_empty(layers[0].moe.workspace_bytes(tokens), dtype=torch.uint8)
+    outputs = {"out": torch.empty_like(x), "workspace": workspace}
+
+    def bind(layer, logits):
+        return partial(layer.moe, x, logits)
+
+    check(f"{pair}, {tokens} tokens", bind, layers, draw, outputs, LAYER_US)

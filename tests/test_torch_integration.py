@@ -7,8 +7,6 @@ import subprocess
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowmm as nm
 from checks import assert_rows_close, assert_same_bits, capture
@@ -55,51 +53,12 @@ def test_opcheck(device):
     logits = torch.randn(T, E, device=device)
     spec = f"x:data up:{w._spec}"
     gemm_inputs, moe_inputs = [x, *w._tensors], [*layer._call().inputs, x, logits]
-    gemm_overload = _library.overloads_of(_library.gemm_op)[len(gemm_inputs)]
-    moe_overload = _library.overloads_of(_library.moe_op)[len(moe_inputs)]
     for op, arguments in [
-        (gemm_overload, (spec, *gemm_inputs)),
-        (moe_overload, (layer._logits_spec, *moe_inputs)),
         (_library.gemm_op, (gemm_inputs, spec)),
         (_library.moe_op, (moe_inputs, layer._logits_spec)),
         (_library.run_op, ([x, *w._tensors], [x.new_zeros(T, I)], spec + " >out:data", "gemm")),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-
-
-def test_any_count_of_tensors_gives_the_bits_of_the_list(device):
-    x, w = randn(T, H, device=device), randn(I, H, device=device)
-    want = _library.gemm_op([x, w], "x:data up:data")
-    for spare in range(max(_library.overloads_of(_library.gemm_op))):
-        # Of two entries for a role, the later one counts.
-        inputs, spec = [w] * spare + [x, w], "x:data " * spare + "x:data up:data"
-        assert_same_bits(_library.gemm_result(inputs, spec, inputs), want)
-
-
-@pytest.mark.parametrize("mode", [TorchFunctionMode, TorchDispatchMode])
-def test_a_mode_sees_an_eager_call(device, mode):
-    seen = []
-
-    def watch(self, function, types, args=(), kwargs=None):
-        seen.append(str(function))
-        return function(*args, **(kwargs or {}))
-
-    hook = "__torch_function__" if mode is TorchFunctionMode else "__torch_dispatch__"
-    x, w = randn(T, H, device=device), randn(I, H, device=device)
-    with type("Watcher", (mode,), {hook: watch})():
-        got = nm.gemm(x, w)
-    assert_same_bits(got, nm.gemm(x, w))
-    assert sum("narrowmm._gemm" in name for name in seen) == 1
-
-
-def test_a_refused_call_keeps_no_tensor_alive(device):
-    for unreadable in (None, 0, 1):
-        inputs = [randn(*shape, device=device) for shape in [(I, H + 8), (I,), (T, H)]]
-        if unreadable is not None:
-            inputs[unreadable] = inputs[unreadable].to_sparse()
-        with pytest.raises(ValueError if unreadable is None else RuntimeError):
-            nm.gemm(inputs[2], inputs[0], bias=inputs[1])
-        assert [tensor._use_count() for tensor in inputs] == [1, 1, 1]
 
 
 def traced_calls(device):
@@ -358,7 +317,7 @@ def test_linear(act_format, device):
 
 
 def test_imports_nothing_from_pytorchs_cpp_api():
-    command = ["nm", "--dynamic", "--undefined-only", "--demangle", _library._PATH]
+    command = ["nm", "--dynamic", "--undefined-only", "--demangle", _library.PATH]
     symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "aoti_torch_empty_strided" in symbols
     assert not [name for name in (" at::", " c10::", " torch::") if name in symbols]

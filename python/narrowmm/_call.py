@@ -6,8 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowmm import _eager
 from narrowmm._checks import check_int, check_number, check_type
-from narrowmm._library import literal, query_op, run_op
+from narrowmm._library import literal, query_op
 from narrowmm._qtensor import Operand, QTensor
 
 
@@ -68,7 +69,7 @@ class Call:
         return self
 
     def run(self, function: str) -> None:
-        run_op(self.inputs, self.outputs, self.spec, function)
+        _eager.run(function, tuple(self.inputs), tuple(self.outputs), self.spec)
 
     def query(self, function: str) -> Any:
         """Asks about a call without running it. Meta tensors stand for their shapes."""

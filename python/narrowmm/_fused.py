@@ -5,12 +5,13 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from narrowmm import _eager
 from narrowmm._activation import Activation, add_activation
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
 from narrowmm._gemm import check_out_dtype, in_stored_order
-from narrowmm._library import moe_result, refuse_backward
+from narrowmm._library import refuse_backward
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._routing import Routing, add_routing
 
@@ -128,7 +129,8 @@ def run(
 ) -> Tensor:
     name = None if out_dtype is None else float_format(call.function, "out_dtype", out_dtype)
     if out is None and workspace is None:
-        return moe_result(call.inputs, call.text("out_format", name).spec, call.inputs)
+        call.text("out_format", name)
+        return _eager.run("moe", tuple(call.inputs), (), call.spec, call.inputs)
     if out is None:
         shape = (*x.shape[:-1], columns)
         out = storage_of(x).new_empty(shape, dtype=out_dtype or default_dtype(x))

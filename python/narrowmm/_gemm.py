@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from narrowmm import _eager
 from narrowmm._activation import Activation, add_activation
 from narrowmm._arrangement import Arrangement
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_choice, check_int, check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
-from narrowmm._library import gemm_result, literal, refuse_backward, run_op
+from narrowmm._library import literal, refuse_backward
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._quantize import allocate, write_with_given_scale
 
@@ -86,49 +87,50 @@ def gemm(
         max_sms: use at most this many SMs.
         dependent_launch: False stops a kernel from starting while its predecessor drains.
     """
-    # The common calls take a few microseconds, so they do without a Call.
-    tensors: list[Any]
-    watched: list[Any]  # a QTensor is outside autograd
+    # The common calls take a few microseconds, so they do without a Call or a list.
+    tensors: tuple[Any, ...]
+    watched: tuple[Any, ...] = ()  # a QTensor is outside autograd
     if type(w) is QTensor:
-        spec, tensors, watched, simple = w._spec, w._tensors, [], w._is_single
+        spec, tensors, simple = w._spec, w._tensors, w._is_single
+    elif isinstance(w, Tensor):
+        spec, tensors, simple = "data", (w,), w.ndim == 2
+        if w.requires_grad:
+            watched = tensors
     else:
-        spec, tensors, watched, simple = "data", [w], [w], isinstance(w, Tensor) and w.ndim == 2
+        spec, tensors, simple = "", (), False
     if type(x) is QTensor:
         spec, tensors = f"up:{spec} x:{x._spec}", tensors + x._tensors
+    elif isinstance(x, Tensor):
+        spec = f"up:{spec} x:data"
+        tensors += (x,)
+        if x.requires_grad:
+            watched += (x,)
     else:
-        spec, tensors = f"up:{spec} x:data", [*tensors, x]
-        watched.append(x)
-        simple = simple and isinstance(x, Tensor)
+        simple = False
     if bias is not None:
         spec += " bias:data"
-        tensors.append(bias)
-        watched.append(bias)
+        tensors += (bias,)
+        watched += (bias,)
         simple = simple and isinstance(bias, Tensor) and in_stored_order(bias, w) is bias
-    flags, only_flags = "", True
-    for name, value in options.items():
-        if type(value) is bool and name in _FLAGS:
-            flags += _FLAGS[name][value]
-        else:
-            only_flags = False
-    if only_flags:
-        spec += flags
-    elif simple:
-        extra = Call("gemm")
-        _add_options(extra, w, options)
-        spec += extra.spec
-        tensors += extra.inputs
-        watched += extra.inputs
-        simple = (
-            not extra.outputs and "out_format" not in options and "out_global_scale" not in options
-        )
+    if simple and options:
+        for name, value in options.items():
+            if type(value) is bool and name in _FLAGS:
+                spec += _FLAGS[name][value]
+            elif name in ("workspace", "out_format", "out_global_scale"):
+                simple = simple and value is None
+            else:
+                extra = Call("gemm")
+                _add_option(extra, w, options, name)
+                spec += extra.spec
+                tensors += (*extra.inputs,)
+                watched += (*extra.inputs,)
     if simple:
         if out is None:
             if out_dtype is not None:
                 spec += " out_format:value=" + float_format("gemm", "out_dtype", out_dtype)
-            return gemm_result(tensors, spec, watched)
+            return _eager.run("gemm", tensors, (), spec, watched)
         if out_dtype is None and isinstance(out, Tensor):
-            run_op(tensors, [out], spec + " >out:data", "gemm")
-            return refuse_backward(out, watched)
+            return _eager.run("gemm", tensors, (out,), spec + " >out:data", watched)
     call = Call("gemm")
     return _run(call, describe(call, x, w, bias=bias, out_dtype=out_dtype, out=out, **options))
 
@@ -211,7 +213,8 @@ def describe(
             "and [..., N, K]"
         )
     call.read("x", x).read("up", w).read("bias", in_stored_order(bias, w))
-    _add_options(call, w, options)
+    for name in options:
+        _add_option(call, w, options, name)
 
     leading: Sequence[int] = x_shape[:-1]
     if rows is None:
@@ -282,33 +285,33 @@ def _allocate_quantized(
     return allocate(function, Arrangement(format, info.block_columns), shape, like, scale)
 
 
-def _add_options(call: Call, w: Operand, options: Any) -> None:
-    for name, value in options.items():
-        if name not in _OPTION_NAMES:
-            raise TypeError(f"{call.function}: there is no option {name!r}")
-        if value is None:
-            continue
-        if name in _FLAGS:
-            call.flag(name, value)
-        elif name in ("gate", "token_scale"):
-            call.read(name, value)
-        elif name in ("channel_scale", "gate_bias", "gate_channel_scale"):
-            owner = w if name == "channel_scale" else options.get("gate")
-            call.read(name, in_stored_order(value, owner))
-        elif name == "activation":
-            add_activation(call, value)
-        elif name == "output_scale":
-            call.number(name, value)
-        elif name == "max_sms":
-            call.count(name, value, 1)
-        elif name == "workspace":
-            call.write(name, value)
-        elif name == "config":
-            call.text(name, value)
-        elif name == "backend":
-            check_choice(call.function, name, value, ("cublaslt",))
-            refuse_unused(call.function, "with backend", config=options.get("config"))
-            call.text("config", value)
+def _add_option(call: Call, w: Operand, options: Any, name: str) -> None:
+    value = options[name]
+    if name not in _OPTION_NAMES:
+        raise TypeError(f"{call.function}: there is no option {name!r}")
+    if value is None:
+        return
+    if name in _FLAGS:
+        call.flag(name, value)
+    elif name in ("gate", "token_scale"):
+        call.read(name, value)
+    elif name in ("channel_scale", "gate_bias", "gate_channel_scale"):
+        owner = w if name == "channel_scale" else options.get("gate")
+        call.read(name, in_stored_order(value, owner))
+    elif name == "activation":
+        add_activation(call, value)
+    elif name == "output_scale":
+        call.number(name, value)
+    elif name == "max_sms":
+        call.count(name, value, 1)
+    elif name == "workspace":
+        call.write(name, value)
+    elif name == "config":
+        call.text(name, value)
+    elif name == "backend":
+        check_choice(call.function, name, value, ("cublaslt",))
+        refuse_unused(call.function, "with backend", config=options.get("config"))
+        call.text("config", value)
 
 
 def _add_rows(

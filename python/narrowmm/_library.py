@@ -1,23 +1,21 @@
 """Loads the compiled ops, and teaches PyTorch's tracing and autograd about them.
 
 Every op takes its tensors as lists and everything else as one string, the spec, which C++ parses
-once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it. Eager calls use
-overloads that take the same tensors one by one.
+once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.overrides import has_torch_function
+from torch.compiler import is_compiling
 
-_PATH = Path(__file__).parent / "lib" / "libnarrowmm_torch.so"
-if not _PATH.exists():
-    raise ImportError(f"{_PATH} is missing: install narrowmm with pip, or run scripts/build")
-torch.ops.load_library(str(_PATH))
+PATH = Path(__file__).parent / "lib" / "libnarrowmm_torch.so"
+if not PATH.exists():
+    raise ImportError(f"{PATH} is missing: install narrowmm with pip, or run scripts/build")
+torch.ops.load_library(str(PATH))
 
 gemm_op = torch.ops.narrowmm._gemm.default
 moe_op = torch.ops.narrowmm._moe.default
@@ -64,17 +62,14 @@ def _fake_result(inputs: list[Tensor], spec: str, weights: str) -> Tensor:
 
 _registrations = torch.library.Library("narrowmm", "FRAGMENT")
 
-
-def _skip_autograd(op: Any) -> None:
-    """An autograd kernel would cost every call microseconds; refuse_backward() stands in for it."""
-    _registrations.impl(op, torch.library.fallthrough_kernel, "Autograd")
-
-
 torch.library.register_fake(
     run_op, lambda inputs, outputs, spec, function: _refuse_mixed_meta(inputs + outputs)
 )
-_skip_autograd(run_op)
-_skip_autograd(query_op)
+torch.library.register_fake(gemm_op, lambda inputs, spec: _fake_result(inputs, spec, "up"))
+torch.library.register_fake(moe_op, lambda inputs, spec: _fake_result(inputs, spec, "down"))
+for _op in (gemm_op, moe_op, run_op, query_op):
+    # An autograd kernel would cost every call microseconds; refuse_backward() stands in for it.
+    _registrations.impl(_op, torch.library.fallthrough_kernel, "Autograd")
 
 
 # An op of its own, so that torch.compile can trace the backward without running it.
@@ -101,48 +96,9 @@ class _NoBackward(torch.autograd.Function):
         return None, _refuse(gradient).to(ctx.dtype).expand(ctx.shape)
 
 
-def refuse_backward(result: Tensor, inputs: list[Tensor]) -> Tensor:
+def refuse_backward(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     """Returns `result`, such that a backward through it raises rather than losing gradients."""
     for tensor in inputs:
         if tensor.requires_grad and torch.is_grad_enabled():
             return _NoBackward.apply(result, tensor)
     return result
-
-
-def overloads_of(op: Any) -> dict[int, Any]:
-    """The forms of op(inputs, spec) that are called with (spec, *inputs), by len(inputs)."""
-    packet = op.overloadpacket
-    names = [name for name in packet.overloads() if name != "default"]
-    return {int(name.removeprefix("of")): getattr(packet, name) for name in names}
-
-
-# A shorter way to the dispatcher, for tensors without __torch_function__. Neither it nor an op's
-# _handle is promised to last.
-_call_boxed: Any = getattr(torch._C, "_dispatch_call_boxed", None)
-
-
-def _returning(op: Any, weights: str) -> Callable[[list[Tensor], str, list[Tensor]], Tensor]:
-    """Completes `op`, and gives a function for refuse_backward(op(inputs, spec), watched)."""
-    torch.library.register_fake(op, lambda inputs, spec: _fake_result(inputs, spec, weights))
-    _skip_autograd(op)
-    handles = {}
-    for count, overload in overloads_of(op).items():
-        torch.library.register_fake(
-            overload, lambda spec, *inputs: _fake_result([*inputs], spec, weights)
-        )
-        _skip_autograd(overload)
-        if _call_boxed is not None and hasattr(overload, "_handle"):
-            handles[count] = overload._handle
-
-    def call(inputs: list[Tensor], spec: str, watched: list[Tensor]) -> Tensor:
-        # Tracers, subclasses and modes get the op itself.
-        if is_dynamo_compiling() or has_torch_function(inputs) or len(inputs) not in handles:
-            return refuse_backward(op(inputs, spec), watched)
-        result: Tensor = _call_boxed(handles[len(inputs)], spec, *inputs)
-        return refuse_backward(result, watched) if watched else result
-
-    return call
-
-
-gemm_result = _returning(gemm_op, "up")
-moe_result = _returning(moe_op, "down")

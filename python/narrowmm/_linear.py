@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from narrowmm import _eager
 from narrowmm._call import Call
 from narrowmm._checks import check_device, check_shape, check_type, refuse_unused
 from narrowmm._formats import FORMATS, float_format, quantized_format
 from narrowmm._gemm import GemmOptions, describe, gemm
-from narrowmm._library import gemm_result, refuse_backward
+from narrowmm._library import refuse_backward
 from narrowmm._module import PackedModule
 from narrowmm._qtensor import Operand, QTensor, as_qtensor, per_matrix
 from narrowmm._quantize import quantize_tokens
@@ -87,8 +88,10 @@ class Linear(PackedModule):
         options = self._options
         simple = not options and out is None and out_dtype is None
         if simple and self.act_format is None and isinstance(x, Tensor):
-            tensors = [x, *[buffers[key] for key in self._keys]]
-            return gemm_result(tensors, self._spec, tensors)
+            tensors: tuple[Tensor, ...] = (x,)
+            for key in self._keys:
+                tensors += (buffers[key],)
+            return _eager.run("gemm", tensors, (), self._spec, tensors)
 
         w, bias = self._weight("weight"), buffers.get("bias")
         if self.act_format is None or isinstance(x, QTensor):

@@ -227,5 +227,5 @@ def _memory_of(tensor: Tensor) -> int:
 
 
 def _apart_from(held: set[int], source: Operand) -> Operand:
-    tensors = source._tensors if isinstance(source, QTensor) else [source]
+    tensors = source._tensors if isinstance(source, QTensor) else (source,)
     return source.clone() if any(_memory_of(tensor) in held for tensor in tensors) else source

@@ -7,14 +7,13 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from narrowmm import _fused
+from narrowmm import _eager, _fused
 from narrowmm._call import Call
 from narrowmm._checks import check_device, check_shape
 from narrowmm._formats import FORMATS, quantized_format
 from narrowmm._fused import LayerOptions
 from narrowmm._gemm import describe, gemm
 from narrowmm._layer_state import LayerState
-from narrowmm._library import moe_result, refuse_backward, run_op
 from narrowmm._qtensor import Operand, as_qtensor
 
 
@@ -132,21 +131,24 @@ class MoE(LayerState):
             logits = self.router_logits(x)
         # The common calls take a few microseconds, so they do without a Call or a comprehension.
         spec = None
+        given: tuple[Tensor, ...]
         if rows is None and out_dtype is None and config is None and isinstance(x, Tensor):
             if ids is None and weights is None and isinstance(logits, Tensor):
-                spec, given = self._logits_spec, [x, logits]
+                spec, given = self._logits_spec, (x, logits)
             elif logits is None and isinstance(ids, Tensor) and isinstance(weights, Tensor):
-                spec, given = self._choices_spec, [x, ids, weights]
-        if spec is not None and workspace is None:
-            tensors = []
+                spec, given = self._choices_spec, (x, ids, weights)
+        if spec is not None:
+            held = []
             for key in self._keys:
-                tensors.append(buffers[key])
-            tensors += given
-            if out is None:
-                return moe_result(tensors, spec, given)
-            if isinstance(out, Tensor):
-                run_op(tensors, [out], spec + " >out:data", "moe")
-                return refuse_backward(out, given)
+                held.append(buffers[key])
+            tensors = tuple(held) + given
+            if out is None and workspace is None:
+                return _eager.run("moe", tensors, (), spec, given)
+            if isinstance(out, Tensor) and workspace is None:
+                return _eager.run("moe", tensors, (out,), spec + " >out:data", given)
+            if isinstance(out, Tensor) and isinstance(workspace, Tensor):
+                spec += " >out:data >workspace:data"
+                return _eager.run("moe", tensors, (out, workspace), spec, given)
         call = self._call()
         _fused.add_tokens(call, x, logits, ids, weights, rows)
         call.text("config", config)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowmm import _eager
 from narrowmm._arrangement import MATRIX_DIMS, Arrangement
 from narrowmm._checks import check_device, check_int, check_number, check_shape, check_type
 from narrowmm._formats import FORMATS, Format, block_columns, float_format, quantized_format
-from narrowmm._library import run_op
 
 # Other types in which checkpoints hold the same bytes.
 _SAME_BYTES = {
@@ -27,7 +27,7 @@ class QTensor:
 
     _arrangement: Arrangement
     _parts: dict[str, Tensor]
-    _tensors: list[Tensor]
+    _tensors: tuple[Tensor, ...]
     _spec: str
     _is_single: bool  # one matrix, with no leading dimensions
 
@@ -62,7 +62,7 @@ class QTensor:
     def _set(self, arrangement: Arrangement, parts: dict[str, Tensor]) -> None:
         self._arrangement = arrangement
         self._parts = parts
-        self._tensors = list(parts.values())
+        self._tensors = tuple(parts.values())
         # Tokens' specs leave out what their data shows, so that one serves every token count.
         shown = arrangement.size is None or (
             arrangement.layout == "row_major"
@@ -145,7 +145,7 @@ class QTensor:
         """The values, rounded once to FP32, BF16 or FP16."""
         float_format("dequantize", "dtype", dtype)
         out = self.data.new_empty(self.shape, dtype=dtype)
-        run_op(self._tensors, [out], "x:" + self._spec + " >out:data", "dequantize")
+        _eager.run("dequantize", self._tensors, (out,), "x:" + self._spec + " >out:data")
         return out
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":

@@ -20,7 +20,7 @@ class _Step(ctypes.Structure):
 _Report = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(_Step))
 _Take = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_double, ctypes.c_double)
 
-_native = ctypes.CDLL(str(_library._PATH))
+_native = ctypes.CDLL(str(_library.PATH))
 _native.narrowmm_begin_tuning.argtypes = [_Report]
 _native.narrowmm_begin_tuning.restype = ctypes.c_void_p
 _native.narrowmm_end_tuning.argtypes = [ctypes.c_void_p, _Take]

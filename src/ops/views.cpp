@@ -218,9 +218,12 @@ void check_per_batch(Name name, const PerBatch& number) {
 }
 
 void check_pointer(Name name, const void* pointer, int alignment_bytes) {
-  if (pointer == nullptr || reinterpret_cast<uintptr_t>(pointer) % alignment_bytes != 0) {
-    refuse(name.function, "{} is at the address {}, expected memory aligned to {} bytes",
-           name.argument, pointer, alignment_bytes);
+  const uintptr_t excess = reinterpret_cast<uintptr_t>(pointer) % alignment_bytes;
+  if (pointer == nullptr || excess != 0) {
+    refuse(name.function, "{} is at {}, expected memory aligned to {} bytes", name.argument,
+           pointer == nullptr ? "a null address"
+                              : fmt::format("an address that is {} past a multiple", excess),
+           alignment_bytes);
   }
 }
 

@@ -41,7 +41,4 @@ Choices read_choices(Call& call);
 // One FP32, BF16 or FP16 value for each of `like`.
 Vector read_slot_weights(Call& call, const Role& like);
 
-void run_gemm(Call& call);
-void run_moe(Call& call);
-
 }  // namespace narrowmm::pytorch

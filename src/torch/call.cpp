@@ -13,19 +13,6 @@ const Role kWorkspace{"workspace"};
 const Role kMaxSms{"max_sms"};
 const Role kDependentLaunch{"dependent_launch"};
 
-constexpr size_t kMostRememberedShapes = 16384;
-
-uint64_t hash_of_shapes(const std::vector<Tensor>& tensors, uint64_t hash) {
-  const auto mix = [&hash](uint64_t value) { hash = mixed(hash, value); };
-  for (const Tensor& tensor : tensors) {
-    mix(tensor.dtype);
-    mix(reinterpret_cast<uintptr_t>(tensor.data) % 16);
-    for (const int64_t size : tensor.sizes) mix(size);
-    for (const int64_t stride : tensor.strides) mix(stride);
-  }
-  return hash;
-}
-
 }  // namespace
 
 Call::Call(const char* function_name, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
@@ -176,28 +163,11 @@ std::optional<Workspace> Call::given_workspace() {
   return Workspace{given.data, given.numel() * given.item_bytes()};
 }
 
-Needs& Call::needs() {
-  if (needs_ != nullptr) return *needs_;
-  if (spec_->needs.size() >= kMostRememberedShapes) spec_->needs.clear();
-  const uint64_t seed = static_cast<uint64_t>(device_.index) << 8 | device_.type;
-  needs_ = &spec_->needs[hash_of_shapes(outputs_, hash_of_shapes(inputs_, seed))];
-  return *needs_;
-}
-
-const Tensor& Call::new_result(std::span<const int64_t> sizes, int32_t dtype) {
-  if (result_ && result_->dtype == dtype && std::ranges::equal(result_->sizes, sizes)) {
-    return *result_;
-  }
-  const Device device = plans_only_ ? Device{aoti_torch_device_type_meta(), -1} : device_;
-  return result_.emplace(Tensor::empty(sizes, dtype, device));
-}
-
 // Freeing it as the call returns is safe: the allocator reuses memory in the stream's order.
 Workspace Call::new_workspace(int64_t bytes) {
   if (bytes == 0) return {};
   if (device_.is_cuda()) {
-    if (bytes != scratch_bytes_) scratch_ = allocate_on_cuda(device_, bytes);
-    scratch_bytes_ = bytes;
+    scratch_ = allocate_on_cuda(device_, bytes);
     return {scratch_.get(), bytes};
   }
   return {keep(Tensor::empty({&bytes, 1}, aoti_torch_dtype_uint8(), device_)).data, bytes};

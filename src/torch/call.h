@@ -3,7 +3,7 @@
 #pragma once
 
 #include <list>
-#include <stdexcept>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,9 +20,8 @@ inline const Role kOutFormat{"out_format"};
 // What a tensor's dimensions before the last two become.
 enum class Leading : uint8_t { kBatches, kRows };
 
-constexpr uint64_t mixed(uint64_t hash, uint64_t value) {
-  return (hash ^ value) * 0x9E3779B97F4A7C15 + 1;
-}
+class Regions;
+struct Repeat;
 
 class Call {
  public:
@@ -58,28 +57,18 @@ class Call {
   void check_leading_like_x(const Role& role) const;
 
   // Calls run(Workspace) with the role "workspace", or else with size() bytes of new memory.
-  // A call that `may_need_none` first tries without, which saves it an allocation every time.
   template <class Size, class Run>
-  void with_workspace(Size size, Run run, bool may_need_none = false) {
+  void with_workspace(Size size, Run run) {
     if (const std::optional<Workspace> given = given_workspace()) return run(*given);
-    int64_t& bytes = needs().workspace_bytes;
-    if (bytes < 0) bytes = may_need_none ? 0 : size();
-    try {
-      run(new_workspace(bytes));
-    } catch (const std::invalid_argument&) {
-      // Nothing was launched. The need may have grown with a setting, such as the thread count.
-      const int64_t needed = size();
-      if (needed <= bytes) throw;
-      bytes = needed;
-      run(new_workspace(bytes));
-    }
+    run(placeholders_ ? placeholders_->scratch : new_workspace(size()));
   }
 
-  // Calls run(*this), or repeats the launches of an identical call. `run` does all its work through
-  // gemm() or moe().
+  // Has the effect of run(*this), which does all its work through gemm() or moe(). On a GPU, only
+  // the first call of its kind gets that far, and sees placeholders where addresses would be.
   void run_or_repeat(void (*run)(Call&));
 
-  // What out() allocated.
+  // What out() allocated, or null.
+  const Tensor* result() const { return result_ ? &*result_ : nullptr; }
   AtenTensorHandle release_result();
 
   const char* const function;
@@ -92,12 +81,14 @@ class Call {
   void add_scales(const Role& role, Leading leading, Matrix& matrix);
   PerBatch floats(const Role& role, Part part, int64_t batches);
   std::optional<Workspace> given_workspace();
-  Needs& needs();
-  // These two reuse what this call has allocated already, if its size and type are right.
-  const Tensor& new_result(std::span<const int64_t> sizes, int32_t dtype);
   Workspace new_workspace(int64_t bytes);
-  // Calls visit(uint64_t) with all that the call's checks and launches depend on.
-  void visit_key(uint64_t epoch, auto visit) const;
+  Repeat record(void (*run)(Call&), const Regions& regions);
+  void replay(Repeat& repeat, Regions& regions);
+
+  struct Placeholders {
+    void* result;
+    Workspace scratch;
+  };
 
   std::vector<Tensor> inputs_;
   std::vector<Tensor> outputs_;
@@ -106,9 +97,8 @@ class Call {
   Device device_;
   Context context_;
   std::list<Tensor> temporaries_;
-  Needs* needs_ = nullptr;
+  std::optional<Placeholders> placeholders_;  // while recording
   CudaMemory scratch_;
-  int64_t scratch_bytes_ = 0;
   std::optional<Tensor> result_;
 };
 
@@ -117,9 +107,14 @@ struct Function {
   using Runner = void (*)(Call&);
   using Query = std::string (*)(Call&);  // returns JSON
 
-  // `label` starts the function's error messages.
-  Function(const char* name, const char* label, Runner runner);
-  Function(const char* name, const char* label, Query query);
+  Function(const char* name, const char* error_label, Runner run);
+  Function(const char* name, const char* error_label, Query ask);
+  // Throws if there is no such query, or no such runner.
+  static const Function& named(std::string_view name, bool asks);
+
+  const char* label;  // starts the function's error messages
+  Runner runner = nullptr;
+  Query query = nullptr;
 };
 
 std::string json_strings(const std::vector<std::string>& texts);

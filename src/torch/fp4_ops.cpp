@@ -6,7 +6,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "ops/error.h"
-#include "torch/arguments.h"
+#include "torch/call.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -93,7 +93,7 @@ void fp4_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*
       mx ? "mxfp4" : "nvfp4", out_format(function, dtype.value_or(ScalarType::Half)));
   std::swap(tensors[kMat2], tensors[kScales1]);  // a spec lists scales after their data
   Call call(function, std::move(tensors), {}, spec);
-  run_gemm(call);
+  Function::named("gemm", false).runner(call);
   stack[0] = boxing::from(call.release_result());
 }
 

@@ -98,12 +98,8 @@ class Gemm {
 
 void run(Call& call) {
   const Gemm problem(call);
-  // size() covers every config, and so cuBLASLt's, which few rows do not use.
-  const bool may_need_none =
-      call.context().backend == Backend::kCuda && problem.args.batches.kind == BatchKind::kUniform;
   call.with_workspace([&] { return gemm_workspace_bytes(call.context(), problem.args); },
-                      [&](Workspace workspace) { gemm(call.context(), problem.args, workspace); },
-                      may_need_none);
+                      [&](Workspace workspace) { gemm(call.context(), problem.args, workspace); });
 }
 
 std::string prepare(Call& call) {
@@ -138,7 +134,7 @@ std::string configs(Call& call) {
 }
 
 const Function kFunctions[] = {
-    {"gemm", "gemm", run_gemm},
+    {"gemm", "gemm", [](Call& call) { call.run_or_repeat(run); }},
     {"check_gemm", "gemm", check},
     {"prepare_gemm", "gemm", prepare},
     {"gemm_configs", "gemm", configs},
@@ -147,7 +143,5 @@ const Function kFunctions[] = {
 };
 
 }  // namespace
-
-void run_gemm(Call& call) { call.run_or_repeat(run); }
 
 }  // namespace narrowmm::pytorch

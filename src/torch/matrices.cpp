@@ -221,14 +221,14 @@ Matrix Call::out(Leading leading, int64_t columns, int64_t batches) {
   matrix.format = has(kOutFormat) ? format_named(text(kOutFormat))
                                   : float_format(x.dtype).value_or(Format::kBf16);
   ops::check_float({function, "out_dtype"}, matrix.format);
-  Needs& noted = needs();
-  noted.result_sizes.assign(x.sizes.begin(), x.sizes.end());
-  noted.result_sizes.back() = columns;
-  noted.result_dtype = float_dtype(matrix.format);
-  const Tensor& result = new_result(noted.result_sizes, noted.result_dtype);
+  std::vector<int64_t> sizes(x.sizes.begin(), x.sizes.end());
+  sizes.back() = columns;
+  const Device device = plans_only_ ? Device{aoti_torch_device_type_meta(), -1} : device_;
+  const Tensor& result = result_.emplace(Tensor::empty(sizes, float_dtype(matrix.format), device));
   const Grid grid = grid_of(result, leading).value_or(Grid{});
   matrix.rows = grid.lines.size;
   set_data(matrix, result, grid);
+  if (placeholders_) matrix.data = placeholders_->result;
   return matrix;
 }
 

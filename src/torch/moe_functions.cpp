@@ -112,14 +112,12 @@ std::string configs(Call& call) {
 }
 
 const Function kFunctions[] = {
-    {"moe", "moe", run_moe},
+    {"moe", "moe", [](Call& call) { call.run_or_repeat(run); }},
     {"moe_workspace_bytes", "moe", workspace_bytes},
     {"prepare_moe", "moe", prepare},
     {"moe_configs", "moe", configs},
 };
 
 }  // namespace
-
-void run_moe(Call& call) { call.run_or_repeat(run); }
 
 }  // namespace narrowmm::pytorch

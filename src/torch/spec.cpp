@@ -4,6 +4,7 @@
 #include <charconv>
 #include <functional>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "formats/format_list.h"
 

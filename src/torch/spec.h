@@ -12,7 +12,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "narrowmm/matrix.h"
@@ -41,13 +40,6 @@ struct Entry {
   double number = 0;  // the same, if it is one
 };
 
-// What a call allocated.
-struct Needs {
-  int64_t workspace_bytes = -1;
-  std::vector<int64_t> result_sizes;  // empty if it had no result
-  int32_t result_dtype = 0;
-};
-
 struct Spec {
   // Parsed on this thread's first use of `text`.
   static std::shared_ptr<Spec> of(std::string_view text);
@@ -61,8 +53,6 @@ struct Spec {
   std::vector<int> slots;  // role -> entry
   int inputs = 0;
   int outputs = 0;
-  // By a hash of the tensors' shapes. It holds sizes only, never memory.
-  std::unordered_map<uint64_t, Needs> needs;
 };
 
 // Throws if there is no such format.

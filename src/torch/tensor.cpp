@@ -71,7 +71,8 @@ std::string Device::name() const {
   return is_cuda() ? "cuda:" + std::to_string(index) : "another device";
 }
 
-Tensor::Tensor(AtenTensorHandle handle, bool written) : handle_(handle) {
+Tensor::Tensor(AtenTensorHandle handle, bool written, Ownership ownership)
+    : handle_(handle, {ownership}) {
   constexpr const char* kDoing = "reading a tensor, which must be dense and have storage";
   int64_t count = 0;
   int64_t* size_values = nullptr;
@@ -105,9 +106,15 @@ Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, Device devic
     strides[dim] = items;
     items *= sizes[dim] == 0 ? 1 : sizes[dim];
   }
+  return empty(sizes, strides, dtype, device);
+}
+
+Tensor Tensor::empty(std::span<const int64_t> sizes, std::span<const int64_t> contiguous_strides,
+                     int32_t dtype, Device device) {
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype, device.type,
-                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), contiguous_strides.data(), dtype,
+                               device.type, device.index, &handle) != AOTI_TORCH_SUCCESS) {
+    const int64_t items = sizes.empty() ? 1 : sizes[0] * contiguous_strides[0];
     throw_out_of_memory(device, items * static_cast<int64_t>(aoti_torch_dtype_element_size(dtype)));
   }
   return Tensor(handle, true);

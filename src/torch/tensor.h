@@ -34,14 +34,20 @@ struct Folded {
   int64_t stride = 0;  // in items; of the innermost dimension if the size is at most 1
 };
 
-// Owns one reference to a tensor, and reads its fields once.
+enum class Ownership : uint8_t { kOwned, kBorrowed };
+
+// Holds a handle to a tensor, and reads its fields once.
 class Tensor {
  public:
   // A meta tensor gets an address that has its offset's alignment and must not be followed.
-  explicit Tensor(AtenTensorHandle handle, bool written = false);
+  explicit Tensor(AtenTensorHandle handle, bool written = false,
+                  Ownership ownership = Ownership::kOwned);
   // Contiguous and uninitialised, from PyTorch's allocator.
   static Tensor empty(std::span<const int64_t> sizes, int32_t dtype, Device device);
+  static Tensor empty(std::span<const int64_t> sizes, std::span<const int64_t> contiguous_strides,
+                      int32_t dtype, Device device);
 
+  AtenTensorHandle handle() const { return handle_.get(); }
   AtenTensorHandle release() { return handle_.release(); }
   Tensor contiguous_copy(int32_t new_dtype) const;
 
@@ -66,7 +72,10 @@ class Tensor {
   std::optional<Folded> fold_several(int begin, int end) const;
 
   struct Deleter {
-    void operator()(AtenTensorHandle handle) const { aoti_torch_delete_tensor_object(handle); }
+    Ownership ownership;
+    void operator()(AtenTensorHandle handle) const {
+      if (ownership == Ownership::kOwned) aoti_torch_delete_tensor_object(handle);
+    }
   };
   std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
 };

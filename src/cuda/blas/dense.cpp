@@ -145,12 +145,8 @@ LtCall call_of(const Context& context, const GemmArgs& args) {
           .workspace_limit_bytes = blas::kWorkspaceBytes};
 }
 
-bool is_possible(const Context& context, const GemmArgs& args) {
-  return obstacle(context, args) == nullptr && has_lt_library();
-}
-
 std::optional<LtChoice> choose(const Context& context, const GemmArgs& args) {
-  if (!is_possible(context, args)) return {};
+  if (obstacle(context, args) != nullptr || !has_lt_library()) return {};
   return lt_default(call_of(context, args));
 }
 
@@ -191,14 +187,6 @@ void blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace
   const std::optional<LtChoice> choice = lt_default(call);
   if (!choice) refuse("it has no algorithm for these shapes");
   run(call, *choice, workspace);
-}
-
-bool try_blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
-  if (!is_possible(context, args)) return false;
-  const LtCall call = call_of(context, args);
-  const std::optional<LtChoice> choice = lt_default(call);
-  if (choice) run(call, *choice, workspace);
-  return choice.has_value();
 }
 
 }  // namespace narrowmm::cuda

@@ -26,7 +26,5 @@ int64_t blas_workspace_bytes(const Context& context, const GemmArgs& args);
 
 // Throws std::invalid_argument with the reason if unsupported.
 void blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace);
-// Returns false instead.
-bool try_blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace);
 
 }  // namespace narrowmm::cuda

@@ -67,17 +67,12 @@ void init_operation(cublasLtMatmulDesc_t operation, const LtCall& call) {
   if (problem.a.transposed) put(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T});
   if (problem.b.transposed) put(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{CUBLAS_OP_T});
   if (problem.a.scales != nullptr) {
-    put(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem.a.scales);
     put(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(problem.a.scaling));
   }
   if (problem.b.scales != nullptr) {
-    put(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem.b.scales);
     put(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(problem.b.scaling));
   }
-  if (problem.bias != nullptr) {
-    put(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
-    put(CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias);
-  }
+  if (problem.bias != nullptr) put(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
   if (problem.device_alpha != nullptr) {
     put(CUBLASLT_MATMUL_DESC_POINTER_MODE, int32_t{CUBLASLT_POINTER_MODE_DEVICE});
   }
@@ -88,17 +83,27 @@ void init_operation(cublasLtMatmulDesc_t operation, const LtCall& call) {
   }
 }
 
-// Descriptors hold the call's pointers, so each call makes its own, in place.
+// Descriptors hold some of the call's pointers, so each call makes its own, in place.
 struct Descriptors {
   explicit Descriptors(const LtCall& call) {
     const Problem& problem = call.problem;
     init_operation(&operation, call);
+    point_to(problem);
     init_layout(&a, problem.types->a, problem.m, problem.k, problem.a, problem.batches);
     init_layout(&b, problem.types->b, problem.k, problem.n, problem.b, problem.batches);
     init_layout(
         &c, problem.types->c, problem.m, problem.n,
         {.leading_dimension = problem.c.leading_dimension, .batch_stride = problem.c.batch_stride},
         problem.batches);
+  }
+
+  void point_to(const Problem& problem) {
+    const auto put = [&](cublasLtMatmulDescAttributes_t attribute, const void* address) {
+      if (address != nullptr) set(lt_library().set_operation, &operation, attribute, address);
+    };
+    put(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem.a.scales);
+    put(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem.b.scales);
+    put(CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias);
   }
 
   cublasLtMatmulDescOpaque_t operation;
@@ -181,6 +186,18 @@ void multiply(const LtCall& call, Descriptors& on, const blas::Algorithm& algori
              "cublasLtMatmul");
 }
 
+LtCall bound(LtCall call, const Binding& binding) {
+  Problem& problem = call.problem;
+  for (const void** address :
+       {&problem.a.data, &problem.a.scales, &problem.b.data, &problem.b.scales, &problem.bias}) {
+    *address = binding.real(*address);
+  }
+  problem.c.data = binding.real(problem.c.data);
+  problem.device_alpha = binding.real(problem.device_alpha);
+  call.context.stream = binding.stream;
+  return call;
+}
+
 }  // namespace
 
 std::vector<LtChoice> lt_algorithms(const LtCall& call, int most) {
@@ -242,13 +259,19 @@ bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
 
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
              const float* device_beta) {
-  Descriptors on(call);
-  multiply(call, on, algorithm, workspace, device_beta);
-  if (Recording* recording = Recording::current()) {
-    recording->add([=, kept = std::make_shared<Descriptors>(call)] {
-      multiply(call, *kept, algorithm, workspace, device_beta);
-    });
+  Recording* recording = Recording::current();
+  if (recording == nullptr) {
+    Descriptors on(call);
+    return multiply(call, on, algorithm, workspace, device_beta);
   }
+  recording->add(
+      [=, kept = std::make_shared<Descriptors>(call)](const Binding& binding) {
+        const LtCall real = bound(call, binding);
+        kept->point_to(real.problem);
+        multiply(real, *kept, algorithm, {binding.real(workspace.data), workspace.bytes},
+                 binding.real(device_beta));
+      },
+      workspace.bytes);
 }
 
 std::string lt_describe(const blas::Algorithm& algorithm) {

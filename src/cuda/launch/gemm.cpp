@@ -113,11 +113,7 @@ int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
 }
 
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
-  const std::string& config = args.options.config;
-  if (config == kBlasConfig) return blas_gemm(context, args, workspace);
-  if (config.empty() && suits_blas(context, args) && try_blas_gemm(context, args, workspace)) {
-    return;
-  }
+  if (uses_blas(context, args)) return blas_gemm(context, args, workspace);
   Plan plan(context, workspace);
   plan_gemm(plan, args);
   plan.run();

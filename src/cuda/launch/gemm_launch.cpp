@@ -169,7 +169,7 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   }
   const GemmGeometry geometry(problem.kind, config);
   GemmParams params{};
-  describe_weights(plan, launch.weights, geometry, params);
+  describe_weights(launch.weights, params);
   describe_epilogue(launch, params);
   params.channels = static_cast<int32_t>(launch.out.columns);
   params.tokens = launch.tokens;
@@ -196,7 +196,8 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   const int64_t blocks = clusters * config.split;
   describe_overlap(plan, launch, config, blocks * geometry.weight_stage_bytes, params);
   plan.add(kernel_name(problem.kind, config),
-           {blocks, geometry.threads, geometry.shared_bytes, config.split}, params);
+           {blocks, geometry.threads, geometry.shared_bytes, config.split}, params,
+           plan.card().hopper ? weight_maps(launch.weights, geometry) : std::vector<MapField>());
   return blocks;
 }
 

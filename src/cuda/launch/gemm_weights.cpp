@@ -1,7 +1,7 @@
 #include "cuda/launch/gemm_weights.h"
 
 #include <algorithm>
-#include <cstring>
+#include <cstddef>
 
 #include "cuda/launch/stages.h"
 #include "formats/addressing.h"
@@ -203,8 +203,7 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
   return weights;
 }
 
-void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGeometry& geometry,
-                      GemmParams& params) {
+void describe_weights(const GemmWeights& weights, GemmParams& params) {
   const Matrix& m = weights.matrix();
   params.one_matrix = weights.one_matrix;
   params.leading_columns = weights.leading_columns;
@@ -217,20 +216,26 @@ void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGe
       packed::exponents_offset(packed::panels(m.rows), packed::chunks(m.columns, m.column_phase),
                                format_info(m.format).packed_scale_bytes);
   std::ranges::copy(weights.operands, params.weights);
-  const auto encode = [&](uint64_t(&maps)[2][16], auto shape_of) {
-    TensorMap map = plan.tensor_map(shape_of(m, geometry));
-    std::memcpy(maps[0], &map, sizeof map);
-    if (!weights.one_matrix) map = plan.tensor_map(shape_of(weights.operands[1].matrix, geometry));
-    std::memcpy(maps[1], &map, sizeof map);
+}
+
+std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry& geometry) {
+  std::vector<MapField> maps;
+  const auto add = [&](size_t offset, auto shape_of) {
+    maps.push_back(
+        {offset, TensorMap(shape_of(weights.matrix(), geometry)), weights.one_matrix ? 2 : 1});
+    if (weights.one_matrix) return;
+    maps.push_back(
+        {offset + kTensorMapBytes, TensorMap(shape_of(weights.operands[1].matrix, geometry))});
   };
   if (weights.source != WeightSource::kPacked) {
-    encode(params.tensor_maps, [&](const Matrix& each, const GemmGeometry& tile) {
+    add(offsetof(GemmParams, tensor_maps), [&](const Matrix& each, const GemmGeometry& tile) {
       TensorMapShape shape = box_shape(each, tile);
       shape.row_runs = weights.row_runs;
       return shape;
     });
   }
-  if (geometry.side_in_boxes) encode(params.side_maps, side_box_shape);
+  if (geometry.side_in_boxes) add(offsetof(GemmParams, side_maps), side_box_shape);
+  return maps;
 }
 
 }  // namespace narrowmm::cuda

@@ -26,7 +26,8 @@ struct GemmWeights {
 // `gate` is null if ungated. Weights that the kernel cannot read are converted on every call.
 GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& up, Format element);
 
-void describe_weights(const Plan& plan, const GemmWeights& weights, const GemmGeometry& geometry,
-                      GemmParams& params);
+void describe_weights(const GemmWeights& weights, GemmParams& params);
+// For Hopper's copy engine.
+std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry& geometry);
 
 }  // namespace narrowmm::cuda

@@ -1,11 +1,11 @@
+#include "cuda/runtime/tensor_map.h"
+
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
-#include "cuda/runtime/device.h"
-#include "cuda/runtime/plan.h"
+#include "cuda/runtime/driver.h"
 
 namespace narrowmm::cuda {
 namespace {
@@ -15,12 +15,12 @@ constexpr int kLargestBox = 256;
 constexpr int64_t kLargestSize = int64_t{1} << 32;
 constexpr int64_t kStrideLimit = int64_t{1} << 40;
 
-static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
+static_assert(kTensorMapBytes == sizeof(CUtensorMap));
 
 [[noreturn]] void refuse(const TensorMapShape& shape, const char* cause) {
   throw std::logic_error(fmt::format(
-      "tensor map at {} of [{}, {}, {}] bytes, strides [{}, {}], box [{}, {}, {}], swizzle {}: {}",
-      shape.data, shape.sizes[0], shape.sizes[1], shape.sizes[2], shape.strides_bytes[0],
+      "tensor map of [{}, {}, {}] bytes, strides [{}, {}], box [{}, {}, {}], swizzle {}: {}",
+      shape.sizes[0], shape.sizes[1], shape.sizes[2], shape.strides_bytes[0],
       shape.strides_bytes[1], shape.box[0], shape.box[1], shape.box[2], shape.swizzle_bytes,
       cause));
 }
@@ -45,51 +45,41 @@ cuuint64_t stride_of(const TensorMapShape& shape, int dimension) {
   return stride;
 }
 
-// From three dimensions to five.
-void split_rows(const TensorMapShape& shape, cuuint64_t* sizes, cuuint64_t* strides,
-                cuuint32_t* box) {
-  if (sizes[1] % 32 != 0 || box[1] % 32 != 0) refuse(shape, "runs need rows in multiples of 32");
-  const cuuint32_t runs = shape.row_runs;
-  const cuuint64_t row_stride = strides[0];
-  std::ranges::copy(std::array<cuuint64_t, 4>{runs, 32 / runs, sizes[1] / 32, sizes[2]}, sizes + 1);
-  std::ranges::copy(std::array{runs, 32 / runs, box[1] / 32, box[2]}, box + 1);
-  std::ranges::copy(std::array{row_stride * (32 / runs), row_stride, row_stride * 32, strides[1]},
-                    strides);
-}
-
 }  // namespace
 
-// The driver's rules are checked here too, so that a dry plan finds a fault without a GPU.
-TensorMap Plan::tensor_map(const TensorMapShape& shape) const {
-  TensorMap map{};
-  if (!card_->hopper) return map;
-
-  cuuint64_t sizes[5];
-  cuuint32_t box[5];
+TensorMap::TensorMap(const TensorMapShape& shape) : shape_(shape), swizzle_(swizzle_of(shape)) {
   for (int i = 0; i < 3; ++i) {
     if (shape.sizes[i] < 1 || shape.sizes[i] > kLargestSize) refuse(shape, "sizes are 1 to 2^32");
     if (shape.box[i] < 1 || shape.box[i] > kLargestBox) refuse(shape, "box sides are 1 to 256");
-    sizes[i] = shape.sizes[i];
-    box[i] = shape.box[i];
+    sizes_[i] = shape.sizes[i];
+    box_[i] = shape.box[i];
   }
   if (shape.box[0] % kAlignmentBytes != 0) refuse(shape, "a box row is a multiple of 16 bytes");
-  cuuint64_t strides[4] = {stride_of(shape, 1), stride_of(shape, 2)};
-  if (shape.row_runs > 1) split_rows(shape, sizes, strides, box);
-  const CUtensorMapSwizzle swizzle = swizzle_of(shape);
-  if (!has_real_scratch()) return map;
+  strides_ = {stride_of(shape, 1), stride_of(shape, 2)};
+  if (shape.row_runs > 1) split_rows();
+}
 
+// From three dimensions to five.
+void TensorMap::split_rows() {
+  if (sizes_[1] % 32 != 0 || box_[1] % 32 != 0) refuse(shape_, "runs need rows in multiples of 32");
+  const uint32_t runs = shape_.row_runs;
+  const uint64_t row_stride = strides_[0];
+  sizes_ = {sizes_[0], runs, 32 / runs, sizes_[1] / 32, sizes_[2]};
+  box_ = {box_[0], runs, 32 / runs, box_[1] / 32, box_[2]};
+  strides_ = {row_stride * (32 / runs), row_stride, row_stride * 32, strides_[1]};
+}
+
+void TensorMap::encode(const void* data, std::byte* to) const {
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const ContextGuard guard(context_.device);
-  // The driver's type asks for 128-byte alignment in recent headers.
-  CUtensorMap encoded;
+  CUtensorMap encoded;  // aligned as the driver asks
   const CUresult result = driver().encode_tensor_map(
-      &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.row_runs > 1 ? 5 : 3,
-      const_cast<void*>(shape.data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result == CUDA_ERROR_INVALID_VALUE) refuse(shape, "the driver refused it");
+      &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape_.row_runs > 1 ? 5 : 3, const_cast<void*>(data),
+      sizes_.data(), strides_.data(), box_.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      static_cast<CUtensorMapSwizzle>(swizzle_), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_ERROR_INVALID_VALUE) refuse(shape_, "the driver refused it");
   check(result, "encoding a tensor map");
-  std::memcpy(&map, &encoded, sizeof(map));
-  return map;
+  std::memcpy(to, &encoded, sizeof(encoded));
 }
 
 }  // namespace narrowmm::cuda

@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "../temporary_folder.h"
-#include "cuda/runtime/recording.h"
 #include "fixture.h"
 #include "narrowmm/system.h"
 
@@ -50,28 +49,11 @@ TEST_F(PlanTest, KeepsTheParametersOfManyLaunchesAlsoInACopy) {
     plan.add({"header", "large"}, {}, std::array<int, 333>{i});
     plan.add({"header", "small"}, {}, i + 1);
   }
-  const Plan copy = plan;
+  Plan copy = plan;
   plan = plan_of(kH100, "small");
   copy.run();
   ASSERT_EQ(launches.size(), kLaunches);
   for (int i = 0; i < kLaunches; ++i) EXPECT_EQ(launches[i].first_word, i);
-}
-
-TEST_F(PlanTest, ARecordingRepeatsItsOwnLaunchesAlsoWithoutAContext) {
-  const Recording recording([] {
-    plan_of(kH100, "first", {.blocks = 3}).run();
-    std::jthread([] { plan_of(kH100, "other_thread").run(); }).join();
-    plan_of(kH100, "second").run();
-  });
-  plan_of(kH100, "later").run();
-  EXPECT_EQ(launches.size(), 4);
-  launches.clear();
-  cuCtxSetCurrent(nullptr);
-  recording.replay();
-  using testing::_;
-  EXPECT_THAT(launches,
-              ElementsAre(testing::FieldsAre("first", testing::NotNull(), _, 3, _, _, _, true, 7),
-                          testing::FieldsAre("second", _, _, 1, _, _, _, true, 7)));
 }
 
 TEST_F(PlanTest, AKernelRunsInEachContextOfItsDevice) {
@@ -81,11 +63,6 @@ TEST_F(PlanTest, AKernelRunsInEachContextOfItsDevice) {
     plan_of(kH100, "in_two_contexts").run();
     EXPECT_EQ(launches.back().context, contexts[turn]);
   }
-}
-
-TEST_F(PlanTest, AnExceptionEndsARecording) {
-  EXPECT_THROW(Recording([] { plan_of(kH100, "broken").run(); }), std::exception);
-  EXPECT_EQ(Recording::current(), nullptr);
 }
 
 TEST_F(PlanTest, AKeptNameGivesEachDeviceItsOwnKernel) {
@@ -221,17 +198,20 @@ TEST_F(PlanTest, ScratchIsAlignedAndFitsAtAnyBase) {
 TEST_F(PlanTest, EncodesTensorMapsOnAThreadWithNoContext) {
   alignas(16) static char data[16];
   const TensorMapShape shape{data, {200, 7, 1}, {208, 3}, {64, 8, 1}, 64};
-  EXPECT_EQ(Plan(kH100, {}).tensor_map(shape).opaque[0], reinterpret_cast<uintptr_t>(data));
+  Plan plan(kH100, {});
+  plan.add({"header", "mapped"}, {}, std::array<uint64_t, 16>{},
+           std::array{MapField{0, TensorMap(shape)}});
+  plan.run();
+  EXPECT_EQ(launches.at(0).first_word, static_cast<int>(reinterpret_cast<uintptr_t>(data)));
   EXPECT_THAT(mock::state().tensor_map,
               ElementsAre(200, 7, 1, 208, 208, 64, 8, 1, CU_TENSOR_MAP_SWIZZLE_64B,
                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B));
-  const Plan offline(on_device(kOfflineDevice));
   EXPECT_THAT(([&] {
-                offline.tensor_map({data, {200, 7, 1}, {200, 0}, {64, 8, 1}});
+                TensorMap({data, {200, 7, 1}, {200, 0}, {64, 8, 1}});
               }),
               fails_with<std::logic_error>("multiples of 16"));
   EXPECT_THAT(([&] {
-                offline.tensor_map({data, {256, 7, 1}, {256, 0}, {256, 8, 1}});
+                TensorMap({data, {256, 7, 1}, {256, 0}, {256, 8, 1}});
               }),
               fails_with<std::logic_error>("wider than the swizzle"));
 }

@@ -1,0 +1,118 @@
+"""An eager call skips PyTorch's dispatcher, unless that would hide it or change its result."""
+
+import contextlib
+import io
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import narrowmm as nm
+from checks import assert_same_bits
+from narrowmm import _eager
+from problems import NVFP4, Layer
+
+
+def random(*shape, device):
+    return torch.randn(shape, device=device).bfloat16()
+
+
+@pytest.fixture
+def operands(device):
+    return random(6, 128, device=device), random(64, 128, device=device)
+
+
+class Shard(torch.nn.Parameter):
+    """A subclass that only carries attributes, as serving engines have them."""
+
+
+def test_direct_calls_need_no_op_and_give_its_bits(device, operands, monkeypatch):
+    x, w = operands
+    layer = Layer(device, NVFP4)
+    tokens, logits = layer.tokens(5), layer.logits(5)
+
+    def results():
+        return [
+            nm.gemm(x, Shard(w, requires_grad=False)),
+            nm.gemm(x, w, out=x.new_empty(6, 64)),
+            nm.quantize(x, "fp8_row").dequantize(torch.float32),
+            layer.moe(tokens, logits),
+            layer.run(tokens, logits),
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_eager, "_run_directly", None)
+        as_ops = results()
+    for name in ("gemm_op", "moe_op", "run_op"):
+        monkeypatch.setattr(_eager, name, None)
+    for got, want in zip(results(), as_ops, strict=True):
+        assert type(got) is torch.Tensor
+        assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("mode", [TorchFunctionMode, TorchDispatchMode])
+def test_a_mode_sees_the_call(operands, mode):
+    seen = []
+
+    def watch(self, function, types, args=(), kwargs=None):
+        seen.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+    hook = "__torch_function__" if mode is TorchFunctionMode else "__torch_dispatch__"
+    with type("Watcher", (mode,), {hook: watch})():
+        got = nm.gemm(*operands)
+        nm.gemm(*operands, out=got)
+    assert_same_bits(got, nm.gemm(*operands))
+    assert [name.split(".")[1] for name in seen if "narrowmm." in name] == ["_gemm", "_run"]
+
+
+def test_the_profiler_sees_the_call(operands):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        nm.gemm(*operands)
+    assert "narrowmm::_gemm" in [event.name for event in profile.events()]
+
+
+def test_a_saved_trace_holds_the_call(operands):
+    x, w = operands
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(lambda x: nm.gemm(x, w), x), file)
+    file.seek(0)
+    assert_same_bits(torch.jit.load(file)(-x), nm.gemm(-x, w))
+
+
+def test_a_function_transform_sees_the_call(operands):
+    x, w = operands
+    assert_same_bits(torch.func.functionalize(partial(nm.gemm, w=w))(x), nm.gemm(x, w))
+
+
+def test_a_subclass_sees_the_call(operands):
+    x, w = operands
+    got = nm.gemm(TwoTensor(x, -x), w)
+    assert_same_bits(got.a, nm.gemm(x, w))
+    assert_same_bits(got.b, nm.gemm(-x, w))
+
+
+def test_a_lazily_negated_scale_keeps_its_sign(device, operands):
+    scale = torch.tensor([3 + 2j], device=device).conj().imag
+    assert scale.is_neg()
+    assert_same_bits(nm.gemm(*operands, output_scale=scale), nm.gemm(*operands, output_scale=-2.0))
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("error", [None, ValueError, RuntimeError])
+def test_a_call_keeps_no_tensor_alive(operands, monkeypatch, error, direct):
+    if not direct:
+        monkeypatch.setattr(_eager, "_run_directly", None)
+    x, w = operands
+    bias = x.new_zeros(65 if error is ValueError else 64)
+    tensors = [x, w, bias.to_sparse() if error is RuntimeError else bias]
+    before = [sys.getrefcount(tensor) for tensor in tensors]
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        result = nm.gemm(x, w, bias=tensors[2])
+        assert (result._use_count(), sys.getrefcount(result)) == (1, 2)
+    assert [sys.getrefcount(tensor) for tensor in tensors] == before
+    assert [tensor._use_count() for tensor in tensors] == [1, 1, 1]
