@@ -86,7 +86,11 @@ def test_a_saved_trace_holds_the_call(operands):
 
 def test_a_function_transform_sees_the_call(operands):
     x, w = operands
-    assert_same_bits(torch.func.functionalize(partial(nm.gemm, w=w))(x), nm.gemm(x, w))
+
+    def weighted(weights):
+        return weights.flatten() @ nm.gemm(x * weights.detach().mean(), w).flatten()
+
+    assert_same_bits(torch.func.grad(weighted)(x.new_ones(6, 64)), nm.gemm(x, w))
 
 
 def test_a_subclass_sees_the_call(operands):
