@@ -2,8 +2,8 @@
 
 import contextlib
 import io
+import itertools
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowmm as nm
 from checks import assert_same_bits
-from narrowmm import _eager
+from narrowmm import _eager, _gemm
 from problems import NVFP4, Layer
 
 
@@ -52,6 +52,37 @@ def test_direct_calls_need_no_op_and_give_its_bits(device, operands, monkeypatch
     for got, want in zip(results(), as_ops, strict=True):
         assert type(got) is torch.Tensor
         assert_same_bits(got, want)
+
+
+def outcome(call, *arguments, **options):
+    try:
+        result = call(*arguments, **options)
+    except (TypeError, ValueError) as error:
+        return type(error)
+    return result.dtype, result.tolist()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"out_dtype": torch.float32}, {"output_scale": 0.5}, {"max_sms": 8}], ids=str
+)
+def test_the_short_way_through_gemm_agrees_with_the_long_one(device, options, monkeypatch):
+    leading = [(), (1,), (4,), (1, 4), (4, 4), (3, 4), (2, 2, 4)]
+    xs = [random(*dims, 64, device=device) for dims in leading] + [random(device=device)]
+    ws = [random(*dims, 64, device=device) for dims in leading]
+    xs.append(nm.quantize(xs[4], "fp8_row"))
+    ws += [nm.quantize(ws[4], "fp8_row"), nm.pack(nm.quantize(ws[4], "int4", group_size=32))]
+    rows = torch.full((4,), 4, dtype=torch.int32, device=device)  # so that all of x is live
+
+    def outcomes():
+        return [
+            (outcome(nm.gemm, x, w, **options), outcome(nm.grouped_gemm, x, w, rows, **options))
+            for x, w in itertools.product(xs, ws)
+        ]
+
+    short = outcomes()
+    assert all(sum(isinstance(pair[i], tuple) for pair in short) > 5 for i in range(2))
+    monkeypatch.setattr(_gemm, "_run_if_plain", lambda *arguments: None)
+    assert short == outcomes()
 
 
 @pytest.mark.parametrize("mode", [TorchFunctionMode, TorchDispatchMode])

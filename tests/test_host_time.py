@@ -57,6 +57,20 @@ def test_a_gemm(pair, rows):
     check(name, lambda w, x: partial(nm.gemm, x, w), weights, draw, outputs, GEMM_US)
 
 
+@pytest.mark.parametrize("kind", ["batched", "grouped"])
+@pytest.mark.parametrize("pair", [BF16, NVFP4], ids=str)
+def test_a_gemm_of_several_matrices(pair, kind):
+    draw_weights = partial(random_weights, 8, 1024, 1024, format=pair.weights, device="cuda")
+    weights = [nm.pack(draw_weights()) for _ in range(COPIES)]
+    x = random_tokens(128, 1024, format="bf16", device="cuda")
+    if kind == "batched":
+        x, call = x.view(8, 16, 1024), nm.gemm
+    else:
+        call = partial(nm.grouped_gemm, rows=x.new_full((8,), 16, dtype=torch.int32))
+    outputs = {"out": torch.empty_like(x)}
+    check(f"{pair}, {kind}", lambda w, x: partial(call, x, w), weights, x.clone, outputs, GEMM_US)
+
+
 @pytest.mark.parametrize("tokens", [1, 2048])
 @pytest.mark.parametrize("pair", [NVFP4, FP8_BLOCK, Pair("fp8_row", "mxfp4")], ids=str)
 def test_a_layer(pair, tokens):

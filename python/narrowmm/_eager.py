@@ -28,8 +28,8 @@ def _load_direct_function() -> Any:
     if None in needed or not hasattr(profiler, "_is_profiler_enabled"):
         return None
     make = ctypes.PyDLL(str(PATH)).narrowmm_direct_function
-    make.argtypes, make.restype = [ctypes.py_object], ctypes.c_void_p
-    address = make(Tensor)
+    make.argtypes, make.restype = [ctypes.py_object, ctypes.c_ssize_t], ctypes.c_void_p
+    address = make(Tensor, object.__basicsize__)
     return None if address is None else ctypes.cast(address, ctypes.py_object).value
 
 

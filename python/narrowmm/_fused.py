@@ -10,7 +10,7 @@ from narrowmm._activation import Activation, add_activation
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_type, refuse_unused
 from narrowmm._formats import float_format, quantized_format
-from narrowmm._gemm import check_out_dtype, in_stored_order
+from narrowmm._gemm_call import check_out_dtype, in_stored_order
 from narrowmm._library import refuse_backward
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._routing import Routing, add_routing

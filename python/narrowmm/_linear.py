@@ -7,7 +7,8 @@ from narrowmm import _eager
 from narrowmm._call import Call
 from narrowmm._checks import check_device, check_shape, check_type, refuse_unused
 from narrowmm._formats import FORMATS, float_format, quantized_format
-from narrowmm._gemm import GemmOptions, describe, gemm
+from narrowmm._gemm import gemm
+from narrowmm._gemm_call import GemmOptions, describe
 from narrowmm._library import refuse_backward
 from narrowmm._module import PackedModule
 from narrowmm._qtensor import Operand, QTensor, as_qtensor, per_matrix

@@ -12,7 +12,8 @@ from narrowmm._call import Call
 from narrowmm._checks import check_device, check_shape
 from narrowmm._formats import FORMATS, quantized_format
 from narrowmm._fused import LayerOptions
-from narrowmm._gemm import describe, gemm
+from narrowmm._gemm import gemm
+from narrowmm._gemm_call import describe
 from narrowmm._layer_state import LayerState
 from narrowmm._qtensor import Operand, as_qtensor
 

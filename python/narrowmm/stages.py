@@ -12,7 +12,8 @@ from torch import Tensor
 from narrowmm._call import Call, default_dtype, storage_of
 from narrowmm._checks import check_int, check_type, refuse_unused
 from narrowmm._formats import FORMATS
-from narrowmm._gemm import Rows, Tiles, check_out_dtype, describe, grouped_gemm
+from narrowmm._gemm import grouped_gemm
+from narrowmm._gemm_call import Rows, Tiles, check_out_dtype, describe
 from narrowmm._library import refuse_backward
 from narrowmm._moe import MoE
 from narrowmm._qtensor import Operand, QTensor

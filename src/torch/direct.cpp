@@ -1,10 +1,10 @@
 // Runs a Function for Python without PyTorch's dispatcher, when nothing but us would see the call.
 // python/narrowmm/_eager.py decides that, and calls the op otherwise.
 //
-// This alone reaches outside PyTorch's stable ABI. It takes a tensor's handle to point at the
-// address in Tensor._cdata, and wraps a result with a C++ function of PyTorch's. Both are tried
-// once at import, and if either fails there is no direct call.
-#include <array>
+// This alone reaches outside PyTorch's stable ABI. It takes the first field of a Python tensor as
+// its handle, and wraps a result with a C++ function of PyTorch's. Both are tried once at import,
+// and if either fails there is no direct call.
+#include <cstring>
 #include <new>
 #include <optional>
 #include <stdexcept>
@@ -17,13 +17,13 @@ namespace {
 
 struct Torch {
   PythonObject* tensor_type;
-  PythonObject* cdata_name = python().intern("_cdata");
+  ptrdiff_t object_bytes;  // of the header that every Python object has
+  PythonObject* (*wrap)(AtenTensorHandle);
   PythonObject* dispatch_name = python().intern("__torch_dispatch__");
   PythonObject* no_dispatch = python().attribute(tensor_type, dispatch_name);
-  PythonObject* (*wrap)(AtenTensorHandle) = nullptr;
 
   // Null unless it is a tensor that leaves its ops to PyTorch's own kernels.
-  void* cdata_of(PythonObject* object) const {
+  AtenTensorHandle handle_of(PythonObject* object) const {
     const PythonApi& api = python();
     const PythonReference type(api.type_of(object));
     if (type.get() != tensor_type &&
@@ -31,49 +31,40 @@ struct Torch {
          PythonReference(api.attribute(type.get(), dispatch_name)).get() != no_dispatch)) {
       return nullptr;
     }
-    const PythonReference cdata(api.attribute(object, cdata_name));
-    return cdata ? api.as_address(cdata.get()) : nullptr;
+    return reinterpret_cast<AtenTensorHandle>(reinterpret_cast<char*>(object) + object_bytes);
   }
 
+  // A handle points to the address of the tensor's implementation.
   bool passes_trial() const {
     const int64_t size = 1;
     const Tensor tensor =
         Tensor::empty({&size, 1}, aoti_torch_dtype_uint8(), {aoti_torch_device_type_cpu(), -1});
     const PythonReference wrapped(wrap(tensor.handle()));
-    return wrapped && cdata_of(wrapped.get()) == *reinterpret_cast<void**>(tensor.handle());
+    AtenTensorHandle found = wrapped ? handle_of(wrapped.get()) : nullptr;
+    return found != nullptr && std::memcmp(found, tensor.handle(), sizeof(void*)) == 0;
   }
 };
 
-std::optional<Torch> torch_api;
+const Torch* torch_api = nullptr;
 
-// The tensors of Python tuples, which keep them alive.
-class Borrowed {
- public:
-  // False if one needs the dispatcher.
-  bool take(PythonObject* tuple, bool written, std::vector<Tensor>& tensors) {
-    const ptrdiff_t size = python().tuple_size(tuple);
-    if (size < 0 || count_ + size > std::ssize(cdata_)) return false;
-    tensors.reserve(size);
-    for (ptrdiff_t index = 0; index < size; ++index) {
-      void*& cdata = cdata_[count_++];
-      cdata = torch_api->cdata_of(python().tuple_item(tuple, index));
-      if (cdata == nullptr) return false;
-      const auto handle = reinterpret_cast<AtenTensorHandle>(&cdata);
-      if (!is_as_stored(tensors.emplace_back(handle, written, Ownership::kBorrowed))) return false;
-    }
-    return true;
+// PyTorch negates lazily in one case, z.conj().imag, which starts half way into a complex number.
+bool is_as_stored(const Tensor& tensor) {
+  return tensor.data != nullptr && reinterpret_cast<uintptr_t>(tensor.data) % 8 == 0 &&
+         !tensor.device.is_meta();
+}
+
+// The tuple keeps them alive. False if one needs the dispatcher.
+bool borrow(PythonObject* tuple, bool written, std::vector<Tensor>& tensors) {
+  const ptrdiff_t size = python().tuple_size(tuple);
+  if (size < 0) return false;
+  tensors.reserve(size);
+  for (ptrdiff_t index = 0; index < size; ++index) {
+    AtenTensorHandle handle = torch_api->handle_of(python().tuple_item(tuple, index));
+    if (handle == nullptr) return false;
+    if (!is_as_stored(tensors.emplace_back(handle, written, Ownership::kBorrowed))) return false;
   }
-
- private:
-  // PyTorch negates lazily in one case, z.conj().imag, which starts half way into a complex number.
-  static bool is_as_stored(const Tensor& tensor) {
-    return tensor.data != nullptr && reinterpret_cast<uintptr_t>(tensor.data) % 8 == 0 &&
-           !tensor.device.is_meta();
-  }
-
-  std::array<void*, 32> cdata_;
-  ptrdiff_t count_ = 0;
-};
+  return true;
+}
 
 std::optional<std::string_view> text_of(PythonObject* object) {
   ptrdiff_t size = 0;
@@ -84,13 +75,11 @@ std::optional<std::string_view> text_of(PythonObject* object) {
 // Takes the arguments of the op _run. Gives the result; or True if there is none; or False, having
 // done nothing.
 PythonObject* try_to_run(std::span<PythonObject* const, 4> arguments) {
-  Borrowed borrowed;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   const std::optional<std::string_view> spec = text_of(arguments[2]);
   const std::optional<std::string_view> name = spec ? text_of(arguments[3]) : std::nullopt;
-  if (!name || !borrowed.take(arguments[0], false, inputs) ||
-      !borrowed.take(arguments[1], true, outputs)) {
+  if (!name || !borrow(arguments[0], false, inputs) || !borrow(arguments[1], true, outputs)) {
     python().clear_error();
     return python().boolean(0);
   }
@@ -120,26 +109,27 @@ PythonObject* run(PythonObject* /*self*/, PythonObject* const* arguments, ptrdif
 
 constexpr PythonMethod kMethod{"run_directly", run};
 
-PythonObject* new_direct_function(PythonObject* tensor_type) {
+PythonObject* new_direct_function(PythonObject* tensor_type, ptrdiff_t object_bytes) {
   void* library = dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD);
   // PyObject* THPVariable_Wrap(const at::TensorBase&)
   void* wrap =
       library == nullptr ? nullptr : dlsym(library, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
   if (wrap == nullptr || !python().is_complete()) return nullptr;
-  const Torch found{.tensor_type = tensor_type,
-                    .wrap = reinterpret_cast<decltype(Torch::wrap)>(wrap)};
+  static const Torch found{tensor_type, object_bytes,
+                           reinterpret_cast<decltype(Torch::wrap)>(wrap)};
   if (!found.passes_trial()) {
     python().clear_error();
     return nullptr;
   }
-  torch_api = found;
+  torch_api = &found;
   return python().new_function(&kMethod, nullptr, nullptr);
 }
 
 }  // namespace
 }  // namespace narrowmm::pytorch
 
-// Takes torch.Tensor, under Python's lock. Gives a new reference, or null.
-extern "C" void* narrowmm_direct_function(narrowmm::pytorch::PythonObject* tensor_type) {
-  return narrowmm::pytorch::new_direct_function(tensor_type);
+// Takes torch.Tensor and object.__basicsize__, under Python's lock. Gives a new reference, or null.
+extern "C" void* narrowmm_direct_function(narrowmm::pytorch::PythonObject* tensor_type,
+                                          ptrdiff_t object_bytes) {
+  return narrowmm::pytorch::new_direct_function(tensor_type, object_bytes);
 }

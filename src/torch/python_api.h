@@ -46,7 +46,6 @@ class PythonApi {
   Pointer<Object*(const char*)> intern = find<Object*(const char*)>("PyUnicode_InternFromString");
   Pointer<const char*(Object*, ptrdiff_t*)> utf8 =
       find<const char*(Object*, ptrdiff_t*)>("PyUnicode_AsUTF8AndSize");
-  Pointer<void*(Object*)> as_address = find<void*(Object*)>("PyLong_AsVoidPtr");
   Pointer<Object*(long)> boolean = find<Object*(long)>("PyBool_FromLong");
   Pointer<ptrdiff_t(Object*)> tuple_size = find<ptrdiff_t(Object*)>("PyTuple_Size");
   Pointer<Object*(Object*, ptrdiff_t)> tuple_item =
