@@ -22,7 +22,7 @@ struct SplitSums {
         ptx::store_shared16(address(slab, group), sums.slabs[slab] + 4 * group);
       }
     }
-    ptx::cluster_arrive();
+    ptx::cluster_arrive_sharing();
     ptx::cluster_wait();
   }
 

@@ -97,10 +97,14 @@ inline bool elected() {
   return chosen != 0;
 }
 
-inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 // Publishes nothing, so it need not wait for this thread's stores.
 inline void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+// Publishes only the block's own shared memory, which needs no round trip to L2.
+inline void cluster_arrive_sharing() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive_relaxed();
 }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
