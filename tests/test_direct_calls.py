@@ -107,6 +107,7 @@ def test_the_profiler_sees_the_call(operands):
     assert "narrowmm::_gemm" in [event.name for event in profile.events()]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this PyTorch has no TorchScript files")
 def test_a_saved_trace_holds_the_call(operands):
     x, w = operands
     file = io.BytesIO()
@@ -135,6 +136,22 @@ def test_a_lazily_negated_scale_keeps_its_sign(device, operands):
     scale = torch.tensor([3 + 2j], device=device).conj().imag
     assert scale.is_neg()
     assert_same_bits(nm.gemm(*operands, output_scale=scale), nm.gemm(*operands, output_scale=-2.0))
+
+
+def test_only_a_refusal_becomes_a_value_error(operands, monkeypatch):
+    def as_newer_pytorch_calls_it(*arguments):
+        try:
+            return torch.ops.narrowmm._gemm(*arguments)
+        except ValueError as error:
+            raise RuntimeError(str(error)) from None
+
+    monkeypatch.setattr(_eager, "_run_directly", None)
+    monkeypatch.setattr(_eager, "gemm_op", as_newer_pytorch_calls_it)
+    x, w = operands
+    with pytest.raises(ValueError, match=r"bias has shape \[65\]"):
+        nm.gemm(x, w, bias=x.new_zeros(65))
+    with pytest.raises(RuntimeError):
+        nm.gemm(x, w, bias=x.new_zeros(64).to_sparse())
 
 
 @pytest.mark.parametrize("direct", [True, False])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrowmm import _eager
 from narrowmm._checks import check_int, check_number, check_type
-from narrowmm._library import literal, query_op
+from narrowmm._library import call_op, literal, query_op
 from narrowmm._qtensor import Operand, QTensor
 
 
@@ -73,7 +73,7 @@ class Call:
 
     def query(self, function: str) -> Any:
         """Asks about a call without running it. Meta tensors stand for their shapes."""
-        return json.loads(query_op(self.inputs, self.outputs, self.spec, function))
+        return json.loads(call_op(query_op, self.inputs, self.outputs, self.spec, function))
 
 
 def default_dtype(x: Operand) -> torch.dtype:

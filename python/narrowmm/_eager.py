@@ -13,7 +13,7 @@ from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
-from narrowmm._library import PATH, gemm_op, moe_op, refuse_backward, run_op
+from narrowmm._library import PATH, call_op, gemm_op, moe_op, refuse_backward, run_op
 
 Tensors = tuple[Tensor, ...]
 
@@ -53,8 +53,8 @@ def run(
         result = _run_directly(inputs, outputs, spec, function)
     if outputs:
         if result is False:
-            run_op([*inputs], [*outputs], spec, function)
+            call_op(run_op, [*inputs], [*outputs], spec, function)
         result = outputs[0]
     elif result is False:
-        result = (gemm_op if function == "gemm" else moe_op)([*inputs], spec)
+        result = call_op(gemm_op if function == "gemm" else moe_op, [*inputs], spec)
     return refuse_backward(result, watched) if watched else result

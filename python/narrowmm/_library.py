@@ -4,7 +4,8 @@ Every op takes its tensors as lists and everything else as one string, the spec,
 once and remembers. `src/torch/spec.h` defines it and `_call.Call` writes it.
 """
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,22 @@ gemm_op = torch.ops.narrowmm._gemm.default
 moe_op = torch.ops.narrowmm._moe.default
 run_op = torch.ops.narrowmm._run.default
 query_op = torch.ops.narrowmm._query.default
+_last_refusal = ctypes.CDLL(str(PATH)).narrowmm_last_refusal
+_last_refusal.restype = ctypes.c_char_p
 
 FLOAT_FORMATS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
+
+
+def call_op(op: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls one of our ops, so that a refusal is a ValueError in every version of PyTorch."""
+    try:
+        return op(*arguments)
+    except RuntimeError as error:
+        refusal = _last_refusal().decode(errors="replace")
+        if refusal and refusal == str(error):
+            raise ValueError(refusal) from None
+        raise
 
 
 def literal(number: float) -> str:

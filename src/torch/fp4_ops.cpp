@@ -7,6 +7,7 @@
 
 #include "ops/error.h"
 #include "torch/call.h"
+#include "torch/refusals.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -109,8 +110,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowmm, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowmm, CompositeExplicitAutograd, library) {
-  library.impl("fp4_gemm", fp4_kernel<2>);
-  library.impl("fp4_bmm", fp4_kernel<3>);
+  library.impl("fp4_gemm", noting_refusals<fp4_kernel<2>>);
+  library.impl("fp4_bmm", noting_refusals<fp4_kernel<3>>);
 }
 
 }  // namespace narrowmm::pytorch

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "torch/call.h"
+#include "torch/refusals.h"
 #include "torch/stack_values.h"
 
 namespace narrowmm::pytorch {
@@ -74,10 +75,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowmm, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowmm, CompositeExplicitAutograd, library) {
-  library.impl("_gemm", gemm_kernel);
-  library.impl("_moe", moe_kernel);
-  library.impl("_run", function_kernel);
-  library.impl("_query", function_kernel);
+  library.impl("_gemm", noting_refusals<gemm_kernel>);
+  library.impl("_moe", noting_refusals<moe_kernel>);
+  library.impl("_run", noting_refusals<function_kernel>);
+  library.impl("_query", noting_refusals<function_kernel>);
 }
 
 }  // namespace narrowmm::pytorch

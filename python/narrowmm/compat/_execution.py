@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowmm import stages
+from narrowmm import _eager, stages
 from narrowmm._arrangement import Arrangement
 from narrowmm._call import Call, storage_of
 from narrowmm._formats import FORMATS
-from narrowmm._library import moe_op, refuse_backward
+from narrowmm._library import refuse_backward
 from narrowmm._qtensor import Operand, QTensor
 from narrowmm._quantize import allocate
 from narrowmm.compat._routing import Experts
@@ -63,7 +63,7 @@ class Layer(NamedTuple):
                 call.number("intermediate_scale", 1.0)
         output = self.delivery.output
         if output is None:
-            output = moe_op(call.inputs, call.text("out_format", "bf16").spec)
+            output = _eager.run("moe", (*call.inputs,), (), call.text("out_format", "bf16").spec)
         else:
             call.count("out_features", output.shape[1]).write("out", output).run("moe")
         return refuse_backward(output, call.inputs)

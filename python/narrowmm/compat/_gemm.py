@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowmm._checks import check_choice, check_shape
 from narrowmm._gemm import gemm
-from narrowmm._library import refuse_backward
+from narrowmm._library import call_op, refuse_backward
 from narrowmm._qtensor import QTensor
 from narrowmm.compat._tokens import tiled_fp4_tokens
 from narrowmm.compat._views import CODE_BYTES, check_dims, checked
@@ -154,7 +154,7 @@ def _multiply(
 ) -> Tensor:
     if isinstance(tensors[1], Tensor):
         op = _fp4_bmm_op if batched else _fp4_gemm_op
-        return refuse_backward(op(*tensors, global_scale, mx, out_dtype), [global_scale])
+        return refuse_backward(call_op(op, *tensors, global_scale, mx, out_dtype), [global_scale])
     function = "fp4_bmm" if batched else "fp4_gemm"
     x, w = fp4_operands(function, tensors, global_scale, mx, 2 + batched)
     return gemm(x, w, output_scale=global_scale, out_dtype=out_dtype or torch.float16)
