@@ -90,9 +90,13 @@ class LayerPlanner {
         "moe: config is \"{}\", expected two configs with one token tile, joined by +", name));
   }
 
-  // Without configs, only takes the scratch.
-  void finish(const std::vector<TileConfig>& configs, bool hands_over = false) {
-    const int token_tile = configs.empty() ? kSmallestTokenTile : configs[0].tokens;
+  struct Rows {
+    Dispatch dispatch;
+    support::TokenJob between;  // makes the second GEMM's tokens
+  };
+
+  // Plans the dispatch and takes the rest of the scratch, whose size no token tile changes.
+  Rows plan_rows(int token_tile) {
     const Dispatch dispatch =
         masked_ ? plan_masked(token_tile) : plan_dispatch(plan_, args_, input_, token_tile);
     first_.tokens = dispatch.tokens;
@@ -103,23 +107,27 @@ class LayerPlanner {
     first_.tiles = second_.tiles = dispatch.tiles;
 
     intermediate_.live = dispatch.live;
-    support::TokenJob between = support::make_token_job(plan_, first_.out, intermediate_, false);
+    const support::TokenJob between =
+        support::make_token_job(plan_, first_.out, intermediate_, false);
     second_.tokens = between.operand;
     if (casts_intermediate_) second_.tokens.global_scale = *args_.intermediate_scale;
-    if (!configs.empty() && configs[0].flipped && feeds_groups()) {
+    second_.token_rows = first_.out.rows;
+    return {dispatch, between};
+  }
+
+  void finish(const std::vector<TileConfig>& configs, bool hands_over) {
+    auto [dispatch, between] = plan_rows(configs[0].tokens);
+    if (configs[0].flipped && feeds_groups()) {
       first_.quantized_out = between.operand;
       between.quantize.reset();
     }
-    if (!configs.empty()) {
-      // A flipped tile has other rows than its unflipped namesake.
-      first_.announces_rows = hands_over && !between.quantize && !between.copy &&
-                              configs[0].flipped == configs[1].flipped;
-      if (first_.announces_rows) second_.awaited_arrivals = announcements(first_, configs[0]);
-      plan_gemm_launch(plan_, first_, configs[0]);
-    }
+    // A flipped tile has other rows than its unflipped namesake.
+    first_.announces_rows = hands_over && !between.quantize && !between.copy &&
+                            configs[0].flipped == configs[1].flipped;
+    if (first_.announces_rows) second_.awaited_arrivals = announcements(first_, configs[0]);
+    plan_gemm_launch(plan_, first_, configs[0]);
     support::add_tokens(plan_, between, stages::LaunchOrder::kReleaseFirst);
-    second_.token_rows = first_.out.rows;
-    if (!configs.empty()) plan_gemm_launch(plan_, second_, configs[1]);
+    plan_gemm_launch(plan_, second_, configs[1]);
 
     if (masked_) return;
     plan_finalize(plan_, {.rows = second_.out,
@@ -168,7 +176,7 @@ void plan_moe(Plan& plan, const MoeArgs& args) {
 
 int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args) {
   Plan plan(context);
-  LayerPlanner(plan, args).finish({});
+  LayerPlanner(plan, args).plan_rows(kSmallestTokenTile);
   return plan.scratch_bytes();
 }
 
