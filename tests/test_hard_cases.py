@@ -7,7 +7,7 @@ import torch
 
 import narrowmm as nm
 import oracle
-from checks import assert_same_bits, is_poison, poison, repeatable
+from checks import GEMM_BOUND, assert_rows_close, assert_same_bits, is_poison, poison, repeatable
 from problems import (
     BF16,
     BF16_PAIRS,
@@ -69,6 +69,22 @@ def test_offsets_beyond_32_bits():
     layer.assert_right(out[:1], x, **layer.route(logits))
     different = (out != out[0]).any(1).nonzero().flatten()
     assert len(different) == 0, f"{len(different)} rows differ from the first: {different}"
+
+
+@pytest.mark.gpu
+def test_rows_4_gib_apart():
+    """Such as the last tokens of two long sequences. A truncated stride would read the NaNs."""
+    stride = 2**31 + 1024
+    memory = poison(torch.empty(stride + 1024, dtype=torch.bfloat16, device="cuda"))
+    layer = Layer("cuda", BF16)
+    x, logits = layer.tokens(2), layer.logits(2)
+    far = memory.as_strided(x.shape, (stride, 1)).copy_(x)
+    assert_same_bits(layer.moe(far, logits), layer.check(x, logits))
+    w = random_tokens(x.shape[1], x.shape[1], format="bf16", device="cuda")
+    assert_rows_close(nm.gemm(far, w), oracle.gemm(x, w), GEMM_BOUND)
+    assert_rows_close(nm.gemm(w, far).T, oracle.gemm(x, w), GEMM_BOUND)
+    with pytest.raises(ValueError, match="less than 4 GiB"):
+        nm.gemm(x, w, out=far)
 
 
 @each_mainloop

@@ -59,6 +59,11 @@ const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   const Matrix& out = launch.out;
+  if (out.rows > 1 && out.row_stride_bytes > kMostRowStrideBytes) {
+    throw std::invalid_argument(
+        fmt::format("the rows of out are {} bytes apart, expected less than 4 GiB on a GPU",
+                    out.row_stride_bytes));
+  }
   params.numbers[kAlpha] = launch.activation.alpha;
   params.numbers[kBeta] = launch.activation.beta;
   params.numbers[kLimit] = launch.activation.limit;

@@ -37,7 +37,8 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
            m.row_map.shuffle == 0;
   }
   if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
-      m.batch_stride_bytes < 0 || leading_columns(m) * info.bits % 128 != 0) {
+      m.row_stride_bytes > kMostRowStrideBytes || m.batch_stride_bytes < 0 ||
+      leading_columns(m) * info.bits % 128 != 0) {
     return false;
   }
   if (m.layout == Layout::kSparse) {

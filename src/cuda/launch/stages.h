@@ -11,6 +11,9 @@
 
 namespace narrowmm::cuda {
 
+// The GEMM kernel steps over rows of tokens, weights and its output with 32-bit strides.
+inline constexpr int64_t kMostRowStrideBytes = UINT32_MAX;
+
 inline constexpr int kSmallestTokenTile = 8;
 
 // Which rows of a matrix hold data. The others are neither read nor written. Default: all.

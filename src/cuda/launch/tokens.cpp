@@ -52,7 +52,8 @@ bool is_readable_in_place(const Matrix& x, Format element) {
   const auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x.data)) |
                             x.row_stride_bytes | (x.batches > 1 ? x.batch_stride_bytes : 0);
   return (element == Format::kFp8 || x.format == element) && address_bits % 16 == 0 &&
-         is_plain(x) && formats::format_info(x.format).group_rows == 1;
+         x.row_stride_bytes <= kMostRowStrideBytes && is_plain(x) &&
+         formats::format_info(x.format).group_rows == 1;
 }
 
 TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
