@@ -162,7 +162,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     }
   }
   clock_microseconds += state.microseconds ? state.microseconds(launch) : 1;
-  if (state.see_params) state.see_params(params[0]);
+  if (state.see_params) state.see_params(launch, params[0]);
   state.launches.push_back(launch);
   return CUDA_SUCCESS;
 }

@@ -29,7 +29,7 @@ struct State {
   bool fail_loads = false;
   std::vector<uint64_t> tensor_map;  // the last: sizes, strides, box, swizzle, L2 promotion
   std::function<double(const Launch&)> microseconds;
-  std::function<void(const void*)> see_params;
+  std::function<void(const Launch&, const void*)> see_params;
 };
 
 State& state();

@@ -13,8 +13,6 @@ using PlanTest = MockTest;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-Context on_device(int device) { return {.backend = Backend::kCuda, .device = device}; }
-
 Plan plan_of(const Context& context, const std::string& kernel, const LaunchShape& shape = {}) {
   Plan plan(context, {});
   plan.add({"header", kernel}, shape, 7);

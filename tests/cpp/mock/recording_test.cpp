@@ -31,7 +31,7 @@ class RecordingTest : public MockTest {
  protected:
   void SetUp() override {
     MockTest::SetUp();
-    mock::state().see_params = [this](const void* params) {
+    mock::state().see_params = [this](const mock::Launch&, const void* params) {
       std::memcpy(&seen.emplace_back(), params, sizeof(Params));
     };
   }

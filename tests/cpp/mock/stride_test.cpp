@@ -4,72 +4,48 @@
 #include "cuda/kernels/gemm_params.h"
 #include "fixture.h"
 #include "narrowmm/moe.h"
-#include "narrowmm/quantize.h"
 
 namespace narrowmm {
 namespace {
 
 constexpr int64_t kFits = (int64_t{1} << 32) - 16;
 constexpr int64_t kTooLong = int64_t{1} << 32;
-constexpr Context kRtx4090{.backend = Backend::kCuda, .device = 2};
-
-// Far apart, and never followed.
-void* address(int place) { return reinterpret_cast<void*>(uintptr_t(place) << 44); }
-
-Matrix view_at(int place, Format format, int64_t rows, int64_t columns) {
-  Matrix matrix = describe(format, 1, rows, columns);
-  matrix.data = address(place);
-  if (format == Format::kFp8Row) matrix.scales = address(place + 16);
-  return matrix;
-}
+const Context kRtx4090 = on_device(2);
 
 class LongStride : public MockTest {
  protected:
+  void SetUp() override {
+    MockTest::SetUp();
+    mock::state().see_params = [this](const mock::Launch& launch, const void* params) {
+      if (!launch.kernel.starts_with("narrowmm::gemm_kernel")) return;
+      std::memcpy(&gemms.emplace_back(), params, sizeof(GemmParams));
+    };
+  }
   void TearDown() override { mock::state().see_params = nullptr; }
 
-  // The parameters of the first GEMM kernel that `call` launches.
-  GemmParams first_gemm(const std::function<void()>& call) {
-    launches.clear();
-    call();
-    const size_t index = std::ranges::find_if(launches, is_gemm) - launches.begin();
-    EXPECT_LT(index, launches.size());
-    launches.clear();
-    GemmParams seen{};
-    mock::state().see_params = [&](const void* params) {
-      if (launches.size() == index) std::memcpy(&seen, params, sizeof(seen));
-    };
-    call();
-    mock::state().see_params = nullptr;
-    return seen;
-  }
-
+  // These give the parameters of the call's first GEMM kernel.
   GemmParams run_gemm(const Context& context) {
-    return first_gemm([&] {
-      gemm(context, product, {address(9), gemm_workspace_bytes(context, product)});
-    });
+    gemms.clear();
+    gemm(context, product, {address_at(9), gemm_workspace_bytes(context, product)});
+    return gemms.at(0);
   }
 
   GemmParams run_layer() {
-    return first_gemm([&] { moe(kH100, layer, {address(9), moe_workspace_bytes(kH100, layer)}); });
+    gemms.clear();
+    moe(kH100, layer, {address_at(9), moe_workspace_bytes(kH100, layer)});
+    return gemms.at(0);
   }
 
-  // cuBLASLt, which a mock driver cannot serve, does not take this pair.
-  GemmArgs product{.x = view_at(1, Format::kBf16, 4, 128),
-                   .up = {view_at(2, Format::kFp8Row, 128, 128)},
-                   .out = view_at(3, Format::kBf16, 4, 128)};
+  std::vector<GemmParams> gemms;
+  GemmArgs product = gemm_of(4, 128, 128);
   MoeArgs layer{.x = product.x,
                 .routing = {.top_k = 1},
-                .logits = view_at(4, Format::kFp32, 4, 1),
+                .logits = view_at(4, Format::kFp32, 1, 4, 1),
                 .placement = {1, 1},
                 .gate = product.up,
                 .up = product.up,
                 .down = product.up,
                 .out = product.out};
-
- private:
-  static bool is_gemm(const mock::Launch& launch) {
-    return launch.kernel.starts_with("narrowmm::gemm_kernel");
-  }
 };
 
 TEST_F(LongStride, OneThatFitsIsUsedInPlace) {

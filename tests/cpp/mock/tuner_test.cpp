@@ -12,22 +12,7 @@
 namespace narrowmm {
 namespace {
 
-// Far apart, and never followed.
-Matrix view_at(int place, Format format, int64_t batches, int64_t rows, int64_t columns) {
-  Matrix matrix = describe(format, batches, rows, columns);
-  matrix.data = reinterpret_cast<void*>(uintptr_t(place) << 32);
-  if (format == Format::kFp8Row) matrix.scales = static_cast<char*>(matrix.data) + (1 << 30);
-  return matrix;
-}
-
-const Workspace kWorkspace{reinterpret_cast<void*>(uintptr_t{99} << 32), 1 << 30};
-
-// cuBLASLt, which a mock driver cannot serve, does not take this pair.
-GemmArgs gemm_of(int64_t rows) {
-  return {.x = view_at(1, Format::kBf16, 1, rows, 512),
-          .up = {view_at(2, Format::kFp8Row, 1, 256, 512)},
-          .out = view_at(3, Format::kBf16, 1, rows, 256)};
-}
+const Workspace kWorkspace{address_at(99), 1 << 30};
 
 class Tuner : public MockTest {
  protected:
