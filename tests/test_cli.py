@@ -12,6 +12,7 @@ import oracle
 from checks import assert_rows_close
 from narrowmm._bench import RECIPES, GemmShape, MoeShape, build, reference, runner, select, shapes
 from narrowmm._bench.cells import BYTES_PER_SECOND, Cell
+from narrowmm._bench.report import summary
 from narrowmm._bench.results import Result, Run
 from narrowmm._cli import main
 from problems import random_weights
@@ -43,6 +44,14 @@ def test_bench_times_and_checks_a_layer(device, tmp_path, capsys):
 def test_bench_lists_kernels(capsys):
     assert main(["bench", *TINY_LAYER, "--recipe", "bf16", "--kernels", "--no-peers"]) == 0
     assert capsys.readouterr().out.count(" µs  ") >= 2
+
+
+def test_host_times_are_set_against_their_own_cells_torch_add():
+    run = Run.start("cpu")
+    for cell, times in zip(select(kinds=["gemm"]), [(9, 9), (12, 6), (30, 20)], strict=False):
+        run.results.append(replace(Result.of(cell), host_us=times[0], add_host_us=times[1]))
+    figures = [figure for label, figure in summary([run]) if label.startswith("host")]
+    assert figures == ["12.0, 30.0", "1.5, 2.0"]
 
 
 def test_bench_compares_batch_invariant_calls(capsys):

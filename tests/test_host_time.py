@@ -1,20 +1,19 @@
 """The host's time in an eager call, with that of torch.add as the host's yardstick."""
 
-import statistics
 from functools import partial
 
 import pytest
 import torch
 
 import narrowmm as nm
-from narrowmm._bench import host_us
+from narrowmm._bench.timing import HOST_CALLS, HOST_ROUNDS, host_us
 from problems import BF16, FP8_BLOCK, NVFP4, Layer, Pair, random_tokens, random_weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timing]
 
 # The bounds are for a host where torch.add takes ADD_US, and scale with its time.
 ADD_US, GEMM_US, LAYER_US = 9, 18, 40
-ROUNDS, CALLS, COPIES = 15, 20, 4
+COPIES = 4
 FP8 = Pair("fp8", "fp8")
 
 
@@ -25,19 +24,11 @@ def in_turn(calls):
 
 def check(name, bind, weights, draw, outputs, bound_us):
     """Times a call repeated; with other weights and a new input each time; and so into outputs."""
-    one = torch.zeros(8, device="cuda")
-    count = ROUNDS * CALLS
+    count = HOST_ROUNDS * HOST_CALLS
     inputs = [draw() for _ in range(count)]
     moving = [bind(weights[i % COPIES], inputs[i]) for i in range(count)]
-    calls = [
-        partial(torch.add, one, one),
-        moving[0],
-        in_turn(moving),
-        in_turn([partial(call, **outputs) for call in moving]),
-    ]
-    # They take turns, because a host's speed drifts.
-    rounds = [[host_us(call, CALLS) for call in calls] for _ in range(ROUNDS)]
-    add, repeated, moved, given = map(statistics.median, zip(*rounds, strict=True))
+    into_outputs = [partial(call, **outputs) for call in moving]
+    add, repeated, moved, given = host_us(moving[0], in_turn(moving), in_turn(into_outputs))
     print(
         f"{name}: {repeated:.1f} us repeated, {moved:.1f} on other memory, {given:.1f} with "
         f"{' and '.join(outputs)}; torch.add {add:.1f}"

@@ -9,7 +9,7 @@ for config in case.configs():
 
 from .cells import RECIPES, Cell, GemmShape, MoeShape, Recipe, select, shapes
 from .runner import Settings, build, measure, run
-from .timing import Replay, host_us
+from .timing import Replay
 
 __all__ = [
     "RECIPES",
@@ -20,7 +20,6 @@ __all__ = [
     "Replay",
     "Settings",
     "build",
-    "host_us",
     "measure",
     "run",
     "select",

@@ -122,6 +122,18 @@ def _variant_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
         yield label, f"{statistics.geometric_mean(values):.2f}"
 
 
+def _host_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
+    for kind in ("moe", "gemm"):
+        timed = (result for result in results if result.kind == kind)
+        if pairs := [(r.host_us, r.add_host_us) for r in timed if r.host_us and r.add_host_us]:
+            for unit, values in (
+                ("in µs", [ours for ours, _ in pairs]),
+                ("over torch.add's", [ours / add for ours, add in pairs]),
+            ):
+                figures = f"{statistics.median(values):.1f}, {max(values):.1f}"
+                yield f"host time of an eager {kind} call, {unit}: median, most", figures
+
+
 def summary(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
     """Rows of a label and a figure. Means are geometric."""
     results = merge(runs, statistics.median_high)
@@ -133,12 +145,7 @@ def summary(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
         speedup, result = min(layers, key=lambda pair: pair[0])
         yield f"the worst MoE cell, best of {len(runs)}: {_name(result)}", f"{speedup:.2f}"
     yield from _variant_rows(results)
-    for kind in ("moe", "gemm"):
-        if times := [r.host_us for r in results if r.kind == kind and r.host_us]:
-            figures = f"{statistics.median(times):.1f}, {max(times):.1f}"
-            yield f"host µs of an eager {kind} call: median, most", figures
-    if runs[0].torch_add_host_us:
-        yield "host µs of torch.add", f"{runs[0].torch_add_host_us:.1f}"
+    yield from _host_rows(results)
     if failures := sum(result.failure is not None for result in results):
         yield "FAILED cells, left out above", str(failures)
 

@@ -13,7 +13,7 @@ import torch
 from .. import __version__
 from .cells import Cell
 from .peers import PeerTime
-from .timing import KernelTime, host_us
+from .timing import KernelTime
 
 FILE_VERSION = 1
 
@@ -31,6 +31,7 @@ class Result:
     peer: str | None = None
     us: float | None = None
     host_us: float | None = None
+    add_host_us: float | None = None  # of torch.add, timed in turn with the call
     bytes: float = 0
     flops: float = 0
     error: float | None = None
@@ -69,18 +70,13 @@ class Run:
     narrowmm: str
     torch: str
     date: str
-    torch_add_host_us: float | None = None  # the yardstick for Result.host_us
     results: list[Result] = field(default_factory=list)
 
     @staticmethod
     def start(device: str) -> "Run":
         date = datetime.now(UTC).isoformat(timespec="seconds")
-        run = Run(f"CPU ({platform.machine()})", _commit(), __version__, torch.__version__, date)
-        if device != "cpu":
-            one = torch.ones(1, device=device)
-            run.card = torch.cuda.get_device_name()
-            run.torch_add_host_us = host_us(lambda: torch.add(one, one))
-        return run
+        card = f"CPU ({platform.machine()})" if device == "cpu" else torch.cuda.get_device_name()
+        return Run(card, _commit(), __version__, torch.__version__, date)
 
     def save(self, path: Path) -> None:
         contents = {"version": FILE_VERSION, **asdict(self)}

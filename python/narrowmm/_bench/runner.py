@@ -61,7 +61,7 @@ def measure(cell: Cell, case: Case, settings: Settings) -> Result:
     result.floor_us = cell.floor_us or floor_seconds * 1e6
     result.config = settings.config or next(iter(case.configs()), None)
     if result.us < _HOST_TIMED_BELOW_US:
-        result.host_us = host_us(calls[-1])
+        result.add_host_us, result.host_us = host_us(calls[-1])
     if settings.kernels:
         result.kernels = replay.kernels()
     return result

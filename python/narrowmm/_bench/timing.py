@@ -4,13 +4,14 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 Call = Callable[[], torch.Tensor]
 REPLAYS = 7
 MOST_REST_SECONDS = 0.25
+HOST_ROUNDS, HOST_CALLS = 15, 20
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,21 @@ class Replay:
         ]
 
 
-def host_us(call: Call, count: int = 40) -> float:
+def _median_host_us(call: Call) -> float:
     """The median host time of an eager GPU call. So few cannot fill the driver's launch queue."""
     torch.cuda.synchronize()
     times = []
-    for _ in range(count):
+    for _ in range(HOST_CALLS):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
     torch.cuda.synchronize()
     return statistics.median(times) * 1e6
+
+
+def host_us(*calls: Call) -> list[float]:
+    """The host times of torch.add and of each call. They take turns, as a host's speed drifts."""
+    one = torch.zeros(8, device="cuda")
+    timed: list[Call] = [partial(torch.add, one, one), *calls]
+    rounds = [[_median_host_us(call) for call in timed] for _ in range(HOST_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
