@@ -37,7 +37,21 @@ def test_bench_times_and_checks_a_layer(device, tmp_path, capsys):
     assert [result["recipe"] for result in saved["results"]] == ["bf16", "fp8_block", "nvfp4_w4a16"]
     for result in saved["results"]:
         assert result["us"] > 0 and 0 < result["error"] <= result["bound"]
-        assert [peer["failure"] for peer in result["live"]] == [None]
+        assert {peer["failure"] for peer in result["live"]} == {None}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["--moe=4,2,512,256", "--gemm=512,1024"])
+@pytest.mark.parametrize("recipe", ["mxfp4_w4a16", "mxfp4_w4a8", "nvfp4_w4a16", "int4_w4a16"])
+def test_bench_times_and_checks_humming(shape, recipe, tmp_path):
+    pytest.importorskip("humming")
+    path = tmp_path / "run.json"
+    arguments = [shape, "--recipe", recipe, "--tokens", "19", "--peers", "--json", str(path)]
+    assert main(["bench", *arguments]) == 0
+    (result,) = json.loads(path.read_text())["results"]
+    (peer,) = [peer for peer in result["live"] if peer["name"] == "humming"]
+    assert peer["failure"] is None and peer["us"] > 0
 
 
 @pytest.mark.gpu

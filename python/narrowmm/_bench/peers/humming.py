@@ -46,7 +46,7 @@ class HummingGemm:
         if weights.format == "int4":  # stored as value + 8
             tensors["weight"] = (weights.data ^ 0x88).view(torch.int32)
         if weights.global_scale is not None:
-            tensors["weight_scale_2"] = weights.global_scale[..., None]
+            tensors["weight_scale_2"] = weights.global_scale.view_as(self._layer.weight_scale_2)
         self._layer.load_from_tensors(tensors)
         self._layer.transform()
 
