@@ -37,7 +37,7 @@ def test_bench_times_and_checks_a_layer(device, tmp_path, capsys):
     assert [result["recipe"] for result in saved["results"]] == ["bf16", "fp8_block", "nvfp4_w4a16"]
     for result in saved["results"]:
         assert result["us"] > 0 and 0 < result["error"] <= result["bound"]
-        assert {peer["failure"] for peer in result["live"]} == {None}
+        assert [peer["failure"] for peer in result["live"]] == [None]
 
 
 @pytest.mark.gpu
