@@ -3,6 +3,7 @@ project(narrowmm VERSION 0.1.0 LANGUAGES CXX)
 
 option(NARROWMM_TORCH "Build the PyTorch ops" OFF)
 option(NARROWMM_TESTS "Build the C++ tests" OFF)
+option(NARROWMM_SYSTEM_FMT "Link the system's fmt, which builds sooner than its headers" OFF)
 set(NARROWMM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 set(NARROWMM_OUTPUT_DIR "${PROJECT_BINARY_DIR}/lib" CACHE PATH "Where the binaries go")
 
@@ -24,9 +25,10 @@ include(cmake/dependencies.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi
                     -fno-semantic-interposition)
-if(NARROWMM_SANITIZE)
-  # Instrumenting fmt's headers again in every file would slow the build.
+if(NARROWMM_SYSTEM_FMT)
   find_package(fmt REQUIRED)
+endif()
+if(NARROWMM_SANITIZE)
   add_compile_options(-fsanitize=${NARROWMM_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${NARROWMM_SANITIZE})
 endif()
@@ -52,7 +54,7 @@ function(narrowmm_shared_library target)
   set_target_properties(${target} PROPERTIES LINK_DEPENDS "${exports}" INSTALL_RPATH "$ORIGIN")
 endfunction()
 
-file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/cuda/kernels/* src/formats/*.h)
+file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/cuda/kernels/* src/numerics/*.h)
 foreach(header activation context matrix routing)
   list(APPEND device_sources "${PROJECT_SOURCE_DIR}/include/narrowmm/${header}.h")
 endforeach()
@@ -66,7 +68,7 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  src/formats/*.cpp src/ops/*.cpp src/cuda/*.cpp src/tuning/*.cpp)
+  src/core/*.cpp src/ops/*.cpp src/cuda/*.cpp src/tuning/*.cpp)
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
 if(NOT NARROWMM_SANITIZE)
   # Without traps the casts have no branches, and so vectorise; results are unchanged.

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 import torch
 
-from narrowmm._checks import check_type
-from narrowmm._precision import AUTO, Precision
+from narrowmm._native.checks import check_type
+from narrowmm._tensor.precision import AUTO, Precision
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -13,12 +13,12 @@ Rows may be shuffled within runs of 16 or 32, and scales may be tiled as "128x4"
 
 from torch import Tensor
 
-from narrowmm._arrangement import MATRIX_DIMS, SCALE_TILE_ROWS, Arrangement
-from narrowmm._checks import check_choice, check_shape, check_type, refuse_unused
-from narrowmm._formats import FORMATS, block_columns
-from narrowmm._packing import rearranged
-from narrowmm._qtensor import Operand, QTensor, as_qtensor, checked_parts, unwrapped
-from narrowmm._sparse import compress, prune
+from narrowmm._native.checks import check_choice, check_shape, check_type, refuse_unused
+from narrowmm._native.formats import FORMATS, block_columns
+from narrowmm._tensor.arrangement import MATRIX_DIMS, SCALE_TILE_ROWS, Arrangement
+from narrowmm._tensor.packing import rearranged
+from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, checked_parts, unwrapped
+from narrowmm._tensor.sparse import compress, prune
 
 __all__ = ["compress", "convert", "prune", "wrap"]
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowmm._call import Call, default_dtype, storage_of
-from narrowmm._checks import check_int, check_type, refuse_unused
-from narrowmm._formats import FORMATS
-from narrowmm._gemm import grouped_gemm
-from narrowmm._gemm_call import Rows, Tiles, check_out_dtype, describe
-from narrowmm._library import refuse_backward
-from narrowmm._moe import MoE
-from narrowmm._qtensor import Operand, QTensor
-from narrowmm._quantize import quantize_tokens
-from narrowmm._routing import route
+from narrowmm._functions.gemm import grouped_gemm
+from narrowmm._functions.gemm_call import Rows, Tiles, check_out_dtype, describe
+from narrowmm._functions.routing import route
+from narrowmm._layers.moe import MoE
+from narrowmm._native.call import Call, default_dtype, storage_of
+from narrowmm._native.checks import check_int, check_type, refuse_unused
+from narrowmm._native.formats import FORMATS
+from narrowmm._native.library import refuse_backward
+from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._tensor.quantize import quantize_tokens
 
 __all__ = [
     "ExpertRows",

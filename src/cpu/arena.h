@@ -5,8 +5,8 @@
 #include <string>
 
 #include "cpu/parallel.h"
-#include "formats/format_list.h"
 #include "narrowmm/context.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::cpu {
 

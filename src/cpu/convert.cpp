@@ -4,8 +4,8 @@
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/spans.h"
-#include "formats/format_list.h"
-#include "formats/packing.h"
+#include "numerics/formats/format_list.h"
+#include "numerics/packing.h"
 
 namespace narrowmm::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include "cpu/quantize.h"
 #include "cpu/simd.h"
 #include "cpu/spans.h"
-#include "formats/activation_math.h"
+#include "numerics/activations/activation_math.h"
 
 namespace narrowmm::cpu {
 namespace {

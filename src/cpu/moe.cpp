@@ -7,7 +7,7 @@
 #include "cpu/quantize.h"
 #include "cpu/row_tiles.h"
 #include "cpu/slots.h"
-#include "formats/addressing.h"
+#include "numerics/addressing.h"
 
 namespace narrowmm::cpu {
 namespace {

@@ -2,7 +2,7 @@
 // scales themselves. `in` is FP32, BF16 or FP16.
 #pragma once
 
-#include "formats/trait.h"
+#include "numerics/formats/trait.h"
 
 namespace narrowmm::cpu {
 

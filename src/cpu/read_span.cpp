@@ -2,8 +2,8 @@
 
 #include "cpu/simd.h"
 #include "cpu/spans.h"
-#include "formats/addressing.h"
-#include "formats/format_list.h"
+#include "numerics/addressing.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::cpu {
 namespace {

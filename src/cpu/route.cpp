@@ -5,8 +5,8 @@
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "cpu/spans.h"
-#include "formats/addressing.h"
-#include "formats/routing_math.h"
+#include "numerics/addressing.h"
+#include "numerics/routing/routing_math.h"
 
 namespace narrowmm::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include "cpu/arena.h"
 #include "cpu/backend.h"
 #include "cpu/spans.h"
-#include "formats/addressing.h"
+#include "numerics/addressing.h"
 
 namespace narrowmm::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "cpu/spans.h"
-#include "formats/addressing.h"
-#include "formats/format_list.h"
+#include "numerics/addressing.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #include "narrowmm/gemm.h"
 
+#include "core/limits.h"
 #include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "ops/limits.h"
+#include "cuda/plan/backend.h"
 #include "ops/projection.h"
 #include "tuning/backend.h"
 

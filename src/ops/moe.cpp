@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "formats/format_list.h"
+#include "cuda/plan/backend.h"
 #include "narrowmm/quantize.h"
+#include "numerics/formats/format_list.h"
 #include "ops/buckets.h"
 #include "ops/experts.h"
 #include "ops/projection.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/addressing.h"
-#include "formats/format_list.h"
-#include "ops/limits.h"
+#include "core/limits.h"
+#include "numerics/addressing.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::ops {
 namespace {

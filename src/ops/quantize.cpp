@@ -1,9 +1,9 @@
 #include "narrowmm/quantize.h"
 
 #include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "formats/addressing.h"
-#include "formats/format_list.h"
+#include "cuda/plan/backend.h"
+#include "numerics/addressing.h"
+#include "numerics/formats/format_list.h"
 #include "ops/projection.h"
 
 namespace narrowmm {

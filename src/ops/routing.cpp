@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/limits.h"
 #include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "cuda/plan/backend.h"
 #include "ops/experts.h"
-#include "ops/limits.h"
 #include "ops/views.h"
 
 namespace narrowmm {

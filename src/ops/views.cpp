@@ -1,8 +1,10 @@
 #include "ops/views.h"
 
-#include "formats/addressing.h"
-#include "formats/format_list.h"
-#include "ops/limits.h"
+#include <array>
+
+#include "core/limits.h"
+#include "numerics/addressing.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::ops {
 namespace {
@@ -111,6 +113,22 @@ bool overlap(const Memory& first, const Memory& second) {
 }
 
 }  // namespace
+
+const char* name_of(Format format) {
+  return formats::is_known(format) ? formats::format_info(format).name : "an unknown format";
+}
+
+const char* name_of(Layout layout) {
+  constexpr std::array kNames = {"row_major", "column_major", "block_major",
+                                 "packed16",  "packed8",      "sparse"};
+  const auto index = static_cast<size_t>(layout);
+  return index < kNames.size() ? kNames[index] : "an unknown layout";
+}
+
+std::string shape_of(const Matrix& matrix) {
+  const std::string batches = matrix.batches == 1 ? "" : std::to_string(matrix.batches) + ", ";
+  return "[" + batches + std::to_string(matrix.rows) + ", " + std::to_string(matrix.columns) + "]";
+}
 
 void check_context(const char* function, const Context& context) {
   if (context.backend != Backend::kCpu && context.backend != Backend::kCuda) {

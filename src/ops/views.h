@@ -1,11 +1,16 @@
 // Checks of single views, and of views against each other's memory.
 #pragma once
 
+#include "core/error.h"
 #include "narrowmm/context.h"
 #include "narrowmm/matrix.h"
-#include "ops/error.h"
 
 namespace narrowmm::ops {
+
+const char* name_of(Format format);
+const char* name_of(Layout layout);
+// "[rows, columns]", after the batches if there are several.
+std::string shape_of(const Matrix& matrix);
 
 // What a check is about, for its message.
 struct Name {

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "formats/addressing.h"
-#include "ops/error.h"
+#include "core/error.h"
+#include "numerics/addressing.h"
 
 namespace narrowmm::pytorch {
 namespace {
-
-using ops::refuse;
 
 const Role kAlpha{"alpha"};
 const Role kBeta{"beta"};

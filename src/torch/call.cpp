@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "ops/error.h"
+#include "core/error.h"
 
 namespace narrowmm::pytorch {
 namespace {
-
-using ops::refuse;
 
 const Role kWorkspace{"workspace"};
 const Role kMaxSms{"max_sms"};

@@ -1,5 +1,5 @@
 // Runs a Function for Python without PyTorch's dispatcher, when nothing but us would see the call.
-// python/narrowmm/_eager.py decides that, and calls the op otherwise.
+// python/narrowmm/_native/eager.py decides that, and calls the op otherwise.
 //
 // This alone reaches outside PyTorch's stable ABI. It takes the first field of a Python tensor as
 // its handle, and wraps a result with a C++ function of PyTorch's. Both are tried once at import,

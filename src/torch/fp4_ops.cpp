@@ -5,14 +5,13 @@
 // They check the arguments under those names, and are then an ordinary GEMM on views.
 #include <torch/csrc/stable/library.h>
 
-#include "ops/error.h"
+#include "core/error.h"
 #include "torch/call.h"
 #include "torch/refusals.h"
 
 namespace narrowmm::pytorch {
 namespace {
 
-using ops::refuse;
 using torch::headeronly::ScalarType;
 namespace boxing = torch::stable::detail;
 

@@ -1,14 +1,12 @@
 // GEMM: the roles x, up, gate, out, those below, and those of arguments.h.
 #include <charconv>
 
+#include "core/error.h"
 #include "ops/buckets.h"
-#include "ops/error.h"
 #include "torch/arguments.h"
 
 namespace narrowmm::pytorch {
 namespace {
-
-using ops::refuse;
 
 const Role kBias{"bias"};
 const Role kChannelScale{"channel_scale"};

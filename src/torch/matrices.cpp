@@ -1,6 +1,6 @@
 // Tensors to Matrix views.
-#include "formats/addressing.h"
-#include "formats/format_list.h"
+#include "numerics/addressing.h"
+#include "numerics/formats/format_list.h"
 #include "ops/views.h"
 #include "torch/call.h"
 
@@ -8,7 +8,6 @@ namespace narrowmm::pytorch {
 namespace {
 
 using ops::Name;
-using ops::refuse;
 
 const Role kOutGlobalScale{"out_global_scale"};
 

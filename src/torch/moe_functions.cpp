@@ -1,12 +1,10 @@
 // The layer: the roles x, gate, up, down, out, those below, and those of arguments.h.
+#include "core/error.h"
 #include "narrowmm/quantize.h"
-#include "ops/error.h"
 #include "torch/arguments.h"
 
 namespace narrowmm::pytorch {
 namespace {
-
-using ops::refuse;
 
 const Role kDown{"down"};
 const Role kUpBias{"up_bias"};

@@ -1,6 +1,6 @@
 // Newer PyTorch raises an op's std::invalid_argument as RuntimeError, and the stable ABI has no way
 // to ask for ValueError. So each thread notes its last refusal, and call_op() in
-// python/narrowmm/_library.py recognises it.
+// python/narrowmm/_native/library.py recognises it.
 #pragma once
 
 #include <torch/csrc/stable/library.h>

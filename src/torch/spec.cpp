@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
-#include "formats/format_list.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::pytorch {
 namespace {

@@ -1,12 +1,10 @@
 // Quantising, converting, routing, sorting and finalising.
 #include "narrowmm/quantize.h"
-#include "ops/error.h"
+#include "ops/views.h"
 #include "torch/arguments.h"
 
 namespace narrowmm::pytorch {
 namespace {
-
-using ops::refuse;
 
 const Role kEncodes{"encodes"};
 const Role kOutGlobalScale{"out_global_scale"};

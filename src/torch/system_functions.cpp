@@ -2,8 +2,8 @@
 #include <nlohmann/json.hpp>
 #include <type_traits>
 
-#include "formats/format_list.h"
 #include "narrowmm/system.h"
+#include "numerics/formats/format_list.h"
 #include "torch/call.h"
 
 namespace narrowmm::pytorch {

@@ -1,5 +1,5 @@
-// Tuning for python/narrowmm/_tuning.py. These are C functions rather than ops, because an op
-// cannot call back into Python, and a progress bar and Ctrl-C need that.
+// Tuning for python/narrowmm/_native/tuning.py. These are C functions rather than ops, because an
+// op cannot call back into Python, and a progress bar and Ctrl-C need that.
 #include <stdexcept>
 
 #include "narrowmm/tuning.h"

@@ -5,11 +5,11 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "cuda/backend.h"
+#include "cuda/plan/backend.h"
 #include "cuda/runtime/plan.h"
 #include "cuda/runtime/settings.h"
 #include "cuda/runtime/stream.h"
-#include "formats/format_list.h"
+#include "numerics/formats/format_list.h"
 #include "tuning/problem.h"
 #include "tuning/search.h"
 #include "tuning/winners.h"

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "cuda/backend.h"
-#include "formats/format_list.h"
+#include "cuda/plan/backend.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::tuning {
 namespace {

@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
+include_directories(.)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS cpu/*.cpp cuda/*.cpp numerics/*.cpp ops/*.cpp support/*.cpp)
 add_executable(narrowmm_tests ${test_sources})
 narrowmm_internal(narrowmm_tests)
 target_compile_options(narrowmm_tests PRIVATE -O0)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from narrowmm._checkpoint.files import Files
 from narrowmm._checkpoint.schemes import Scheme
-from narrowmm._formats import FORMATS, ceil_div, round_up
-from narrowmm._qtensor import Operand, QTensor
+from narrowmm._native.formats import FORMATS, ceil_div, round_up
+from narrowmm._tensor.qtensor import Operand, QTensor
 
 # What producers append to a module's name. transformers' fused parameters take "_" for ".".
 _DATA_SUFFIXES = (".weight", ".weight_packed", "_blocks", ".blocks", "")

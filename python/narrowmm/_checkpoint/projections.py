@@ -10,8 +10,8 @@ from narrowmm._checkpoint.families import Architecture
 from narrowmm._checkpoint.files import Files
 from narrowmm._checkpoint.matrices import Stored, find_data, widened
 from narrowmm._checkpoint.schemes import Scheme
-from narrowmm._precision import Precision
-from narrowmm._qtensor import Operand, QTensor, stack
+from narrowmm._tensor.precision import Precision
+from narrowmm._tensor.qtensor import Operand, QTensor, stack
 
 ROLES = ("gate", "up", "down")
 _ONE_BY_ONE = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._activation import Activation
 from narrowmm._checkpoint.families import Settings, read_architecture
 from narrowmm._checkpoint.files import Files
 from narrowmm._checkpoint.projections import ROLES, Block, Expert, stacked
 from narrowmm._checkpoint.schemes import read_scheme
-from narrowmm._checks import check_int
-from narrowmm._formats import QUANTIZED
-from narrowmm._moe import MoE
-from narrowmm._packing import pack
-from narrowmm._precision import AUTO, Precision
-from narrowmm._qtensor import QTensor
-from narrowmm._routing import Routing
-from narrowmm._shards import Parallel, check_parallel, expert_shard, intermediate_shard
-from narrowmm._shared_expert import MoEWithSharedExpert, SharedExpert
+from narrowmm._functions.activation import Activation
+from narrowmm._functions.routing import Routing
+from narrowmm._layers.moe import MoE
+from narrowmm._layers.shards import Parallel, check_parallel, expert_shard, intermediate_shard
+from narrowmm._layers.shared_expert import MoEWithSharedExpert, SharedExpert
+from narrowmm._native.checks import check_int
+from narrowmm._native.formats import QUANTIZED
+from narrowmm._tensor.packing import pack
+from narrowmm._tensor.precision import AUTO, Precision
+from narrowmm._tensor.qtensor import QTensor
 
 _LAYERS = (
     "model.layers.",

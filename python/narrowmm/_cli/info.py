@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from .._system import Component, system_info, version
+from narrowmm._native.system import Component, system_info, version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

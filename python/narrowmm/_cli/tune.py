@@ -14,10 +14,11 @@ from pathlib import Path
 
 import torch
 
+from narrowmm._layers.moe import MoE
+from narrowmm._native.tuning import TuningResult, autotune, tuning_file
+
 from .._bench import runner
 from .._bench.cells import RECIPES, GemmShape, MoeShape
-from .._moe import MoE
-from .._tuning import TuningResult, autotune, tuning_file
 from .bench import _counts, _names, _own_shape
 
 

@@ -16,10 +16,10 @@ from rich.progress import track
 
 from narrowmm._checkpoint.files import Headers
 from narrowmm._checkpoint.reader import Reader
-from narrowmm._checks import check_int
-from narrowmm._packing import compile_packing
-from narrowmm._precision import AUTO, SIXTEEN_BIT, Precision
-from narrowmm._shards import Parallel, expert_shard, intermediate_shard
+from narrowmm._layers.shards import Parallel, expert_shard, intermediate_shard
+from narrowmm._native.checks import check_int
+from narrowmm._tensor.packing import compile_packing
+from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT, Precision
 
 Item = TypeVar("Item")
 

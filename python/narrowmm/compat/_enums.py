@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, IntEnum
 
-from narrowmm._checks import check_choice
+from narrowmm._native.checks import check_choice
 
 
 def number_of(function: str, name: str, value: int, choices: Sequence[int]) -> int:

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowmm import _eager, stages
-from narrowmm._arrangement import Arrangement
-from narrowmm._call import Call, storage_of
-from narrowmm._formats import FORMATS
-from narrowmm._library import refuse_backward
-from narrowmm._qtensor import Operand, QTensor
-from narrowmm._quantize import allocate
+from narrowmm import stages
+from narrowmm._native import eager as _eager
+from narrowmm._native.call import Call, storage_of
+from narrowmm._native.formats import FORMATS
+from narrowmm._native.library import refuse_backward
+from narrowmm._tensor.arrangement import Arrangement
+from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._tensor.quantize import allocate
 from narrowmm.compat._routing import Experts
 from narrowmm.compat._weights import Projection
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._checks import check_choice, check_shape
-from narrowmm._gemm import gemm
-from narrowmm._library import call_op, refuse_backward
-from narrowmm._qtensor import QTensor
+from narrowmm._functions.gemm import gemm
+from narrowmm._native.checks import check_choice, check_shape
+from narrowmm._native.library import call_op, refuse_backward
+from narrowmm._tensor.qtensor import QTensor
 from narrowmm.compat._tokens import tiled_fp4_tokens
 from narrowmm.compat._views import CODE_BYTES, check_dims, checked
 from narrowmm.compat._weights import Storage, Weights, read_weights

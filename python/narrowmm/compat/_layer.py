@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from narrowmm import stages
-from narrowmm._call import Call
-from narrowmm._checks import check_shape, refuse_unused
-from narrowmm._qtensor import Operand
-from narrowmm._routing import Routing, add_routing, route
+from narrowmm._functions.routing import Routing, add_routing, route
+from narrowmm._native.call import Call
+from narrowmm._native.checks import check_shape, refuse_unused
+from narrowmm._tensor.qtensor import Operand
 from narrowmm.compat._enums import number_of
 from narrowmm.compat._execution import ACTIVATIONS, Delivery, Epilogue, Layer
 from narrowmm.compat._routing import (

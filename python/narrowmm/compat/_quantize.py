@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from narrowmm._arrangement import SCALE_TILE_ROWS, Arrangement
-from narrowmm._call import Call
-from narrowmm._checks import check_choice, check_int, refuse_unused
-from narrowmm._formats import FORMATS, round_up
-from narrowmm._library import FLOAT_FORMATS
-from narrowmm._qtensor import QTensor
+from narrowmm._native.call import Call
+from narrowmm._native.checks import check_choice, check_int, refuse_unused
+from narrowmm._native.formats import FORMATS, round_up
+from narrowmm._native.library import FLOAT_FORMATS
+from narrowmm._tensor.arrangement import SCALE_TILE_ROWS, Arrangement
+from narrowmm._tensor.qtensor import QTensor
 from narrowmm.compat._enums import SfLayout, number_of
 from narrowmm.compat._layouts import shuffle_matrix_a, shuffle_matrix_sf_a, tile_scales
 from narrowmm.compat._views import checked

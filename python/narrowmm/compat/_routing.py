@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowmm._checks import check_int, refuse_unused
-from narrowmm._library import FLOAT_FORMATS
-from narrowmm._routing import METHODS, Routing
+from narrowmm._functions.routing import METHODS, Routing
+from narrowmm._native.checks import check_int, refuse_unused
+from narrowmm._native.library import FLOAT_FORMATS
 from narrowmm.compat._enums import number_of
 from narrowmm.compat._views import checked
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from narrowmm import stages
-from narrowmm._checks import check_int
-from narrowmm._formats import float_format, round_up
-from narrowmm._gemm import gemm
-from narrowmm._tuning import autotune
+from narrowmm._functions.gemm import gemm
+from narrowmm._native.checks import check_int
+from narrowmm._native.formats import float_format, round_up
+from narrowmm._native.tuning import autotune
 from narrowmm.compat._gemm import fp4_operands
 from narrowmm.compat._weights import Weights
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._arrangement import Arrangement
-from narrowmm._checks import check_shape, refuse_unused
-from narrowmm._formats import FORMATS, ceil_div
-from narrowmm._qtensor import Operand, QTensor
+from narrowmm._native.checks import check_shape, refuse_unused
+from narrowmm._native.formats import FORMATS, ceil_div
+from narrowmm._tensor.arrangement import Arrangement
+from narrowmm._tensor.qtensor import Operand, QTensor
 from narrowmm.compat._views import (
     CODE_BYTES,
     block_scales,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._checks import check_shape
-from narrowmm._formats import FORMATS
+from narrowmm._native.checks import check_shape
+from narrowmm._native.formats import FORMATS
 
 CODE_BYTES = (torch.uint8, torch.float4_e2m1fn_x2)
 # Upstream types scale bytes as any of these, whatever they hold.

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowmm._arrangement import Arrangement
-from narrowmm._checks import check_choice, check_shape, check_type, refuse_unused
-from narrowmm._formats import FORMATS
-from narrowmm._packing import packed
-from narrowmm._qtensor import QTensor
+from narrowmm._native.checks import check_choice, check_shape, check_type, refuse_unused
+from narrowmm._native.formats import FORMATS
+from narrowmm._tensor.arrangement import Arrangement
+from narrowmm._tensor.packing import packed
+from narrowmm._tensor.qtensor import QTensor
 from narrowmm.compat._layouts import stored_rows
 from narrowmm.compat._views import block_scales, check_dims, checked, codes, scale_buffer
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from narrowmm._checks import check_choice
+from narrowmm._native.checks import check_choice
 from narrowmm.compat import _quantize
 from narrowmm.compat._enums import ActivationType, number_of
 from narrowmm.compat._execution import Delivery, Epilogue

@@ -1,6 +1,6 @@
 """One MoE layer on several GPUs, over torch.distributed. All ranks of a group call it together."""
 
-from narrowmm._shards import expert_shard, intermediate_shard
+from narrowmm._layers.shards import expert_shard, intermediate_shard
 from narrowmm.distributed._expert import ExpertParallel
 from narrowmm.distributed._tensor import TensorParallel
 

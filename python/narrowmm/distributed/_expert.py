@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowmm._checkpoint.reader import Reader
-from narrowmm._checks import check_choice, check_int, check_shape, check_type, refuse_unused
-from narrowmm._moe import MoE
-from narrowmm._routing import route
-from narrowmm._shards import expert_shard
-from narrowmm._shared_expert import MoEWithSharedExpert, SharedExpert
+from narrowmm._functions.routing import route
+from narrowmm._layers.moe import MoE
+from narrowmm._layers.shards import expert_shard
+from narrowmm._layers.shared_expert import MoEWithSharedExpert, SharedExpert
+from narrowmm._native.checks import check_choice, check_int, check_shape, check_type, refuse_unused
 from narrowmm.distributed._group import place_in
 from narrowmm.stages import finalize
 

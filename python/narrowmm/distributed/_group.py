@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from narrowmm._shards import Parallel
+from narrowmm._layers.shards import Parallel
 
 
 def place_in(group: dist.ProcessGroup | None) -> Parallel:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowmm._checkpoint.reader import Reader
-from narrowmm._checks import check_choice, check_type
-from narrowmm._moe import MoE
+from narrowmm._layers.moe import MoE
+from narrowmm._native.checks import check_choice, check_type
 from narrowmm.distributed._group import place_in
 
 

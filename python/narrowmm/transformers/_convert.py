@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 from transformers.pytorch_utils import Conv1D
 
-from narrowmm._moe import MoE
-from narrowmm._precision import Precision, format_of
-from narrowmm._qtensor import QTensor
+from narrowmm._layers.moe import MoE
+from narrowmm._tensor.precision import Precision, format_of
+from narrowmm._tensor.qtensor import QTensor
 from narrowmm.transformers._modules import (
     ModelLinear,
     find_experts,

@@ -10,9 +10,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConf
 
 from narrowmm._checkpoint.matrices import COMPANIONS, Stored, find_data
 from narrowmm._checkpoint.reader import Reader
-from narrowmm._checks import check_choice
-from narrowmm._precision import AUTO, SIXTEEN_BIT, Precision
-from narrowmm._qtensor import QTensor
+from narrowmm._native.checks import check_choice
+from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT, Precision
+from narrowmm._tensor.qtensor import QTensor
 from narrowmm.transformers._modules import ModelLinear, find_experts, put_experts, refuse_saving
 
 _MODEL_TYPES = {"kimi_k2": "deepseek_v3", "llama4": "llama4_text"}

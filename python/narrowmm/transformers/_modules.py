@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
-from narrowmm._linear import Linear
-from narrowmm._moe import MoE
+from narrowmm._layers.linear import Linear
+from narrowmm._layers.moe import MoE
 
 
 def _tokens_for(weight: Tensor, x: Tensor) -> Tensor:

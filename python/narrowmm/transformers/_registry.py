@@ -9,7 +9,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
-from narrowmm._fused import fused_moe
+from narrowmm._functions.fused import fused_moe
 from narrowmm.transformers._modules import llama4_forward
 from narrowmm.transformers._weights import is_transposed, layer_arguments
 

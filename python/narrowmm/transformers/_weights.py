@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._qtensor import Operand, QTensor
+from narrowmm._tensor.qtensor import Operand, QTensor
 from narrowmm.transformers._formula import Formula, recognise
 
 

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "formats/elements.h"
 #include "narrowmm/blas.h"
+#include "numerics/elements.h"
 
 namespace narrowmm::cuda {
 

@@ -6,7 +6,7 @@
 #include "cuda/blas/lt.h"
 #include "cuda/blas/lt_library.h"
 #include "cuda/runtime/settings.h"
-#include "formats/format_list.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::cuda {
 namespace {

@@ -34,7 +34,7 @@ const Card& card_of(const Context& context);
 // Device code is compiled as C++20 with unannotated functions on the device, NARROWMM_HOPPER as
 // Card::hopper, and of the standard headers only <cstdint>.
 struct KernelName {
-  const char* header;      // "cuda/kernels/gemm.cuh"
+  const char* header;      // "cuda/kernels/gemm/gemm.cuh"
   std::string expression;  // "narrowmm::gemm_kernel<...>"
   // Kernel::find()'s last answer, so that a name which is kept is looked up once. Threads do not
   // share a name, and its expression does not change.

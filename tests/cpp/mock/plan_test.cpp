@@ -2,9 +2,9 @@
 
 #include <thread>
 
-#include "../temporary_folder.h"
 #include "fixture.h"
 #include "narrowmm/system.h"
+#include "support/temporary_folder.h"
 
 namespace narrowmm::cuda {
 namespace {

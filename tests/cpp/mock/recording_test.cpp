@@ -3,7 +3,7 @@
 #include <cstring>
 #include <thread>
 
-#include "cuda/kernels/gemm_params.h"
+#include "cuda/kernels/gemm/params.h"
 #include "cuda/runtime/plan.h"
 #include "fixture.h"
 

@@ -1,7 +1,7 @@
 // The GEMM kernel steps from row to row in 32 bits, so a longer stride must never reach it.
 #include <cstring>
 
-#include "cuda/kernels/gemm_params.h"
+#include "cuda/kernels/gemm/params.h"
 #include "fixture.h"
 #include "narrowmm/moe.h"
 

@@ -1,11 +1,11 @@
 // The real planner and tuner, on a clock that the test sets.
 #include <thread>
 
-#include "../temporary_folder.h"
 #include "fixture.h"
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
 #include "narrowmm/system.h"
+#include "support/temporary_folder.h"
 #include "tuning/backend.h"
 #include "tuning/winners.h"
 

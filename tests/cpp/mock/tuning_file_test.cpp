@@ -3,9 +3,9 @@
 #include <random>
 #include <thread>
 
-#include "../temporary_folder.h"
 #include "cuda/runtime/files.h"
 #include "narrowmm/system.h"
+#include "support/temporary_folder.h"
 #include "tuning/winners.h"
 
 namespace narrowmm::tuning {

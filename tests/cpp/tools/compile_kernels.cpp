@@ -6,10 +6,10 @@
 #include <thread>
 
 #include "cuda/runtime/kernel.h"
-#include "formats/format_list.h"
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
 #include "narrowmm/system.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm {
 namespace {

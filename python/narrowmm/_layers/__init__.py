@@ -1,0 +1,1 @@
+"""Linear and MoE: modules that hold weights."""

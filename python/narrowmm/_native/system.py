@@ -1,0 +1,37 @@
+"""What the compiled library found on this machine, and what it has compiled."""
+
+from typing import TypedDict
+
+from narrowmm._native.call import Call
+
+
+class Component(TypedDict):
+    usable: bool
+    description: str  # what was found, or what is wrong and how to mend it
+
+
+class SystemInfo(TypedDict):
+    driver: Component
+    compiler: Component
+    devices: list[Component]
+    cache_directory: str  # empty if kernels are not kept on disk
+
+
+class KernelCounts(TypedDict):
+    compiled: int
+    read_from_disk: int
+    loaded: int
+
+
+def version() -> str:
+    return Call("version").query("version")
+
+
+def system_info() -> SystemInfo:
+    """Reports what is missing instead of raising, and creates no CUDA context."""
+    return Call("system_info").query("system_info")
+
+
+def kernel_counts() -> KernelCounts:
+    """Since the process began. All stay constant across calls that a warm-up has covered."""
+    return Call("kernel_counts").query("kernel_counts")

@@ -1,0 +1,1 @@
+"""Quantised tensors: their layouts, and rounding, slicing and packing them."""

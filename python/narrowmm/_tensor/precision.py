@@ -1,0 +1,58 @@
+"""The formats that a model's weights and activations take when a caller names only one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from narrowmm._native.checks import check_choice
+from narrowmm._native.formats import FORMATS, QUANTIZED
+from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._tensor.quantize import quantize
+
+SIXTEEN_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTO = "auto"
+
+# FP8 weights meet FP8 tokens; all others keep their tokens in 16 bits.
+_OWN_ACTIVATIONS = {"fp8": "fp8", "fp8_row": "fp8_row", "fp8_block": "fp8_group"}
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: str | None = None  # None keeps them as they are
+    act_format: str | None = AUTO
+    group_size: int | None = None
+
+    def check(self, function: str, argument: str) -> "Precision":
+        if self.weights is not None:
+            check_choice(function, argument, self.weights, (*SIXTEEN_BIT, *QUANTIZED))
+        if self.act_format is not None:
+            check_choice(function, "act_format", self.act_format, (AUTO, *QUANTIZED))
+        if self.group_size is not None:
+            if self.weights is None or not FORMATS[self.weights].takes_group_size:
+                raise ValueError(f"{function}: group_size has no effect without {argument}='int4'")
+            check_choice(function, "group_size", self.group_size, (32, 64, 128))
+        return self
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that are quantised together."""
+        info = FORMATS[self.weights or "bf16"]
+        return info.block_rows, self.group_size or info.block_columns or 1
+
+    def apply(self, weights: Tensor) -> Operand:
+        if self.weights in QUANTIZED:
+            return quantize(weights, self.weights, group_size=self.group_size)
+        if self.weights is not None:
+            return weights.to(SIXTEEN_BIT[self.weights])
+        return weights.bfloat16() if weights.dtype == torch.float32 else weights
+
+    def activations(self, *formats: str | None) -> str | None:
+        """The act_format for weights in these formats; None stands for 16 bits."""
+        if self.act_format != AUTO:
+            return self.act_format
+        return _OWN_ACTIVATIONS.get(formats[0] or "") if len(set(formats)) == 1 else None
+
+
+def format_of(weights: Operand) -> str | None:
+    return weights.format if isinstance(weights, QTensor) else None

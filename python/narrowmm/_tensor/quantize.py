@@ -1,0 +1,124 @@
+"""Rounding to the narrow formats."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from narrowmm._native.call import Call
+from narrowmm._native.checks import check_type, refuse_unused
+from narrowmm._native.formats import (
+    FORMATS,
+    block_columns,
+    float_format,
+    quantized_format,
+    round_up,
+)
+from narrowmm._tensor.arrangement import Arrangement
+from narrowmm._tensor.qtensor import QTensor, per_matrix
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    global_scale: Tensor | float | None = None,
+    group_size: int | None = None,
+) -> QTensor:
+    """Rounds matrices [..., N, K] to `format`, with the same bits on the CPU and the GPU.
+
+    Args:
+        x: FP32, BF16 or FP16.
+        format: fp8, fp8_row, fp8_group, fp8_block, mxfp8, mxfp4, nvfp4 or int4.
+        global_scale: for fp8 and nvfp4, the multiplier that decodes: one value, or one for each
+            matrix. None measures one for each matrix.
+        group_size: for int4, the values under one scale: 32 (default), 64 or 128.
+    """
+    check_type("quantize", "x", x, Tensor)
+    if x.ndim < 2:
+        raise ValueError(f"quantize: x has shape {list(x.shape)}, expected at least 2 dimensions")
+    float_format("quantize", "the type of x", x.dtype)
+    info = quantized_format("quantize", "format", format)
+    arrangement = Arrangement(format, block_columns("quantize", info, group_size))
+    return quantize_as(x, arrangement, global_scale)
+
+
+def quantize_as(
+    x: Tensor,
+    arrangement: Arrangement,
+    global_scale: Tensor | float | None = None,
+    *,
+    encodes: bool = False,
+) -> QTensor:
+    """quantize(), with any scale layout and phase. With `encodes`, global_scale divides."""
+    out = allocate("quantize", arrangement, x.shape, x, global_scale)
+    call = Call("quantize").read("x", x)
+    if global_scale is None:
+        call.write("out", out)
+    else:
+        write_with_given_scale(call, out).flag("encodes", encodes)
+    call.run("quantize")
+    return out
+
+
+def write_with_given_scale(call: Call, out: QTensor) -> Call:
+    """Adds `out`, whose global scale is read rather than written."""
+    written = {name: part for name, part in out._parts.items() if name != "global_scale"}
+    call.write("out", QTensor._of(out._arrangement, written))
+    return call.read("out_global_scale", out.global_scale)
+
+
+def allocate(
+    function: str,
+    arrangement: Arrangement,
+    shape: Sequence[int],
+    like: Tensor,
+    global_scale: Tensor | float | None = None,
+) -> QTensor:
+    """An uninitialised QTensor on the device of `like`, in a layout that is not packed."""
+    info = FORMATS[arrangement.format]
+    *leading, rows, columns = shape
+    if columns % info.per_item:
+        raise ValueError(
+            f"{function}: the last dimension is {columns}, expected an even one: {info.name} "
+            "holds two values in each byte"
+        )
+    # Other layouts have padding, which holds zeros.
+    is_plain = arrangement.is_plain()
+    new = like.new_empty if is_plain else like.new_zeros
+    parts = {"data": new((*leading, *arrangement.data_shape(rows, columns)), dtype=info.data_dtype)}
+    if info.scale_dtype is not None:
+        size = (*leading, *arrangement.scales_shape(rows, columns))
+        if info.name == "fp8_group" and not leading and is_plain:
+            # cuBLASLt takes these scales only with the row index contiguous.
+            strides = (1, round_up(rows, 4))
+            parts["scales"] = like.new_empty_strided(size, strides, dtype=info.scale_dtype)
+        else:
+            parts["scales"] = new(size, dtype=info.scale_dtype)
+    if not info.has_global_scale:
+        refuse_unused(function, "on a format that has none", global_scale=global_scale)
+    elif global_scale is None:
+        parts["global_scale"] = like.new_empty(tuple(leading), dtype=torch.float32)
+    else:
+        parts["global_scale"] = per_matrix(function, "global_scale", global_scale, leading, like)
+    return QTensor._of(arrangement, parts)
+
+
+def quantize_tokens(
+    x: Tensor, format: str, scale: Tensor | float | None, column_phase: int
+) -> tuple[QTensor, Tensor | None]:
+    """Quantises tokens [T, K] as a layer does. Returns them, and a factor for each row or None.
+
+    A format with a global scale takes the calibrated `scale`, or else measures one for each row.
+    """
+    info = FORMATS[format]
+    width = info.block_columns
+    arrangement = Arrangement(format, width, column_phase=column_phase % width if width else 0)
+    if not info.has_global_scale or scale is not None:
+        return quantize_as(x, arrangement, scale), None
+    if info.scale_dtype is None:
+        rows = quantize(x, "fp8_row")
+        return QTensor._of(arrangement, {"data": rows.data}), rows._parts["scales"].squeeze(-1)
+    rows = quantize_as(x.unsqueeze(-2), arrangement)
+    parts = {name: rows._parts[name].squeeze(-2) for name in ("data", "scales")}
+    return QTensor._of(arrangement, parts), rows.global_scale

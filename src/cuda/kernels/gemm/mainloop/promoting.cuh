@@ -1,0 +1,76 @@
+// A math warp's walk along a tile's columns, where each chunk's sums leave the tensor cores: those
+// keep only 14 bits of FP8 sums, and cannot scale.
+#pragma once
+
+#include "cuda/kernels/gemm/mainloop/mainloop.cuh"
+
+namespace narrowmm {
+
+// Multiplies MMAs [kFirst, kLast) of a chunk by the part of the tile that starts at `token`, and
+// adds the result to the sums under its scales. Other warpgroups use the tensor cores meanwhile.
+template <class G, int kFirst, int kLast>
+void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
+             const float (&row_scales)[2], int chunk, int token) {
+  constexpr int kWidth = G::kGeometry.part_tokens;
+  const int position = chunk * G::kTokens + token;
+  float part[kWidth / 2];
+  ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(part, fragments,
+                                                                         stage.operand(position));
+  const auto load_scales = [&](int group) -> uint2 {
+    if constexpr (!G::kKind.token_group_scales) return {__float_as_uint(1), __float_as_uint(1)};
+    return ptx::load_shared8(stage.token_scales() + lane() % 4 * 8 + (position + group * 8) * 4);
+  };
+  constexpr int kEarly = G::kGeometry.early_scale_groups;
+  uint2 token_scales[kWidth / 8];
+#pragma unroll
+  for (int group = 0; group < kEarly; ++group) token_scales[group] = load_scales(group);
+  ptx::wait_for_mmas<0>();
+#pragma unroll
+  for (int group = kEarly; group < kWidth / 8; ++group) token_scales[group] = load_scales(group);
+  ptx::pin_sums<kWidth / 2>(part);
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) {
+    const float token_scale =
+        __uint_as_float(i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y);
+    float& sum = sums[token / 2 + i];
+    sum = __fmaf_rn(part[i], row_scales[G::kKind.shared_scales ? 0 : i / 2 % 2] * token_scale, sum);
+  }
+}
+
+template <class G, class Reader>
+void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+                          ChunkRange<G> range, int tokens) {
+  constexpr int kScales = G::kGeometry.scales_after_mma && G::kKind.group_size == 32 ? 2 : 1;
+#pragma unroll 1
+  for (int first = range.begin; first < range.end; first += G::kChunks) {
+    stage.wait_full();
+#pragma unroll
+    for (int i = 0; i < G::kChunks * G::kSlabs; ++i) {
+      const int chunk = i / G::kSlabs;
+      const int slab = i % G::kSlabs;
+      if (chunk > 0 && slab == 0 && first + chunk >= range.end) break;
+      Fragments fragments;
+      weights.decode(fragments, weights.fetch(stage, first, chunk, slab), slab);
+      float scales[2][2] = {{1, 1}, {1, 1}};
+      if constexpr (G::kGeometry.scales_after_mma) {
+#pragma unroll
+        for (int j = 0; j < (G::kKind.shared_scales ? 1 : 2 * kScales); ++j) {
+          scales[j / 2][j % 2] = weights.scale(stage, first, slab, j % 2,
+                                               chunk * G::kGeometry.chunk_columns + j / 2 * 32);
+        }
+      }
+#pragma unroll
+      for (int token = 0; token < G::kTokens; token += G::kGeometry.part_tokens) {
+        if (token > 0 && token >= tokens) break;
+        promote<G, 0, 4 / kScales>(sums.slabs[slab], fragments, stage, scales[0], chunk, token);
+        if constexpr (kScales == 2) {
+          promote<G, 2, 4>(sums.slabs[slab], fragments, stage, scales[1], chunk, token);
+        }
+      }
+    }
+    stage.release();
+    stage.advance();
+  }
+}
+
+}  // namespace narrowmm

@@ -1,0 +1,141 @@
+// Deals a block its tiles. One loading warp works out a hand and leaves it in shared memory, where
+// every warp collects it.
+//
+// Tiles are numbered by group, then channel tile, then token tile, so that the blocks that share
+// weights run side by side.
+#pragma once
+
+#include "cuda/kernels/gemm/ring.cuh"
+#include "cuda/kernels/gemm/schedule/rounds.h"
+#include "cuda/kernels/gemm/schedule/schedule.cuh"
+
+namespace narrowmm {
+
+// Two boxes take turns, so that the loading warps can be a hand ahead.
+template <class G>
+class Mailbox {
+ public:
+  // Before the block's first sync.
+  static void set_up() {
+    if (threadIdx.x / 2 != 16) return;
+    Mailbox box;
+    box.hands_ = threadIdx.x;
+    ptx::barrier_init(box.posted(), 32);
+    ptx::barrier_init(box.finished(), G::kGeometry.threads);
+  }
+
+  uint32_t hands() const { return hands_; }
+
+  // Lane i gives the hand's i-th tile, or zeros.
+  void post(uint4 tile) const {
+    const uint32_t lane = Thread().lane;
+    ptx::barrier_wait(finished(), hands_ / 2 % 2 ^ 1);
+    if (lane <= kMostHandTiles) ptx::store_shared16(tiles() + lane * Hand::kTileBytes, tile);
+    ptx::barrier_arrive(posted());
+  }
+
+  // An empty hand is the last.
+  Hand collect() const {
+    ptx::barrier_wait(posted(), hands_ / 2 % 2);
+    return hand();
+  }
+  Hand hand() const { return Hand(tiles()); }
+
+  void finish() {
+    ptx::barrier_arrive(finished());
+    ++hands_;
+  }
+
+ private:
+  uint32_t posted() const {
+    return shared_base() + G::kGeometry.mailbox_at + hands_ % 2 * kMailboxBytes;
+  }
+  uint32_t finished() const { return posted() + 8; }
+  uint32_t tiles() const { return posted() + 16; }
+
+  uint32_t hands_ = 0;
+};
+
+// The loading warps' end of the mailbox.
+template <class G>
+class Dealer {
+ public:
+  explicit Dealer(const GemmParams& params) : params_(params) {}
+
+  bool is_first_hand() const { return mailbox_.hands() == 0; }
+  void finish() { mailbox_.finish(); }
+
+  Hand deal() {
+    if (loader_warp<G>() == 0) mailbox_.post(next_tile());
+    return mailbox_.collect();
+  }
+
+ private:
+  static_assert(G::kTokens < 512);
+
+  uint4 next_tile() {
+    const TileTable& table = params_.tiles;
+    const uint32_t lane = Thread().lane;
+    const uint32_t cluster = blockIdx.x / G::kSplit;
+    const uint32_t clusters = gridDim.x / G::kSplit;
+    const bool first = is_first_hand();
+    if (!first && tiles_ <= clusters) return {};
+
+    // The likeliest entry is fetched beside the count.
+    const uint32_t guess = cluster + lane * clusters;
+    TileEntry entry{};
+    if (first) {
+      tiles_ = table.entries == nullptr ? table.capacity : __ldcg(&table.header->count);
+      entry = fetch(guess);
+      tiles_ *= params_.channel_tiles;
+    }
+    const Rounds rounds(tiles_, clusters, params_.tickets == nullptr);
+    if (cluster >= rounds.width) return {};
+    uint32_t ticket = cluster + mailbox_.hands() * rounds.width;
+    // A kernel that starts early has the time to draw its first tickets too.
+    if (params_.tickets != nullptr && rounds.count > 1 && (!first || params_.weights_ready)) {
+      if (lane == 0)
+        ticket = (params_.weights_ready ? 0 : clusters) + atomicAdd(params_.tickets, 1);
+      ticket = __shfl_sync(~0U, ticket, 0);
+    }
+    const Rounds::Span span = rounds.of_ticket(ticket, params_.least_hand, params_.most_hand);
+    const uint32_t tile = span.first_tile + lane * rounds.width;
+    if (lane >= span.rounds || tile >= tiles_) return {};
+    return resolve(tile, first && tile == guess ? entry : fetch(tile));
+  }
+
+  TileEntry fetch(uint32_t tile) const {
+    const uint32_t at = min(tile / params_.channel_tiles, params_.tiles.capacity - 1U);
+    if (params_.tiles.entries != nullptr) {
+      const auto* entries = reinterpret_cast<const int4*>(params_.tiles.entries);
+      return __builtin_bit_cast(TileEntry, __ldcg(entries + at));
+    }
+    constexpr int kGroupRows = kGroupTiles * G::kTokens;
+    const uint32_t per_batch = (params_.uniform_rows + G::kTokens - 1) / G::kTokens;
+    const int first_row = at % per_batch / kGroupTiles * kGroupRows;
+    return TileEntry::of(at / per_batch, first_row,
+                         min(kGroupRows, params_.uniform_rows - first_row),
+                         at % per_batch % kGroupTiles);
+  }
+
+  // A group's rows are spread evenly over its tiles, in the least step of an MMA.
+  uint4 resolve(uint32_t tile, const TileEntry& entry) const {
+    const uint32_t first = tile / params_.channel_tiles - entry.index;
+    const uint32_t within = tile - first * params_.channel_tiles;
+    if (entry.rows <= G::kTokens)
+      return Hand::pack({entry.batch, entry.first_row, entry.rows, int(within), true}, first);
+    const uint32_t tiles = (entry.rows + G::kTokens - 1U) / G::kTokens;
+    constexpr int kStep = G::kTile.flipped ? kFlippedWarpgroupTokens : 8;
+    const int share = (entry.rows + tiles * kStep - 1) / (tiles * kStep) * kStep;
+    const int skipped = within % tiles * share;
+    return Hand::pack({entry.batch, entry.first_row + skipped, min(share, entry.rows - skipped),
+                       int(within / tiles), false},
+                      first + within % tiles);
+  }
+
+  const GemmParams& params_;
+  Mailbox<G> mailbox_;
+  uint32_t tiles_ = 0;
+};
+
+}  // namespace narrowmm

@@ -1,0 +1,271 @@
+// Everything that is fixed when a GEMM kernel is compiled, and the geometry that follows from it.
+// Shared by host and device, so that the two cannot disagree.
+//
+// A block computes tiles of weight rows by tokens. A chunk is 128 bytes of each token, 64 or 128
+// columns; a slab is the 64 weight rows that a warpgroup multiplies at once; a stage is the chunks
+// that are loaded together.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include <compare>
+#endif
+
+#include "cuda/kernels/gemm/schedule/rounds.h"
+#include "narrowmm/activation.h"
+#include "numerics/formats/format_list.h"
+#include "numerics/packed_layout.h"
+
+namespace narrowmm {
+
+inline constexpr int kChunkBytes = 128;
+inline constexpr int kScaleTileBytes = 512;  // 128 rows by 4 scales of ScaleLayout::k128x4
+inline constexpr int kMailboxBytes = 16 + (kMostHandTiles + 1) * 16;  // two barriers and a hand
+
+// A flipped tile is two blocks of weight rows, by this many tokens for each warpgroup.
+inline constexpr int kFlippedBlockRows = 128;
+inline constexpr int kFlippedWarpgroupTokens = 64;
+
+constexpr int chunk_columns_of(Format element) { return element == Format::kFp8 ? 128 : 64; }
+
+enum class WeightSource : int32_t { kStrided, kPacked, kSparse };
+
+// The scale of a row that serves `position`. Positions start on the border of the block that holds
+// column 0, so of the phase only its whole blocks remain.
+constexpr uint32_t scale_at_position(uint32_t position, uint32_t column_phase,
+                                     uint32_t group_size) {
+  return position / group_size + column_phase / group_size;
+}
+
+// Shuffled rows that a warp reads together are stored 8 or 16 apart, so in the same banks. The copy
+// engine takes each 32 of them from that many `runs` in turn, which makes them neighbours.
+constexpr int row_runs(int row_step) { return 4 / row_step; }
+constexpr uint32_t regrouped_row(uint32_t stored, int runs) {
+  const uint32_t spread = stored % 32 * runs;
+  return stored / 32 * 32 + spread % 32 + spread / 32;
+}
+
+// What the problem decides.
+struct GemmKind {
+  Format weights = Format::kBf16;
+  WeightSource source = WeightSource::kStrided;
+  int group_size = 0;  // of the weights' scales
+  // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
+  int side_alignment = 1;
+  bool regroups_rows = false;      // see regrouped_row()
+  Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
+  bool fast_accum = false;
+  bool batch_invariant = false;
+  bool token_group_scales = false;
+  bool token_row_scales = false;
+  bool token_vector = false;     // a scale per token, or a route that must be checked
+  bool channel_vectors = false;  // a bias or a channel scale
+  bool shared_scales = false;    // a thread's two rows always lie in one block of scales
+  ActivationKind activation = ActivationKind::kNone;
+  bool plain_activation = false;  // no limit, beta or scale around it
+  Format out = Format::kBf16;
+  bool quantizes_groups = false;  // a flipped tile stores `out` as Fp8Group
+  bool vector_loads = true;       // token rows are whole runs of 16 bytes
+  bool vector_stores = true;      // output rows are whole, aligned runs of 8 channels
+  bool hopper = true;
+};
+
+// What the cost model or the tuner decides.
+struct TileConfig {
+  int tokens = 8;
+  int warpgroups = 1;  // that multiply
+  int slabs = 1;       // per warpgroup
+  int chunks = 2;      // per stage
+  int stages = 4;
+  int blocks_per_sm = 1;
+  int split = 1;         // blocks of a cluster that share a tile's columns
+  bool flipped = false;  // tokens are the MMA's A operand; see gemm/mainloop/flipped.cuh
+
+#ifndef __CUDACC_RTC__
+  auto operator<=>(const TileConfig&) const = default;
+#endif
+};
+
+inline constexpr TileConfig kFlippedTile{
+    .tokens = 128, .warpgroups = 2, .slabs = 2, .chunks = 1, .flipped = true};
+
+struct GemmGeometry {
+  constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile)
+      : rows(64 * tile.warpgroups * tile.slabs),
+        channels(is_gated(kind.activation) ? rows / 2 : rows),
+        chunk_columns(chunk_columns_of(kind.element)) {
+    size_weights(kind, tile);
+    choose_instruction(kind, tile);
+    choose_widths(tile);
+    share_registers(kind, tile);
+    place_stages(kind, tile);
+  }
+
+  int rows = 0;      // weight rows of a tile, gate and up together
+  int channels = 0;  // output columns of a tile
+  int chunk_columns = 0;
+  int row_chunk_bytes = 0;  // codes of one weight row
+  int box_bytes = 0;        // of a strided row in one box, and its swizzle
+  int side_bytes = 0;       // unpacked scales or sparse metadata of one row in a stage
+  int side_units = 0;       // the aligned copies that cover them
+  int side_unit_bytes = 4;
+  bool side_in_boxes = false;  // the copy engine loads them
+  bool side_in_tiles = false;  // it loads the whole 128x4 tiles that hold them
+  int side_sharing = 1;        // rows that share them
+  bool scales_after_mma = false;
+  bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
+  bool warp_mma = false;       // sums that are not promoted are made by mma.sync, not wgmma
+  int part_tokens = 0;         // of one partial sum
+  int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
+  int widths[8] = {};          // of the MMA, widest first, so that a tile can fit its batch's rows
+  int width_count = 0;
+  int fixed_width = 0;  // of a first MMA, where one is too narrow for the tile
+
+  int math_threads = 0;
+  int loader_threads = 0;
+  int threads = 0;
+  int resident_blocks = 0;  // that an SM has registers for
+  int needed_registers = 0;
+  int math_registers = 0;
+  int loader_registers = 0;
+
+  // Shared memory. Each of the first four parts is an array of stages.
+  int token_stage_bytes = 0;
+  int weight_stage_bytes = 0;
+  int side_stage_bytes = 0;
+  int token_scale_stage_bytes = 0;
+  int weights_at = 0;
+  int side_at = 0;
+  int token_scales_at = 0;
+  int staging_at = 0;
+  int barriers_at = 0;
+  int mailbox_at = 0;
+  int shared_bytes = 0;
+
+ private:
+  constexpr void size_weights(const GemmKind& kind, const TileConfig& tile) {
+    const formats::FormatInfo weights = formats::format_info(kind.weights);
+    const int stage_columns = tile.chunks * chunk_columns;
+    row_chunk_bytes =
+        chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
+    int row_bytes = tile.chunks * row_chunk_bytes;
+    box_bytes = formats::at_most(row_bytes, 128);
+    if (kind.source == WeightSource::kPacked) {
+      row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
+    } else if (kind.source == WeightSource::kSparse) {
+      side_bytes = stage_columns / 8;
+    } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
+      side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
+      if (weights.group_rows > 1) side_sharing = 8;
+      // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
+      scales_after_mma =
+          weights.scale_bytes == 4 || (kind.element == Format::kFp16 && !weights.has_global_scale);
+    }
+    if (side_bytes != 0) {
+      const int spare = kind.side_alignment == 1 ? 4 - weights.scale_bytes : 0;
+      side_in_boxes = kind.hopper && kind.side_alignment == 16;
+      side_in_tiles = kind.side_alignment == kScaleTileBytes;
+      side_unit_bytes = kind.side_alignment == 16 ? 16 : 4;
+      side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
+    }
+    weight_stage_bytes = rows * row_bytes;
+    promotes = scales_after_mma || kind.token_group_scales ||
+               (kind.element == Format::kFp8 && !kind.fast_accum);
+  }
+
+  // A narrow tile's time is a warp's chain of instructions, and mma.sync makes that shorter. Hopper
+  // has it for dense 16-bit values. Its bits need not be those of wgmma.
+  constexpr void choose_instruction(const GemmKind& kind, const TileConfig& tile) {
+    const bool widens = kind.source == WeightSource::kStrided && row_chunk_bytes < kChunkBytes;
+    warp_mma = !kind.hopper ||
+               (tile.tokens <= (widens ? 16 : 8) && kind.element != Format::kFp8 &&
+                kind.source != WeightSource::kSparse && !promotes && !kind.batch_invariant);
+  }
+
+  constexpr void choose_widths(const TileConfig& tile) {
+    fixed_width = tile.tokens > 256 ? tile.tokens / 2 : 0;
+    widths[width_count++] = tile.tokens - fixed_width;
+    // Tiles are chosen with some room, so most fall a little below the top: the steps are finest
+    // there.
+    const int unit = widths[0] > 160 ? 16 : 8;
+    for (int step = 0; step < 7; ++step) {
+      const int units = step < 4 ? 1 : step < 6 ? 2 : 6;
+      const int width = formats::at_least(widths[width_count - 1] - units * unit, 32);
+      if (width < widths[width_count - 1]) widths[width_count++] = width;
+    }
+  }
+
+  // Each of an SM's four schedulers has 512 registers a lane, handed to warps in eights.
+  constexpr int registers_with(int blocks) const {
+    return formats::at_most(512 / ((threads / 32 * blocks + 3) / 4) / 8 * 8, 248);
+  }
+
+  constexpr void share_registers(const GemmKind& kind, const TileConfig& tile) {
+    math_threads = 128 * tile.warpgroups;
+    const bool light_loads =
+        kind.hopper && tile.tokens <= 16 &&
+        (side_in_boxes || side_in_tiles || side_units * rows / side_sharing <= 256);
+    loader_threads = light_loads ? 32 : 128;
+    threads = math_threads + loader_threads;
+    resident_blocks = tile.blocks_per_sm;
+    math_registers = loader_registers = registers_with(resident_blocks);
+    // A wide tile takes what the loading warpgroup can spare. That holds an address for every
+    // sixteenth token.
+    const int loader_need = tile.tokens > 160 ? 72 : 56;
+    if (kind.hopper && tile.tokens > 16 && math_registers > loader_need && math_registers < 248) {
+      const int pool = math_registers * (tile.warpgroups + 1);
+      math_registers = formats::at_most((pool - loader_need) / tile.warpgroups, 248) / 8 * 8;
+      loader_registers = pool - math_registers * tile.warpgroups;
+    }
+    count_registers(kind, tile);
+    // A narrow tile leaves room for the next kernel's blocks, which start loading early.
+    while (tile.tokens <= 16 && resident_blocks < 2 * tile.blocks_per_sm &&
+           registers_with(resident_blocks + 1) >= needed_registers) {
+      math_registers = loader_registers = registers_with(++resident_blocks);
+    }
+  }
+
+  // An estimate with which ptxas does not spill; scripts/compile-kernels checks it.
+  constexpr void count_registers(const GemmKind& kind, const TileConfig& tile) {
+    if (tile.flipped) {
+      needed_registers = 224;  // 128 sums, 64 partial ones and 16 of tokens, and addresses
+      return;
+    }
+    const bool is_packed = kind.source == WeightSource::kPacked;
+    int held = tile.slabs * tile.tokens / 2 + 28;  // the sums, and addresses
+    if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) held += 16;
+    if (is_packed) held += row_chunk_bytes == 64 && (tile.tokens <= 32 || tile.chunks > 1) ? 20 : 8;
+    if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
+    if (tile.tokens > 32 && tile.chunks == 4) held += 24;
+    if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
+    needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
+    if (!promotes) return;
+    if (!kind.hopper) held += 16;
+    // One set, and the widest partial sum that fits.
+    for (int width = formats::at_most(tile.tokens, kind.hopper ? 80 : 56);
+         width >= formats::at_most(tile.tokens, 32); width -= 8) {
+      if (tile.tokens % width != 0) continue;
+      part_tokens = width;
+      needed_registers = formats::at_least(held + 16 + width / 2, 72);
+      if (needed_registers <= math_registers) break;
+    }
+    if (part_tokens == 0) needed_registers = 256;
+    early_scale_groups = formats::at_most(
+        formats::at_least((math_registers - needed_registers) / 4, 1), part_tokens / 8);
+  }
+
+  constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
+    token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
+    const int side_rows = side_in_tiles ? (rows + 127) / 128 * 128 : rows / side_sharing;
+    side_stage_bytes = side_rows * side_units * side_unit_bytes;
+    token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
+    weights_at = tile.stages * token_stage_bytes;
+    side_at = weights_at + tile.stages * weight_stage_bytes;
+    token_scales_at = side_at + tile.stages * side_stage_bytes;
+    staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
+    barriers_at = staging_at + math_threads * (tile.flipped ? 64 : 16);
+    mailbox_at = barriers_at + tile.stages * 16;
+    shared_bytes = mailbox_at + 2 * kMailboxBytes;
+  }
+};
+
+}  // namespace narrowmm

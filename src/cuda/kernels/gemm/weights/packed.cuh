@@ -1,0 +1,168 @@
+// Packed 4-bit weights: into a stage by one bulk copy per panel, then decoded in registers.
+//
+// A source of weights has a Loader, for the loading warps, and a Reader, for the math warps. Both
+// live for one tile.
+#pragma once
+
+#include "cuda/kernels/gemm/ring.cuh"
+#include "cuda/kernels/gemm/schedule/schedule.cuh"
+#include "cuda/kernels/ptx/mma.cuh"
+#include "numerics/addressing.h"
+
+namespace narrowmm {
+
+template <class G>
+struct PackedWeights {
+  using F = typename G::Weights;
+  static constexpr int kScaleBytes = F::kPackedScaleBytes;
+  static constexpr int kBlockBytes = packed::block_bytes(kScaleBytes);
+  static constexpr int kBlocksPerChunk = G::kGeometry.chunk_columns / packed::kChunkColumns;
+  static constexpr int kPanelBytes = G::kChunks * kBlocksPerChunk * kBlockBytes;  // in a stage
+  static constexpr int kPanels = G::kRows / packed::kPanelRows;
+
+  static int row_blocks(const GemmParams& params) {
+    return (params.columns + params.leading_columns + packed::kChunkColumns - 1) /
+           packed::kChunkColumns;
+  }
+
+  // What the epilogue multiplies a row by, as it is stored and as a number.
+  static uint32_t load_row_scale(const GemmParams& params, const Matrix& matrix, int batch,
+                                 int row) {
+    return static_cast<const uint8_t*>(
+        matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
+  }
+  static float row_scale(uint32_t stored) { return F::template row_factor<G::kElement>(stored); }
+
+  static void prefetch_descriptors(const GemmParams& /*params*/) {}
+
+  class Loader {
+   public:
+    Loader(const GemmParams& params, const Work& work)
+        : first_panel_(NARROWMM_HOPPER ? loader_warp<G>() : 0),
+          row_bytes_(row_blocks(params) * kBlockBytes),
+          policy_(ptx::cache_policy(work.reads_weights_once)) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int tile_row = min(panel(turn), kPanels - 1) * packed::kPanelRows;
+        const Matrix& matrix = params.weights[G::projection_of(tile_row)].matrix;
+        const uint32_t index = weight_row<G>(params, work, tile_row);
+        from_[turn] = static_cast<const char*>(matrix.data) +
+                      work.batch * matrix.batch_stride_bytes +
+                      uint64_t{index / packed::kPanelRows} * row_bytes_;
+      }
+    }
+
+    void load(const Stage<G>& stage, int first_chunk) const {
+      const uint32_t offset = first_chunk * kBlocksPerChunk * kBlockBytes;
+      const int bytes = min(kPanelBytes, row_bytes_ - offset);
+#if NARROWMM_HOPPER
+      if (!ptx::elected()) return;
+      if (first_panel_ == 0) ptx::barrier_arrive_expecting(stage.full_barrier(), kPanels * bytes);
+#endif
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const uint32_t to = stage.weights() + panel(turn) * kPanelBytes;
+#if NARROWMM_HOPPER
+        if (kPanels % kTakers == 0 || panel(turn) < kPanels) {
+          ptx::copy_bulk(to, from_[turn] + offset, bytes, stage.full_barrier(), policy_);
+        }
+#else
+#pragma unroll
+        for (int first = 0; first < kPanelBytes; first += G::kLoaderThreads * 16) {
+          const int at = first + loader_thread<G>() * 16;
+          ptx::copy_async_if<16>(to + at, from_[turn] + offset + at, at < bytes, true);
+        }
+#endif
+      }
+    }
+
+    void prefetch(int first_chunk) const {
+      const uint32_t offset = first_chunk * kBlocksPerChunk * kBlockBytes;
+      if (!ptx::elected()) return;
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (panel(turn) >= kPanels) break;
+        ptx::prefetch_bulk(from_[turn] + offset, min(kPanelBytes, row_bytes_ - offset));
+      }
+    }
+
+   private:
+    static constexpr int kTakers = NARROWMM_HOPPER ? G::kLoaderWarps : 1;
+    static constexpr int kTurns = (kPanels + kTakers - 1) / kTakers;
+    int panel(int turn) const { return first_panel_ + turn * kTakers; }
+
+    int first_panel_;
+    uint32_t row_bytes_;  // of a whole panel
+    uint64_t policy_;
+    const char* from_[kTurns];
+  };
+
+  class Reader {
+   public:
+    Reader(const GemmParams& params, const Work& work) : row_blocks_(row_blocks(params)) {
+      const Thread thread;
+      const int row = G::first_row(thread, thread.lane / 4);
+      const int panel = row / packed::kPanelRows * kPanelBytes;
+      codes_ = panel + packed::word_offset(row % packed::kPanelRows, thread.lane % 4, 0);
+      scales_ = panel + packed::scales_offset(row % packed::kPanelRows, kScaleBytes);
+      ptx::keep(codes_);
+      ptx::keep(scales_);
+      if constexpr (F::template kDecodeReadsExponent<G::kElement>) {
+#pragma unroll
+        for (int i = 0; i < 2 * G::kSlabs; ++i) {
+          const int tile_row = row + G::row_step(i / 2, i % 2);
+          exponents_[i] = load_row_scale(params, params.weights[G::projection_of(tile_row)].matrix,
+                                         work.batch, weight_row<G>(params, work, tile_row));
+        }
+      }
+    }
+
+    struct Codes {
+      uint2 words[2][kBlocksPerChunk];
+      uint32_t scales[2][kBlocksPerChunk];
+    };
+
+    // `chunk` counts from the stage's first, which is the row's `first_chunk`.
+    Codes fetch(const Stage<G>& stage, int first_chunk, int chunk, int slab) const {
+      Codes codes;
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocksPerChunk; ++i) {
+        const int block = i / 2;
+        const int step = G::row_step(slab, i % 2);
+        const int line = step % packed::kPanelRows;
+        // A row may end halfway through an FP8 chunk. The tokens are zero there, but stale bytes
+        // could decode to NaN, so the first block is read again.
+        const bool stale = block == 1 && (first_chunk + chunk) * 2 + 1 >= row_blocks_;
+        const uint32_t at = step / packed::kPanelRows * kPanelBytes +
+                            (chunk * kBlocksPerChunk + (stale ? 0 : block)) * kBlockBytes;
+        codes.words[i % 2][block] =
+            ptx::load_shared8(stage.weights() + codes_ + (at + line * packed::kRowCodeBytes));
+        codes.scales[i % 2][block] =
+            ptx::load_shared<kScaleBytes>(stage.weights() + scales_ + (at + line * kScaleBytes));
+      }
+      return codes;
+    }
+
+    void decode(Fragments& fragments, const Codes& codes, int slab) const {
+      constexpr int kRegisters = 8 / kBlocksPerChunk;
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocksPerChunk; ++i) {
+        uint32_t decoded[kRegisters];
+        F::template decode_chunk<G::kElement>(codes.words[i % 2][i / 2], codes.scales[i % 2][i / 2],
+                                              exponents_[2 * slab + i % 2], decoded);
+#pragma unroll
+        for (int j = 0; j < kRegisters; ++j)
+          fragments.at(i % 2, i / 2 * kRegisters + j) = decoded[j];
+      }
+      fragments.pin();
+    }
+
+   private:
+    int row_blocks_;
+    uint32_t codes_;
+    uint32_t scales_;
+    uint32_t exponents_[2 * G::kSlabs] = {};
+  };
+};
+
+}  // namespace narrowmm

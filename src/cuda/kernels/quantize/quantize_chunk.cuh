@@ -1,0 +1,67 @@
+// Measures and encodes a chunk of values that one thread holds.
+#pragma once
+
+#include "cuda/kernels/quantize/code_chunks.cuh"
+
+namespace narrowmm::stages {
+
+using formats::BlockScale;
+using formats::GlobalScale;
+
+template <class F, class Values>
+Chunk<F::kBits> encode_each(const Values& values, BlockScale block) {
+  Chunk<F::kBits> chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunkValues; ++i) chunk.put(i, F::encode(values[i], block));
+  return chunk;
+}
+
+template <class F, class Values>
+__noinline__ Chunk<F::kBits> encode_out_of_line(Values values, BlockScale block) {
+  return encode_each<F>(values, block);
+}
+
+// Whether nothing overflows in encode_quotients(). `largest` bounds the magnitudes' bits.
+inline bool divides_by_reciprocal(float scale, uint32_t largest) {
+  return scale > 0x1p-60f && scale < 0x1p60f && largest < formats::to_bits(0x1p60f);
+}
+
+// One reciprocal and a correction by the exact remainder give the division's own quotients. The
+// signs are arranged to keep -0.
+template <class F, class Values>
+Chunk<F::kBits> encode_quotients(const Values& values, float scale) {
+  const float reciprocal = reciprocal_in_range(scale);
+  const auto quotient = [&](int i) {
+    const float estimate = formats::multiply(values[i], reciprocal);
+    const float excess = formats::multiply_add(estimate, scale, -values[i]);
+    return formats::multiply_add(-excess, reciprocal, estimate);
+  };
+  Chunk<F::kBits> chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunkValues; i += 2) {
+    chunk.put(i, F::Element::encode_pair(quotient(i), quotient(i + 1)));
+  }
+  return chunk;
+}
+
+// F::encode on a chunk.
+template <class F, class Values>
+Chunk<F::kBits> encode_chunk(const Values& values, uint32_t largest, BlockScale block) {
+  if constexpr (requires { F::scale_for(0u, 0.0f); }) {
+    if (!divides_by_reciprocal(block.factor, largest)) return encode_out_of_line<F>(values, block);
+    return encode_quotients<F>(values, block.factor);
+  } else {
+    return encode_each<F>(values, block);
+  }
+}
+
+// The extent of 16-bit values, two at a time: magnitudes order like integers in either format.
+template <Format kIn>
+uint32_t measure_narrow(const RawFloats<kIn, kChunkValues>& raw) {
+  uint32_t pair = 0;
+#pragma unroll
+  for (const uint32_t word : raw.words) pair = __vmaxu2(pair, word & 0x7fff7fffu);
+  return formats::magnitude_bits(widen(kIn, at_least(pair >> 16, pair & 0xffff)));
+}
+
+}  // namespace narrowmm::stages

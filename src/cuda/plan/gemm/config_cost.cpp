@@ -1,0 +1,223 @@
+// A GEMM takes the longer of two times, blended: that of its bytes, at the rate which its loads in
+// flight can reach, and that of its rounds of tiles on the busiest SM. The constants are a least
+// squares fit to timings of some 600 kernels on an H100; docs/performance.md has the method.
+#include "cuda/plan/gemm/config_cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace narrowmm::cuda {
+namespace {
+
+constexpr double kCyclesPerMicrosecond = 1700;
+constexpr double kBytesPerMicrosecond = 3.1e6;
+
+// A slab's chunk, in cycles: what it takes of the SM, and how long its own warpgroup needs.
+constexpr double kIssueCycles = 97;
+constexpr double kDecodeCycles = 43;
+constexpr double kPromotionIssueCycles = 3.3;  // per token
+constexpr double kChainCycles = 160;
+constexpr double kChainTokenCycles = 0.84;
+constexpr double kPromotionChainCycles = 4.5;  // per token
+// The same two for a stage and a tile.
+constexpr double kStageIssueCycles = 59;
+constexpr double kStageChainCycles = 18;
+constexpr double kTileIssueCycles = 160;
+constexpr double kTileChainCycles = 610;
+constexpr double kOutputCycles = 3.3;  // per token and slab
+constexpr double kSplitCycles = 2300;
+constexpr double kSplitBlockCycles = 1800;
+// A flipped tile's chunk with one warpgroup at work and with both, and its epilogue.
+constexpr double kFlippedHalfCycles = 900;
+constexpr double kFlippedFullCycles = 1450;
+constexpr double kFlippedTileCycles = 1800;
+
+constexpr double kQuantizerMicroseconds = 3;  // of the pass between two GEMMs, beside its bytes
+constexpr double kLatencyMicroseconds = 0.52;
+constexpr double kShortRowCost = 0.095;  // in DRAM, of reading one chunk of a strided row at a time
+constexpr double kTokenByteCost = 0.017;     // from L2, against a weight's byte from DRAM
+constexpr double kBlockMicroseconds = 0.18;  // per block of an SM, in a layer
+
+// A maximum with soft corners: the lower the order, the closer to the sum.
+double blend(double order, std::initializer_list<double> terms) {
+  double sum = 0;
+  for (const double term : terms) sum += std::pow(term, order);
+  return std::pow(sum, 1 / order);
+}
+
+double divide_up(double a, double b) { return std::ceil(a / b); }
+
+struct Load {
+  double token_tiles;  // over all batches
+  double spread;       // its standard deviation
+  double width;        // tokens in a tile, on average
+};
+
+// Tokens pick experts at random, so an expert's rows are close to Poisson's distribution.
+Load expected_load(const GemmProblem& problem, int tile) {
+  const auto batches = static_cast<double>(problem.batches);
+  if (problem.uniform) {
+    const double tiles = divide_up(problem.rows, tile);
+    return {batches * tiles, 0, problem.rows / tiles};
+  }
+  const double mean = problem.rows / batches;
+  const double reach = 4 * std::sqrt(mean);
+  double further = std::max(0.0, std::floor((mean - reach) / tile));  // tiles after the first
+  double variance = 0;
+  for (auto full = static_cast<int64_t>(further + 1) * tile;
+       static_cast<double>(full) < std::min(problem.most_rows, mean + reach); full += tile) {
+    const double chance =
+        0.5 * std::erfc((static_cast<double>(full) + 0.5 - mean) / std::sqrt(2 * mean));
+    further += chance;
+    variance += chance * (1 - chance);
+  }
+  const double tiles = problem.live_batches + batches * further;
+  return {tiles, std::sqrt(problem.live_variance + batches * variance), problem.rows / tiles};
+}
+
+// Whether `tile` is the narrowest that holds nearly every batch, or else an equal part of it. The
+// model's constants do not know what an idle width or an overflow costs, so others rank behind.
+bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promotes) {
+  const int tile = config.tokens;
+  const double mean = problem.rows / static_cast<double>(problem.batches);
+  const auto rows_within = [&](double deviations) {
+    return problem.uniform ? problem.rows
+                           : std::min(problem.most_rows, mean + deviations * std::sqrt(mean));
+  };
+  const auto narrowest = [&](double rows, double widest) {
+    const double part = rows / divide_up(rows, widest);
+    return *std::ranges::find_if(
+        kTokenTiles, [&](int t) { return t >= part && !(promotes && t % 16 != 0 && t > 8); });
+  };
+  const double rows = rows_within(2);
+  if (config.flipped) return rows > (problem.uniform ? kFlippedWarpgroupTokens : 16);
+  if (problem.uniform && tile >= 64 && tile <= rows) return true;
+  const bool packed = problem.kind.source == WeightSource::kPacked && !promotes;
+  if (!problem.uniform && problem.kind.hopper) {
+    // Rows that take several tiles are spread evenly, and one more tile costs little.
+    if (rows > 288) return tile == 160 || (packed && tile == 144);
+    // The widest tile that decodes four slabs a stage is worth more overflows.
+    if (packed && narrowest(rows_within(1.3), 144) == 144) return tile == 144;
+  }
+  // Several tiles of more than 160 tokens pay only where they halve the decoding.
+  const bool takes_widest = !promotes && problem.kind.hopper && (rows <= 288 || packed);
+  return tile == narrowest(rows, takes_widest ? 288 : 160) ||
+         (rows > 288 && tile == narrowest(rows, 160));
+}
+
+// The tokens that a tile's MMAs cover.
+double mma_width(const TileConfig& config, const GemmGeometry& geometry, double width,
+                 bool uniform) {
+  if (config.tokens <= 32) return config.tokens;
+  if (geometry.promotes) {
+    return divide_up(width + (uniform ? 0 : std::sqrt(width) / 2), geometry.part_tokens) *
+           geometry.part_tokens;
+  }
+  return std::min<double>(config.tokens,
+                          std::max(width + (uniform ? 0 : 4), geometry.fixed_width + 32.0));
+}
+
+// Relative to packed weights with 16-bit tokens.
+double decode_effort(const GemmKind& kind, const GemmGeometry& geometry) {
+  if (kind.source == WeightSource::kPacked) return kind.element == Format::kFp8 ? 1.3 : 1;
+  if (kind.source == WeightSource::kSparse || geometry.row_chunk_bytes == kChunkBytes) return 0;
+  return geometry.row_chunk_bytes == kChunkBytes / 2 ? 1.5 : 2.2;
+}
+
+double flipped_tile_cycles(const GemmProblem& problem, double tile_tokens) {
+  const double second_at_work = std::clamp(tile_tokens / kFlippedWarpgroupTokens - 0.75, 0.0, 1.0);
+  return static_cast<double>(problem.chunks) *
+             std::lerp(kFlippedHalfCycles, kFlippedFullCycles, second_at_work) +
+         kFlippedTileCycles;
+}
+
+// How long an SM takes over one tile in each of its `blocks`.
+double tile_microseconds(const TileConfig& config, const GemmProblem& problem,
+                         const GemmGeometry& geometry, double tile_tokens, double blocks) {
+  if (config.flipped) return flipped_tile_cycles(problem, tile_tokens) / kCyclesPerMicrosecond;
+  const auto chunks = static_cast<double>(problem.chunks);
+  const double stages = divide_up(divide_up(chunks, config.chunks), config.split);
+  const double units = std::min(chunks, stages * config.chunks) * config.slabs;
+  const double width = mma_width(config, geometry, tile_tokens, problem.uniform);
+  const double promoted = geometry.promotes ? width : 0;
+  const double decode = decode_effort(problem.kind, geometry);
+
+  const double issue = kIssueCycles + kDecodeCycles * decode + kPromotionIssueCycles * promoted;
+  const double mma = problem.kind.hopper ? width : 3 * width;
+  const double busy = config.warpgroups * (units * blend(4, {issue, mma}) +
+                                           stages * kStageIssueCycles + kTileIssueCycles);
+  double chain = units * (kChainCycles * std::max(decode, 1.3) / 1.3 + kChainTokenCycles * width +
+                          kPromotionChainCycles * promoted) +
+                 stages * kStageChainCycles + kTileChainCycles +
+                 kOutputCycles * width * config.slabs;
+  if (config.split > 1) chain += kSplitCycles + kSplitBlockCycles * config.split;
+  return blend(3.9, {chain, blocks * busy}) / kCyclesPerMicrosecond;
+}
+
+// How long `blocks` take to read the expected weights.
+double memory_microseconds(const TileConfig& config, const GemmProblem& problem,
+                           const GemmGeometry& geometry, const Load& load, double blocks) {
+  const auto chunks = static_cast<double>(problem.chunks);
+  const double channel_tiles = static_cast<double>(problem.channels) / geometry.channels;
+  const double bytes = problem.expected_weight_bytes();
+  const double token_bytes =
+      load.token_tiles * load.width * std::ceil(channel_tiles) * chunks * kChunkBytes;
+  const bool strided = problem.kind.source != WeightSource::kPacked;
+  const double traffic =
+      bytes * (strided ? 1 + kShortRowCost / config.chunks : 1) + kTokenByteCost * token_bytes;
+  // The stages being multiplied are not in flight, and tiles that share weights load the same ones.
+  const double stages = std::max(0.3, config.stages - (config.tokens > 32 ? 2.2 : 0.9));
+  const double in_flight = blocks * stages * geometry.weight_stage_bytes /
+                           std::sqrt(load.token_tiles / problem.live_batches);
+  return blend(3.7, {traffic / kBytesPerMicrosecond, bytes * kLatencyMicroseconds / in_flight});
+}
+
+}  // namespace
+
+double expected_token_tiles(const GemmProblem& problem, int tokens) {
+  return expected_load(problem, tokens).token_tiles;
+}
+
+// A cluster lies within one group of 16 or 18 SMs, so those of more than two blocks leave gaps.
+int resident_clusters(const TileConfig& config, int sms) {
+  const int gaps = config.split > 2 ? sms * std::min(config.blocks_per_sm, 3) / 9 : 0;
+  return std::max(1, (sms * config.blocks_per_sm - gaps) / config.split);
+}
+
+double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms) {
+  const TileConfig& config = candidate.config;
+  const GemmGeometry geometry(problem.kind, config);
+  const Load load = expected_load(problem, config.tokens);
+  double time = 0;
+  // A few more tiles can cost a whole round, so average over what the routing may give.
+  for (const double deviations : {-1.2, 0.0, 1.2}) {
+    const double token_tiles =
+        std::max(1.0, std::round(load.token_tiles + deviations * load.spread));
+    const double tiles =
+        token_tiles * divide_up(static_cast<double>(problem.channels), geometry.channels);
+    // Wide tiles differ in length, so the blocks that draw them end about half a tile apart.
+    const double clusters = resident_clusters(config, sms);
+    const bool drawn = !problem.uniform && config.tokens > 64 && tiles > clusters;
+    const double rounds =
+        drawn ? std::max(2.0, tiles / clusters + 0.5) : divide_up(tiles, clusters);
+    const double blocks = drawn ? clusters : divide_up(tiles, rounds) * config.split;
+    time += blend(2.1, {memory_microseconds(config, problem, geometry, load, blocks) * token_tiles /
+                            load.token_tiles,
+                        rounds * tile_microseconds(config, problem, geometry, load.width,
+                                                   divide_up(blocks, sms))}) /
+            3;
+  }
+  if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
+  if (problem.feeds_groups && !config.flipped) {
+    time += kQuantizerMicroseconds +
+            3 * problem.rows * static_cast<double>(problem.channels) / kBytesPerMicrosecond;
+  }
+  const bool leaves_room = candidate.sm_shares > 1;
+  if (problem.uniform) return time - (leaves_room ? 0.84 : 0);
+  // Room for the second GEMM repays its shallower ring where each block has few, long tiles.
+  const bool few_long_tiles = problem.chunks >= 32 && load.token_tiles <= 8;
+  return time + kBlockMicroseconds * config.blocks_per_sm +
+         (leaves_room ? 0.5 - (few_long_tiles ? 0.025 * time : 0) : 0);
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,215 @@
+#include "cuda/plan/gemm/launch.h"
+
+#include "cuda/kernels/gemm/schedule/rounds.h"
+#include "cuda/plan/gemm/config_cost.h"
+#include "cuda/plan/steps/support.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace narrowmm::cuda {
+namespace {
+
+using support::divide_up;
+
+bool is_always(const PerBatch& number, float value) {
+  return number.values == nullptr && std::min(number.value, kNoLimit) == value;
+}
+
+bool takes_vector_stores(const Matrix& out) {
+  const int run_bytes = formats::format_info(out.format).bits;
+  return out.format != Format::kFp32 && out.columns % 8 == 0 &&
+         reinterpret_cast<uintptr_t>(out.data) % run_bytes == 0 &&
+         out.row_stride_bytes % run_bytes == 0 &&
+         (out.batches == 1 || out.batch_stride_bytes % run_bytes == 0);
+}
+
+// A flipped tile reads whole blocks of weights as they lie, and has only the plainest epilogue.
+bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
+  const auto lies_in_blocks = [](const WeightOperand& operand) {
+    const Matrix& matrix = operand.matrix;
+    return matrix.row_map.step == 1 && matrix.row_map.shuffle == 0 && matrix.row_phase == 0;
+  };
+  return kind.hopper && kind.weights == Format::kFp8Block && kind.element == Format::kFp8 &&
+         kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
+         !kind.channel_vectors && !kind.batch_invariant && kind.vector_stores &&
+         kind.out != Format::kFp8 && std::ranges::all_of(weights.operands, lies_in_blocks);
+}
+
+const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
+  const auto number = [](auto value) { return static_cast<int>(value); };
+  const auto spell = [](auto... values) {
+    return fmt::format(
+        "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
+        "narrowmm::WeightSource({}),{},{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
+        "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{},{}}},"
+        "narrowmm::TileConfig{{{},{},{},{},{},{},{},{}}}>",
+        values...);
+  };
+  return support::remembered_name(
+      "cuda/kernels/gemm/gemm.cuh", spell, number(k.weights), number(k.source), k.group_size,
+      k.side_alignment, k.regroups_rows, number(k.element), k.fast_accum, k.batch_invariant,
+      k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors, k.shared_scales,
+      number(k.activation), k.plain_activation, number(k.out), k.quantizes_groups, k.vector_loads,
+      k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
+      c.blocks_per_sm, c.split, c.flipped);
+}
+
+void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
+  const Matrix& out = launch.out;
+  if (out.rows > 1 && out.row_stride_bytes > kMostRowStrideBytes) {
+    throw std::invalid_argument(
+        fmt::format("the rows of out are {} bytes apart, expected less than 4 GiB on a GPU",
+                    out.row_stride_bytes));
+  }
+  params.numbers[kAlpha] = launch.activation.alpha;
+  params.numbers[kBeta] = launch.activation.beta;
+  params.numbers[kLimit] = launch.activation.limit;
+  params.numbers[kActivationScale] = launch.activation.input_scale;
+  params.numbers[kOutputScale] = launch.output_scale;
+  params.numbers[kTokenGlobalScale] = launch.tokens.global_scale;
+  params.numbers[kOutGlobalScale] = launch.out_global_scale;
+  params.numbers_on_device = std::ranges::any_of(
+      params.numbers, [](const PerBatch& number) { return number.values != nullptr; });
+  params.token_vector = launch.token_vector;
+  params.token_vector_follows_route = launch.token_vector_follows_route;
+  params.out = out.data;
+  params.out_row_stride_bytes = out.row_stride_bytes;
+  params.out_batch_stride_bytes = out.batches == 1 ? 0 : out.batch_stride_bytes;
+  if (const std::optional<TokenOperand>& groups = launch.quantized_out) {
+    params.out = const_cast<void*>(groups->data);
+    params.out_row_stride_bytes = groups->row_stride_bytes;
+    params.out_batch_stride_bytes = groups->batch_stride_bytes;
+    params.out_scales = const_cast<float*>(groups->scales);
+    params.out_scale_batch_stride = groups->scale_batch_stride;
+  }
+}
+
+void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmParams& params) {
+  const int64_t tile_stages = divide_up(params.chunks, config.chunks);
+  const bool second = launch.tiles_are_settled;
+  const bool draws = launch.tiles.entries != nullptr && config.split == 1;
+  if (draws) params.tickets = &launch.tiles.header->tickets[second ? 1 : 0];
+  // A hand that does not fill the ring would leave it idle while the next one is dealt.
+  params.least_hand = draws || launch.announces_rows
+                          ? static_cast<uint32_t>(divide_up(config.stages, tile_stages))
+                          : kMostHandTiles;
+  // Tiles that share weights find them in L2 only if they run together. Flipped ones differ much in
+  // length, so their blocks would drift apart within a long hand.
+  params.most_hand = draws && config.flipped
+                         ? static_cast<uint32_t>(std::min<int64_t>(divide_up(32, tile_stages), 4))
+                         : kMostHandTiles;
+  params.announces_rows = launch.announces_rows;
+  params.awaited_arrivals = launch.awaited_arrivals;
+}
+
+// What the kernel fetches before its tokens. More only queues up in front of them.
+void describe_overlap(const Plan& plan, const GemmLaunch& launch, const TileConfig& config,
+                      int64_t all_blocks_stage_bytes, GemmParams& params) {
+  constexpr int64_t kPrefetchBytes = 4'000'000;  // what DRAM delivers between two kernels
+  constexpr int kStagesBeforeRoute = 2;
+  constexpr int kStagesBeforeRows = 4;  // of the GEMM before
+  const bool uniform = launch.tiles.entries == nullptr;
+  params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
+  // A lone GEMM's successor would only prefetch too soon. Clusters are different: launched late,
+  // they crowd onto the SMs that finish first.
+  params.release_late = uniform && config.split == 1;
+  if (!plan.card().hopper || !plan.context().dependent_launch) return;
+  if (uniform) {
+    params.early_stages = static_cast<int32_t>((kPrefetchBytes + all_blocks_stage_bytes / 2) /
+                                               all_blocks_stage_bytes);
+  } else {
+    params.early_stages =
+        params.weights_ready ? std::min(config.stages, kStagesBeforeRows) : kStagesBeforeRoute;
+  }
+}
+
+}  // namespace
+
+GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
+  const Matrix& weights = launch.weights.matrix();
+  GemmProblem problem;
+  GemmKind& kind = problem.kind;
+  kind.weights = weights.format;
+  kind.source = launch.weights.source;
+  kind.group_size = kind.source == WeightSource::kPacked ? 0 : formats::group_size(weights);
+  kind.side_alignment = launch.weights.side_alignment;
+  kind.regroups_rows = launch.weights.row_runs > 1;
+  kind.element = launch.tokens.element;
+  kind.fast_accum = launch.fast_accum && kind.element == Format::kFp8;
+  kind.batch_invariant = launch.batch_invariant;
+  kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
+  kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;
+  kind.token_vector =
+      launch.token_vector.data != nullptr || launch.awaits_token_vector || launch.route_is_foreign;
+  for (const WeightOperand& operand : launch.weights.operands) {
+    kind.channel_vectors |= operand.bias.data != nullptr || operand.channel_scale.data != nullptr;
+  }
+  kind.shared_scales = formats::format_info(weights.format).group_rows > 1 &&
+                       !is_gated(launch.activation.kind) && weights.row_phase % 16 == 0;
+  kind.activation = launch.activation.kind;
+  kind.plain_activation = is_always(launch.activation.limit, kNoLimit) &&
+                          is_always(launch.activation.beta, 0) &&
+                          is_always(launch.activation.input_scale, 1);
+  kind.out = launch.out.format;
+  kind.quantizes_groups = launch.quantized_out.has_value();
+  kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
+  kind.vector_stores = takes_vector_stores(launch.out);
+  kind.hopper = plan.card().hopper;
+  problem.can_flip = can_flip(kind, launch.weights);
+  problem.batches = weights.batches;
+  problem.channels = launch.out.columns;
+  problem.chunks =
+      divide_up(weights.columns + launch.weights.leading_columns, chunk_columns_of(kind.element));
+  return problem;
+}
+
+int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
+  const bool uniform = launch.tiles.entries == nullptr;
+  const GemmProblem problem = problem_of(plan, launch);
+  if (config.flipped ? !problem.can_flip : problem.kind.quantizes_groups) {
+    throw std::logic_error("the config " + config_name(config) + " was chosen for another GEMM");
+  }
+  const GemmGeometry geometry(problem.kind, config);
+  GemmParams params{};
+  describe_weights(launch.weights, params);
+  describe_epilogue(launch, params);
+  params.channels = static_cast<int32_t>(launch.out.columns);
+  params.tokens = launch.tokens;
+  params.route = launch.route;
+  params.token_rows = static_cast<uint32_t>(launch.token_rows);
+  params.chunks = static_cast<int32_t>(problem.chunks);
+
+  const int64_t token_tiles = uniform
+                                  ? launch.out.batches * divide_up(launch.out.rows, config.tokens)
+                                  : launch.tiles.capacity;
+  const int64_t channel_tiles = divide_up(problem.channels, geometry.channels);
+  if (token_tiles * channel_tiles >= INT32_MAX || channel_tiles > kMostChannelTiles) {
+    throw std::invalid_argument("the problem has too many tiles; split it into several calls");
+  }
+  params.tiles = launch.tiles;
+  params.tiles.capacity = static_cast<int32_t>(token_tiles);
+  params.uniform_rows = static_cast<int32_t>(launch.out.rows);
+  params.channel_tiles = static_cast<int32_t>(channel_tiles);
+
+  describe_schedule(launch, config, params);
+
+  const int64_t clusters =
+      std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1, token_tiles * channel_tiles);
+  const int64_t blocks = clusters * config.split;
+  describe_overlap(plan, launch, config, blocks * geometry.weight_stage_bytes, params);
+  plan.add(kernel_name(problem.kind, config),
+           {blocks, geometry.threads, geometry.shared_bytes, config.split}, params,
+           plan.card().hopper ? weight_maps(launch.weights, geometry) : std::vector<MapField>());
+  return blocks;
+}
+
+uint32_t announcements(const GemmLaunch& launch, const TileConfig& config) {
+  const GemmGeometry geometry({.activation = launch.activation.kind}, config);
+  return static_cast<uint32_t>(divide_up(launch.out.columns, geometry.channels) *
+                               config.warpgroups * config.split);
+}
+
+}  // namespace narrowmm::cuda

@@ -1,0 +1,234 @@
+// Plans routing and sorting, alone and as a layer's first step.
+#include <algorithm>
+#include <bit>
+
+#include "cuda/kernels/route/dispatch_params.h"
+#include "cuda/plan/backend.h"
+#include "cuda/plan/steps/support.h"
+#include "numerics/routing/routing_math.h"
+
+namespace narrowmm::cuda {
+
+using namespace stages;
+using namespace support;
+
+namespace {
+
+constexpr int kLanes = 32;
+constexpr int kBlockWarps = kDispatchThreads / kLanes;
+constexpr int kLaneCapacities[] = {1, 2, 4, 8, 12, 16, 32};
+constexpr int kMostClusterBlocks = 8;
+constexpr int kMostSlotsInOneLaunch = 2048;
+constexpr int64_t kMostShares = 128;
+constexpr int64_t kMostTokensBesideSorting = 1024;
+
+// Each group takes a power of two of lanes, which share its experts evenly.
+SlotSource routed_source(const Routing& routing, const Matrix& logits, const Placement& placement) {
+  SlotSource source{.tokens = static_cast<int32_t>(logits.rows),
+                    .routing = routing,
+                    .logits = logits.data,
+                    .logit_stride_bytes = logits.row_stride_bytes,
+                    .logit_format = logits.format,
+                    .placement = placement};
+  if (!formats::uses_groups(routing.method, routing.groups)) source.routing.groups = 1;
+  const unsigned lanes = std::bit_floor(static_cast<unsigned>(kLanes / source.routing.groups));
+  source.group_size = placement.num_experts / source.routing.groups;
+  if (lanes > 0) {
+    source.group_lanes = static_cast<int32_t>(lanes);
+    source.lane_experts = static_cast<int32_t>(divide_up(source.group_size, lanes));
+  }
+  return source;
+}
+
+SlotSource given_source(int64_t tokens, int32_t top_k, const Choices& choices,
+                        const Placement& placement) {
+  return {.tokens = static_cast<int32_t>(tokens),
+          .routing = {.top_k = top_k},
+          .choices = choices,
+          .placement = placement};
+}
+
+bool is_routed(const SlotSource& source) { return source.group_size > 0; }
+
+StageType router_type(const SlotSource& source) {
+  const Routing& routing = source.routing;
+  const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
+  if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities)) {
+    return stage_type("StreamingRouter");
+  }
+  const uintptr_t address_bits = reinterpret_cast<uintptr_t>(source.logits) |
+                                 reinterpret_cast<uintptr_t>(routing.bias.data) |
+                                 static_cast<uintptr_t>(source.logit_stride_bytes);
+  const bool full = *capacity * kLanes == source.placement.num_experts &&
+                    (*capacity < 4 || address_bits % 16 == 0);
+  return stage_type("RegisterRouter", *capacity, source.group_lanes, full,
+                    formats::uses_bias(routing.method));
+}
+
+// The device type that produces the slots.
+StageType slots_type(const SlotSource& source) {
+  return is_routed(source) ? stage_type("RoutedSlots", router_type(source))
+                           : stage_type("GivenSlots");
+}
+
+bool takes_one_launch(const Plan& plan, const SlotSource& source) {
+  const int64_t tokens = row_bucket(source.tokens);
+  return tokens <= kBlockWarps * (plan.card().hopper ? kMostClusterBlocks : 1) &&
+         tokens * source.slots_per_token() <= kMostSlotsInOneLaunch;
+}
+
+// Routing is bound by the instructions that an SM can issue, so a warp per scheduler is quickest.
+// That repays a cluster's slower barrier from about three warps per scheduler.
+int routing_blocks(const Plan& plan, const SlotSource& source) {
+  if (!plan.card().hopper || !is_routed(source) || source.tokens <= 8) return 1;
+  const auto blocks = std::bit_ceil(static_cast<unsigned>(divide_up(source.tokens, 4)));
+  return std::min(static_cast<int>(blocks), kMostClusterBlocks);
+}
+
+// Those that quantise the tokens in a kernel that routes or sorts.
+struct SpareBlocks {
+  StageType quantizer;
+  QuantizeParams params{};
+  int64_t count = 0;
+};
+
+SpareBlocks spare_blocks(const Plan& plan, const std::optional<QuantizeJob>& job, int threads) {
+  if (!job) return {stage_type("NoQuantizer")};
+  const int64_t wanted =
+      job->block_per_row ? job->params.in.rows : divide_up(job->threads, threads);
+  return {job->quantizer, job->params, std::min<int64_t>(wanted, 2 * plan.sms())};
+}
+
+void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
+                    const std::optional<QuantizeJob>& quantize) {
+  FewTokensParams params{source, out, routing_blocks(plan, source)};
+  const int cluster = params.routing_blocks;
+  params.block_tokens = static_cast<int32_t>(divide_up(source.tokens, cluster));
+  const int slots = source.tokens * source.slots_per_token();
+  // A thread for each expert and each slot sorts in one pass.
+  const int least_threads =
+      std::max({params.block_tokens * kLanes, quantize ? quantize->block_threads : 0,
+                slots > kLanes ? std::max(slots, source.batches()) : 0});
+  const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
+  const SpareBlocks spare = spare_blocks(plan, quantize, threads);
+  params.tokens = spare.params;
+  const auto shared_bytes =
+      static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
+  const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
+                             source.placement.expert_map == nullptr &&
+                             source.slots_per_token() <= kLanes;
+  constexpr const char* kHeader = "cuda/kernels/route/dispatch_few.cuh";
+  plan.add(needs_no_sort
+               ? stage_kernel(kHeader, "dispatch_one_kernel", router_type(source), spare.quantizer)
+               : stage_kernel(kHeader, "dispatch_few_kernel", slots_type(source), spare.quantizer),
+           {(1 + divide_up(spare.count, cluster)) * cluster, threads, shared_bytes, cluster},
+           params);
+}
+
+void add_many_tokens(Plan& plan, ManyTokensParams& params, const KernelName& placing_kernel,
+                     int64_t more_blocks = 0) {
+  const SlotSource& source = params.source;
+  const int64_t most_shares =
+      std::clamp<int64_t>(divide_up(source.tokens, kBlockWarps), 1, kMostShares);
+  Shares& shares = params.shares;
+  shares.tokens = std::max(static_cast<int32_t>(divide_up(source.tokens, most_shares)), 1);
+  const int64_t experts = std::max(source.batches(), 1);
+  shares.paired = int64_t{source.tokens} * source.slots_per_token() <= UINT16_MAX;
+  shares.words = static_cast<int32_t>(divide_up(experts, 4 << shares.paired) * 4);
+  shares.counts = plan.scratch<uint32_t>(most_shares * divide_up(experts, 4) * 4);
+  const int64_t blocks = std::max<int64_t>(divide_up(source.tokens, shares.tokens), 1);
+  shares.count = static_cast<int32_t>(blocks);
+  shares.slices = std::clamp(
+      std::min(kDispatchThreads / (shares.words / 4), static_cast<int>(blocks / 4)), 1, kLanes);
+  const int count_bytes = shares.words * static_cast<int>(sizeof(uint32_t));
+  const auto cursor_bytes = static_cast<int>(experts * sizeof(int32_t));
+  plan.add(stage_kernel("cuda/kernels/route/dispatch_many.cuh", "count_slots_kernel",
+                        slots_type(source)),
+           {blocks, kDispatchThreads, count_bytes}, params);
+  plan.add(placing_kernel,
+           {blocks + more_blocks, kDispatchThreads, 2 * (count_bytes + cursor_bytes)}, params);
+}
+
+void plan_sort(Plan& plan, const SortArgs& args) {
+  Choices ids = args.choices;
+  ids.weights = {};
+  ManyTokensParams params{.source = given_source(args.tokens, args.top_k, ids, args.placement),
+                          .out = {.slot_to_row = args.out.slot_to_row},
+                          .padded = args.out};
+  const int64_t slots = args.tokens * params.source.slots_per_token();
+
+  params.out.tiles.capacity =
+      static_cast<int32_t>(max_tiles(slots, params.source.batches(), args.out.tile_rows));
+  add_many_tokens(
+      plan, params,
+      stage_kernel("cuda/kernels/route/sort_slots.cuh", "sort_slots_kernel", kDispatchThreads));
+}
+
+}  // namespace
+
+Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recipe, int token_tile) {
+  const bool given = args.choices.ids != nullptr || args.logits.columns == 0;
+  SlotSource source = given ? given_source(0, args.routing.top_k, args.choices, args.placement)
+                            : routed_source(args.routing, args.logits, args.placement);
+  source.tokens = static_cast<int32_t>(args.x.rows);
+  const int64_t slots = args.x.rows * source.slots_per_token();
+  const SortedRows out{.slot_to_row = plan.scratch<int32_t>(slots),
+                       .slot_weights = plan.scratch<float>(slots),
+                       .row_to_token = plan.scratch<int32_t>(slots),
+                       .row_batch = plan.scratch<int32_t>(slots),
+                       .row_weights = args.scale_on_input ? plan.scratch<float>(slots) : nullptr,
+                       .total = plan.scratch<int32_t>(1),
+                       .tiles = reserve_tiles(plan, slots, source.batches(), token_tile),
+                       .token_tile = token_tile};
+  TokenJob tokens = make_token_job(plan, args.x, recipe, true);
+  if (takes_one_launch(plan, source)) {
+    add_few_tokens(plan, source, out, tokens.quantize);
+    tokens.quantize.reset();
+  } else {
+    // Spare blocks save a launch, but a kernel of its own is quicker with many tokens.
+    std::optional<QuantizeJob> beside;
+    if (tokens.quantize && tokens.quantize->block_threads != 0 &&
+        row_bucket(source.tokens) <= kMostTokensBesideSorting) {
+      beside.swap(tokens.quantize);
+    }
+    const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads);
+    ManyTokensParams params{.source = source, .out = out, .tokens = spare.params};
+    add_many_tokens(
+        plan, params,
+        stage_kernel("cuda/kernels/route/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
+        spare.count);
+  }
+  add_tokens(plan, tokens, LaunchOrder::kWaitLast);
+  return {.tokens = tokens.operand,
+          .tiles = out.tiles,
+          .row_to_token = out.row_to_token,
+          .slot_to_row = out.slot_to_row,
+          .slot_weights = out.slot_weights,
+          .row_weights = out.row_weights,
+          .live = {.total = out.total, .row_batch = out.row_batch}};
+}
+
+void route(const Context& context, const Routing& routing, const Matrix& logits, int32_t* ids,
+           float* weights) {
+  constexpr int kRouteWarps = 4;
+  const Placement all{.num_experts = static_cast<int32_t>(logits.columns)};
+  const RouteParams params{routed_source(routing, logits, all), ids, weights};
+  Plan plan(context, {});
+  plan.add(stage_kernel("cuda/kernels/route/slots.cuh", "route_kernel", slots_type(params.source)),
+           {divide_up(logits.rows, kRouteWarps), kRouteWarps * kLanes}, params);
+  plan.run();
+}
+
+int64_t sort_workspace_bytes(const Context& context, const SortArgs& args) {
+  Plan plan(context);
+  plan_sort(plan, args);
+  return plan.scratch_bytes();
+}
+
+void sort_slots(const Context& context, const SortArgs& args, Workspace workspace) {
+  Plan plan(context, workspace);
+  plan_sort(plan, args);
+  plan.run();
+}
+
+}  // namespace narrowmm::cuda

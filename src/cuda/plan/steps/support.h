@@ -1,0 +1,106 @@
+// What the files that implement stages.h share.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "cuda/kernels/quantize/rows_params.h"
+#include "cuda/plan/steps/steps.h"
+
+namespace narrowmm::cuda::support {
+
+constexpr int64_t divide_up(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// Row-major with rows in order, and linear scales.
+constexpr bool is_plain(const Matrix& matrix) {
+  return matrix.layout == Layout::kRowMajor && matrix.row_map.step == 1 &&
+         matrix.row_map.shuffle == 0 && matrix.scale_layout == ScaleLayout::kLinear;
+}
+
+// Template arguments, as C++ source.
+const std::string& format_argument(Format format);
+constexpr std::string_view flag_argument(bool flag) { return flag ? "true" : "false"; }
+
+// narrowmm::stages::name<arguments>
+std::string instance(std::string_view name, std::initializer_list<std::string_view> arguments);
+
+// A type in narrowmm::stages, from stage_type(). It lasts as long as its thread.
+struct StageType {
+  const std::string* text = nullptr;
+};
+
+inline const std::string& argument_text(Format format) { return format_argument(format); }
+inline std::string_view argument_text(bool flag) { return flag_argument(flag); }
+inline std::string_view argument_text(const char* literal) { return literal; }
+inline std::string argument_text(int number) { return std::to_string(number); }
+inline const std::string& argument_text(StageType type) { return *type.text; }
+
+inline uintptr_t argument_key(StageType type) { return reinterpret_cast<uintptr_t>(type.text); }
+inline uintptr_t argument_key(const char* literal) { return reinterpret_cast<uintptr_t>(literal); }
+uintptr_t argument_key(auto value) { return static_cast<uintptr_t>(value); }
+
+// The kernel spell(values...). A thread spells it once, because that and finding the kernel by its
+// text take longer than the rest of a launch's planning. Each lambda has a cache of its own.
+template <class Spell, class... Values>
+requires std::is_empty_v<Spell>
+const KernelName& remembered_name(const char* header, Spell spell, Values... values) {
+  thread_local std::map<std::array<uintptr_t, sizeof...(Values)>, KernelName> names;
+  const std::array key{argument_key(values)...};
+  if (const auto found = names.find(key); found != names.end()) return found->second;
+  return names.emplace(key, KernelName{header, spell(values...)}).first->second;
+}
+
+// The instance() with these arguments. `name` is a literal.
+const KernelName& stage_kernel(const char* header, const char* name, auto... arguments) {
+  const auto spell = [](const char* text, auto... values) {
+    return instance(text, {argument_text(values)...});
+  };
+  return remembered_name(header, spell, name, arguments...);
+}
+
+StageType stage_type(const char* name, auto... arguments) {
+  return {&stage_kernel("", name, arguments...).expression};
+}
+
+// For a kernel that loops over `threads` threads' worth of work. Where only the device knows how
+// many rows are live, all blocks are resident at once, so that idle ones cost nothing.
+LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live = {},
+                       int block_threads = stages::kRowThreads, int sm_threads = 1024);
+
+// Room for a table of `rows` rows in at most `runs` runs, with any token tile.
+TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile);
+
+struct QuantizeJob {
+  StageType quantizer;
+  stages::QuantizeParams params;
+  int64_t threads = 0;  // that do it in one pass
+  // AlignedQuantizer only: a block's threads, and whether it takes one row at a time.
+  int block_threads = 0;
+  bool block_per_row = false;
+};
+
+// Cuts the rows of `params` into segments. `stored` is params.out.format, or a 16-bit format.
+QuantizeJob make_quantize_job(const stages::QuantizeParams& params, Format stored);
+void add_quantize(Plan& plan, const QuantizeJob& job);
+void add_dequantize(Plan& plan, const stages::DequantizeParams& params);
+
+// A GEMM's tokens, and the work, if any, that makes them.
+struct TokenJob {
+  TokenOperand operand;
+  std::optional<QuantizeJob> quantize;
+  std::optional<stages::DequantizeParams> copy;
+};
+
+// With `always_reserve`, the scratch is the same whether or not x can be read in place.
+TokenJob make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe,
+                        bool always_reserve);
+void add_tokens(Plan& plan, TokenJob& job, stages::LaunchOrder order);
+
+}  // namespace narrowmm::cuda::support

@@ -1,0 +1,103 @@
+// Every format, and the ways to get from a run-time Format to its trait.
+#pragma once
+
+#include "numerics/formats/bf16.h"
+#include "numerics/formats/fp16.h"
+#include "numerics/formats/fp32.h"
+#include "numerics/formats/fp8.h"
+#include "numerics/formats/fp8_block.h"
+#include "numerics/formats/fp8_group.h"
+#include "numerics/formats/fp8_row.h"
+#include "numerics/formats/int4.h"
+#include "numerics/formats/mxfp4.h"
+#include "numerics/formats/mxfp8.h"
+#include "numerics/formats/nvfp4.h"
+
+namespace narrowmm::formats {
+
+template <class First, class... Rest>
+struct FormatList {
+  static constexpr int kCount = 1 + sizeof...(Rest);
+
+  template <class Visitor>
+  static constexpr auto visit(Format format, Visitor&& visitor) {
+    if constexpr (sizeof...(Rest) != 0) {
+      if (format != First::kFormat) return FormatList<Rest...>::visit(format, visitor);
+    }
+    return visitor(First{});
+  }
+};
+
+using AllFormats =
+    FormatList<Fp32, Bf16, Fp16, Fp8, Fp8Row, Fp8Group, Fp8Block, Mxfp8, Mxfp4, Nvfp4, Int4>;
+using PlainFormats = FormatList<Fp32, Bf16, Fp16>;
+
+// Formats are numbered from 0 without gaps.
+inline constexpr int kFormatCount = AllFormats::kCount;
+
+constexpr bool is_known(Format format) {
+  return static_cast<int>(format) >= 0 && static_cast<int>(format) < kFormatCount;
+}
+
+// Returns visitor(F{}) for the trait F of a known format.
+template <class Visitor>
+constexpr auto visit_format(Format format, Visitor&& visitor) {
+  return AllFormats::visit(format, visitor);
+}
+
+// TraitOf<Format::kMxfp4> is Mxfp4.
+template <Format kWanted, class First, class... Rest>
+constexpr auto find_trait(FormatList<First, Rest...> /*list*/) {
+  if constexpr (First::kFormat == kWanted) {
+    return First{};
+  } else {
+    return find_trait<kWanted>(FormatList<Rest...>{});
+  }
+}
+template <Format kWanted>
+using TraitOf = decltype(find_trait<kWanted>(AllFormats{}));
+
+// A trait's constants at run time.
+struct FormatInfo {
+  const char* name;
+  int bits;
+  int scale_bytes;  // 0 without block scales
+  int group_size;   // columns per scale, or kWholeRow
+  bool group_size_varies;
+  int group_rows;
+  bool has_global_scale;
+  int packed_scale_bytes;  // 0 if it is never packed
+  bool has_packed8;
+
+  constexpr bool is_quantized() const { return scale_bytes != 0 || has_global_scale; }
+};
+
+constexpr FormatInfo format_info(Format format) {
+  return visit_format(format, [](auto trait) {
+    using F = decltype(trait);
+    return FormatInfo{
+        F::kName,      F::kBits,           F::Scale::kBits / 8,  F::kGroupSize, F::kGroupSizeVaries,
+        F::kGroupRows, F::kHasGlobalScale, F::kPackedScaleBytes, F::kHasPacked8};
+  });
+}
+
+constexpr int group_size(const Matrix& matrix) {
+  const FormatInfo info = format_info(matrix.format);
+  return info.group_size_varies ? matrix.group_size : info.group_size;
+}
+
+// How many scales a row touches, phase included; 0 without block scales.
+constexpr int64_t scale_columns(const Matrix& matrix) {
+  if (format_info(matrix.format).scale_bytes == 0) return 0;
+  const int64_t group = group_size(matrix);
+  return group == kWholeRow ? 1 : (matrix.columns + matrix.column_phase + group - 1) / group;
+}
+
+// How many rows of scales one batch stores, before a tiled layout's padding.
+constexpr int64_t scale_rows(const Matrix& matrix) {
+  const int64_t group = format_info(matrix.format).group_rows;
+  return group == 1 ? matrix.rows * matrix.row_map.step
+                    : (matrix.rows + matrix.row_phase + group - 1) / group;
+}
+
+}  // namespace narrowmm::formats

@@ -1,0 +1,99 @@
+// What every format provides. To quantise with format F:
+//
+//   global = F::measure_global_scale(max of finite_extent(x) over the matrix)   if kHasGlobalScale
+//   block  = F::choose_scale(max of F::extent(x) over the block, global)        store block.code
+//   code   = F::encode(x, block)
+//
+// Extents are unsigned integers, so the maxima are exact in any order, and 0 is their identity.
+// A NaN or Inf makes its block's scale NaN. Scales that several rows share ignore both, so that one
+// bad row spoils no other; there NaN stays in the code, and Inf saturates.
+#pragma once
+
+#include "narrowmm/matrix.h"
+#include "numerics/elements.h"
+
+namespace narrowmm::formats {
+
+// A group size that puts every column of a row under one scale.
+inline constexpr int kWholeRow = 1 << 30;
+
+// Value = code * block scale * decode. Each is the other's reciprocal, up to rounding.
+struct GlobalScale {
+  float decode = 1;
+  float encode = 1;
+
+  static GlobalScale from_decode(float scale) { return {scale, divide(1.0F, scale)}; }
+  static GlobalScale from_encode(float scale) { return {divide(1.0F, scale), scale}; }
+};
+
+struct BlockScale {
+  uint32_t code = 0;  // as stored
+  float factor = 1;   // what the format's encode() divides or multiplies by
+};
+
+inline uint32_t finite_extent(float x) {
+  return magnitude_bits(x) < kInfinityBits ? magnitude_bits(x) : 0;
+}
+
+// The base of every format, with defaults that a format hides as it needs.
+template <class ElementType, class ScaleType = NoScale>
+struct Trait {
+  using Element = ElementType;
+  using Scale = ScaleType;
+  static constexpr int kBits = Element::kBits;
+  static constexpr bool kHasScales = Scale::kBits != 0;
+  static constexpr bool kHasGlobalScale = false;
+  static constexpr int kGroupSize = kWholeRow;     // columns per scale
+  static constexpr bool kGroupSizeVaries = false;  // Matrix::group_size replaces kGroupSize
+  static constexpr int kGroupRows = 1;             // rows per scale
+  static constexpr int kPackedScaleBytes = 0;      // per row and chunk; 0 if it is never packed
+  static constexpr bool kHasPacked8 = false;
+
+  static float decode(uint32_t code) { return Element::decode(code); }
+  static uint32_t extent(float x) { return magnitude_bits(x); }
+  static GlobalScale measure_global_scale(uint32_t /*extent*/) { return {}; }
+  static BlockScale choose_scale(uint32_t /*extent*/, GlobalScale /*global*/) { return {}; }
+  static uint32_t encode(float x, BlockScale block) {
+    return Element::encode(multiply(x, block.factor));
+  }
+};
+
+// The MX rule: the least power of two under which nothing clips.
+template <class Element>
+struct MxTrait : Trait<Element, E8M0> {
+  static constexpr int kGroupSize = 32;
+
+  static BlockScale choose_scale(uint32_t extent, GlobalScale /*global*/) {
+    const uint32_t code = E8M0::encode_ratio_up(extent, Element::kLargest);
+    return {code, E8M0::decode(code == E8M0::kNan ? code : 254 - code)};
+  }
+};
+
+// E4M3 under an FP32 scale, which divides.
+template <class Scale>
+struct Fp8Trait : Trait<E4M3, Scale> {
+  static uint32_t encode(float x, BlockScale block) {
+    return E4M3::encode(divide(x, block.factor));
+  }
+
+  // max(amax, least_amax) / 448, or 1 if that is zero.
+  static BlockScale scale_for(uint32_t extent, float least_amax) {
+    if (extent >= kInfinityBits) return {kNanBits, from_bits(kNanBits)};
+    const float ratio = divide(at_least(from_bits(extent), least_amax), E4M3::kLargest);
+    const float scale = ratio == 0 ? 1.0F : ratio;
+    return {to_bits(scale), scale};
+  }
+};
+
+// The definition of a stored value, in this order of products.
+template <class F>
+float dequantized(uint32_t code, uint32_t scale_code, float global_scale) {
+  return multiply(multiply(F::decode(code), F::Scale::decode(scale_code)), global_scale);
+}
+
+template <class F>
+constexpr int group_size(const Matrix& matrix) {
+  return F::kGroupSizeVaries ? matrix.group_size : F::kGroupSize;
+}
+
+}  // namespace narrowmm::formats

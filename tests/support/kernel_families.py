@@ -1,0 +1,168 @@
+"""Small calls that between them launch every kind of kernel, for scripts/sanitize.
+
+    python tests/support/kernel_families.py SHARD SHARDS [WORD]     only the families that hold WORD
+
+Each call runs on the GPU and on the CPU, which must agree. Inputs are made on the CPU and buffers
+are left as allocated: guard bands and poison would hide faults from the sanitizers.
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+import narrowmm as nm
+import oracle
+from checks import assert_rows_close
+from problems import (
+    BF16,
+    COMMON_PAIRS,
+    FP8_BLOCK,
+    NVFP4,
+    Layer,
+    Pair,
+    random_tokens,
+    random_weights,
+    uneven,
+)
+
+HIDDEN, INTERMEDIATE = 352, 160  # neither fills its last tile
+
+
+def layer_call(device, pair, tokens, *, given=False, masked=False, **options):
+    source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=INTERMEDIATE, biases=True)
+    options |= {name: bias.to(device) for name, bias in source.options.items()}
+    layer = nm.MoE(
+        *(matrix.to(device) for matrix in source.matrices),
+        act_format=pair.act_format,
+        **{"routing": source.moe.routing} | options,
+    )
+    x = source.tokens(tokens).to(device)
+    if masked:
+        rows = torch.tensor([tokens // 4 + 5, -1, 2, 0], dtype=torch.int32).to(device)
+        return layer(x.view(4, -1, HIDDEN), rows=rows)[0]
+    if given:
+        ids = torch.randint(-2, 7, (tokens, 2))
+        return layer(x, ids=ids.to(device), weights=torch.rand(tokens, 2).to(device))
+    return layer(x, torch.randn(tokens, layer.num_experts).to(device))
+
+
+def flipping_layer_call(device, intermediate):
+    """Hopper flips these tiles. Whole groups of the intermediate are handed over as FP8."""
+    source = Layer("cpu", FP8_BLOCK, experts=4, hidden=HIDDEN, intermediate=intermediate)
+    layer = source.moe.to(device)
+    config = next((name for name in layer.configs(600) if name.count("f") == 2), None)
+    return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
+
+
+def gemm_call(device, pair, tokens, k, prepare=nm.pack, rows=None, **options):
+    x = random_tokens(tokens, k, format=pair.tokens, device="cpu").to(device)
+    w = random_weights(3, 160, k, format=pair.weights, device="cpu")
+    if prepare is nm.layouts.compress:
+        w = prepare(nm.layouts.prune(w))
+        prepare = nm.pack
+    w = prepare(w.to(device))
+    if rows is None:
+        return nm.gemm(x, w, **options)
+    counts = torch.tensor(rows, dtype=torch.int32).to(device)
+    route = torch.randint(-1, tokens + 1, (tokens,), dtype=torch.int32).to(device)
+    return nm.grouped_gemm(x, w, counts, route=route, **options)
+
+
+def quantize_call(device, format):
+    return nm.quantize(
+        uneven(2, 130, HIDDEN, device="cpu").bfloat16().to(device), format
+    ).dequantize()
+
+
+def unpack_call(device, format):
+    w = random_weights(2, 40, HIDDEN, format=format, device="cpu").to(device)
+    return nm.layouts.convert(nm.pack(w))
+
+
+def route_call(device, experts):
+    routing = nm.Routing("deepseek_v3", top_k=4, groups=4, top_groups=2)
+    return nm.route(torch.randn(37, experts).to(device), routing)[1]
+
+
+def sort_call(device, tokens):
+    return nm.stages.sort(torch.randint(-1, 70, (tokens, 4)).to(device), 64).slot_to_row
+
+
+def _families():
+    found = {}
+
+    def add(name, call, *arguments, **options):
+        found[name] = lambda device: call(device, *arguments, **options)
+
+    for pair in COMMON_PAIRS:
+        for tokens in (1, 19, 300):
+            add(f"layer {pair} {tokens}", layer_call, pair, tokens)
+    for pair in (Pair("fp8", "fp8"), Pair("fp8_row", "mxfp4"), Pair("nvfp4", "nvfp4")):
+        add(f"layer {pair}", layer_call, pair, 19)
+    add("layer fp16", layer_call, Pair("fp16", "mxfp8"), 19)
+    add(
+        "layer calibrated",
+        layer_call,
+        Pair("fp8", "fp8"),
+        19,
+        input_scale=0.1,
+        intermediate_scale=1.0,
+    )
+    for tokens in (1, 19, 300):
+        add(f"layer given {tokens}", layer_call, NVFP4, tokens, given=True)
+    add("layer shared", layer_call, NVFP4, 19, shared_experts=1, num_experts=9, expert_offset=2)
+    add("layer masked", layer_call, FP8_BLOCK, 36, masked=True)
+    add("layer one SM", layer_call, BF16, 19, max_sms=1)
+    add("layer handover", layer_call, NVFP4, 600, max_sms=3)
+    add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
+    for intermediate in (INTERMEDIATE, 256):
+        add(f"layer flipped {intermediate}", flipping_layer_call, intermediate)
+
+    add("gemm long", gemm_call, NVFP4, 3, 8192)
+    add("gemm ragged", gemm_call, BF16, 19, 203, rows=[5, -1, 2**31 - 1])
+    add("gemm spare rows", gemm_call, FP8_BLOCK, 19, HIDDEN, rows=[5, 0, 3])
+    add("gemm unpacked", gemm_call, NVFP4, 19, HIDDEN, lambda w: w)
+    block_major = partial(nm.layouts.convert, layout="block_major", shuffle=32)
+    add("gemm block-major", gemm_call, BF16, 19, 256, block_major)
+    tiled = partial(nm.layouts.convert, shuffle=32, scale_layout="128x4")
+    add("gemm 128x4 scales", gemm_call, NVFP4, 19, 320, tiled)
+    add("gemm sparse", gemm_call, BF16, 19, HIDDEN, nm.layouts.compress)
+    for format in ("fp8_row", "fp8_group", "mxfp8"):
+        add(f"gemm to {format}", gemm_call, NVFP4, 19, HIDDEN, out_format=format)
+
+    for format in oracle.QUANTIZED_FORMATS:
+        add(f"quantize {format}", quantize_call, format)
+    for format in ("mxfp4", "nvfp4", "int4"):
+        add(f"unpack {format}", unpack_call, format)
+    for size in (16, 1024):
+        add(f"route {size}", route_call, size)
+    for tokens in (3, 5000):
+        add(f"sort {tokens}", sort_call, tokens)
+    return found
+
+
+FAMILIES = _families()
+
+
+def run(name, device):
+    torch.manual_seed(0)
+    return oracle.values(FAMILIES[name](device).to("cpu"))
+
+
+def main(shard, shards, word=""):
+    torch.set_num_threads(1)
+    failures = 0
+    for name in [name for name in FAMILIES if word in name][int(shard) :: int(shards)]:
+        print(f"family: {name}", flush=True)
+        try:
+            # Coarse, as two backends may round an activation apart; other tests hold the bounds.
+            assert_rows_close(run(name, "cuda"), run(name, "cpu"), 0.2)
+        except (AssertionError, ValueError, RuntimeError) as error:
+            print(f"FAILED {name}: {error}", flush=True)
+            failures += 1
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,156 @@
+"""Writes quantised checkpoints. Each function leaves the dequantised weights in the model.
+
+compressed-tensors and ModelOpt write their own files and dequantise them themselves. The FP8 and
+MXFP4 writers follow the published layouts, as their producers' tools are not on PyPI.
+"""
+
+import copy
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tiny_models import edit_json, edit_tensors, prompt
+
+PROJECTION = r"(experts\.\d+|shared_experts?|self_attn)\.\w*(proj|w\d)\w*\.weight$"
+
+
+def _reopened(folder, weights):
+    """The 16-bit model in `folder`, in FP32, with some tensors replaced."""
+    edit_tensors(folder, lambda tensors: tensors.update(weights))
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def _linears(tensors, pattern):
+    """A module tree with one Linear for each matching weight, under the checkpoint's names."""
+    root = torch.nn.Module()
+    for name in filter(re.compile(pattern).search, tensors):
+        *path, leaf, _ = name.split(".")
+        parent = root
+        for step in path:
+            if not hasattr(parent, step):
+                parent.add_module(step, torch.nn.Module())
+            parent = getattr(parent, step)
+        linear = torch.nn.Linear(*tensors[name].shape[::-1], bias=False, dtype=torch.bfloat16)
+        linear.weight.data = tensors[name].clone()
+        parent.add_module(leaf, linear)
+    return root
+
+
+def compressed_tensors(model, folder, preset, pattern=PROJECTION, **weight_changes):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors import quantization as ct
+
+    model.save_pretrained(folder)
+    model.save_pretrained(folder / "plain")
+    tree = _linears(load_file(folder / "model.safetensors"), pattern)
+    scheme = ct.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=weight_changes)
+    ct.apply_quantization_config(tree, ct.QuantizationConfig(config_groups={"group_0": scheme}))
+    linears = {n: m for n, m in tree.named_modules() if isinstance(m, torch.nn.Linear)}
+    for linear in linears.values():
+        _calibrate(linear, scheme.weights)
+    compressor = ModelCompressor.from_pretrained_model(tree)
+    compressor.compress_model(tree)
+    compressor.update_config(folder)
+
+    def replace(tensors):
+        for name in linears:
+            del tensors[name + ".weight"]
+        tensors.update({name: value.clone() for name, value in tree.state_dict().items()})
+
+    edit_tensors(folder, replace)
+    compressor.decompress_model(tree)
+    return _reopened(folder / "plain", {n + ".weight": m.weight.data for n, m in linears.items()})
+
+
+def _calibrate(linear, arguments):
+    """What a min-max observer does. Gate and up get global scales of their own."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    weight = linear.weight.data
+    global_scale = None
+    if hasattr(linear, "weight_global_scale"):
+        slack = 1 + 3 * torch.rand(())
+        global_scale = generate_gparam(weight.min() * slack, weight.max() * slack)
+        linear.weight_global_scale.data = global_scale
+    rows, columns = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
+    if arguments.strategy == "tensor":
+        rows = len(weight)
+    largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
+    scale, _ = calculate_qparams(-largest, largest, arguments, global_scale)
+    linear.weight_scale.data = scale.reshape(linear.weight_scale.shape).to(weight.dtype)
+    if hasattr(linear, "input_scale"):
+        linear.input_scale.data.fill_(16 / 448)
+    if hasattr(linear, "input_global_scale"):
+        linear.input_global_scale.data.fill_(2688 / 16)
+
+
+def modelopt(model, folder, recipe):
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    copy.deepcopy(model).save_pretrained(folder / "plain")
+    plain = load_file(folder / "plain/model.safetensors")
+    batch = torch.cat([prompt().roll(shift, 1) * shift % 96 for shift in range(1, 24)])
+    quantization.quantize(model, getattr(quantization, recipe), lambda model: model(batch))
+    export_hf_checkpoint(model, export_dir=folder)
+    saved = load_file(folder / "model.safetensors")
+    weights = {}
+    for name, codes in saved.items():
+        stem = name + ("_scale" if name.endswith(".weight") else "_weight_scale")
+        if codes.dtype == torch.float8_e4m3fn and stem in saved:
+            weights[name] = codes.float() * saved[stem]
+        elif codes.dtype == torch.uint8:
+            flip = (lambda t: t.mT.contiguous()) if codes.ndim == 3 else (lambda t: t)
+            packed = NVFP4QTensor(flip(plain[name]).shape, torch.float32, flip(codes))
+            scales = {"scale": flip(saved[stem]), "double_scale": saved[stem + "_2"]}
+            weights[name] = flip(packed.dequantize(**scales, block_sizes={-1: 16}))
+    return _reopened(folder / "plain", weights)
+
+
+def deepseek_fp8(model, folder, scale_dtype=torch.float32):
+    model.save_pretrained(folder)
+    model.save_pretrained(folder / "plain")
+    weights = {}
+
+    def quantize(tensors):
+        for name in list(filter(re.compile(PROJECTION).search, tensors)):
+            weight = tensors[name].float()
+            largest = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0]
+            scales = (largest / 448 * (1.01 + 3 * torch.rand_like(largest))).to(scale_dtype)
+            each = scales.float().repeat_interleave(128, 0).repeat_interleave(128, 1)
+            each = each[: weight.shape[0], : weight.shape[1]]
+            tensors[name] = (weight / each).to(torch.float8_e4m3fn)
+            tensors[name + "_scale_inv"] = scales
+            weights[name] = tensors[name].float() * each
+
+    edit_tensors(folder, quantize)
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    scheme["weight_block_size"] = [128, 128]
+    edit_json(folder / "config.json", quantization_config=scheme)
+    return _reopened(folder / "plain", weights)
+
+
+def gpt_oss_mxfp4(model, folder):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model.save_pretrained(folder)
+    model.save_pretrained(folder / "plain")
+    weights = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {name + "_blocks": blocks, name + "_scales": scales}
+            weights[name] = convert_moe_packed_tensors(blocks, scales).cpu()
+
+    edit_tensors(folder, quantize)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return _reopened(folder / "plain", weights)
