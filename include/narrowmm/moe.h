@@ -8,10 +8,19 @@
 
 namespace narrowmm {
 
+// Where a call stops, and so what it writes to `out`.
+enum class LastStage : int32_t {
+  kSum,      // [tokens, at most H]: the layer's output
+  kExperts,  // [slots or more, at most H]: the experts' outputs, which finalize() completes
+  kRouter,   // [tokens, num_experts] in FP32: the router's logits
+};
+
+// A slot is one choice of one token: slot = token * (top_k + shared_experts) + j.
 struct MoeArgs {
   // [tokens, H]: BF16, FP16, or already in act_format.
   Matrix x;
-  // Either logits [tokens, num_experts] for `routing`, or choices, with routing.top_k.
+  // Either logits [tokens, num_experts] for `routing`, or choices, with routing.top_k. With
+  // neither, `router` makes the logits.
   Routing routing;
   Matrix logits;
   Choices choices;
@@ -39,14 +48,58 @@ struct MoeArgs {
   // [tokens, at most H] in FP32, BF16 or FP16. May be x itself.
   Matrix out;
   GemmOptions options;  // config: one of moe_configs(), which names both GEMMs' configs
+
+  // [num_experts, H] in FP32, BF16 or FP16, with a bias if any. Its logits are FP32. It needs
+  // 16-bit tokens, and is not read if the call brings logits, choices or masked_rows.
+  Projection router;
+  float output_scale = 1;  // multiplies the routed experts' sum, and not the shared experts
+  // Per row of x, which counts as multiplied by it. Not with the router.
+  Vector token_scale;
+  // False keeps the second GEMM's tokens in 16 bits, whatever act_format is.
+  bool quantize_intermediate = true;
+
+  // None of the rest goes with masked_rows.
+
+  // [tokens]. A token whose byte is not 0 goes to no expert, shared or routed, and gives zeros.
+  const uint8_t* padding = nullptr;
+  // Outputs, contiguous [tokens, top_k]: the choices among num_experts, before output_scale. A
+  // padded token has -1 and 0.
+  int32_t* chosen_ids = nullptr;
+  float* chosen_weights = nullptr;
+
+  // These four are [slots, I] in FP32, BF16 or FP16, or absent if they have no columns.
+  // Added to the first GEMM's results, before the activation.
+  Matrix gate_addend;
+  Matrix up_addend;
+  // Outputs: what the activation takes, with the addends. A slot with no expert here gets zeros.
+  Matrix saved_gate;
+  Matrix saved_up;
+
+  LastStage last_stage = LastStage::kSum;
+  // Outputs of kExperts, [slots]. Rows are sorted by expert, then by slot, with no gaps; the others
+  // are not written. The weights are for finalize(): they hold output_scale, and for FP16 rows a
+  // power of two by which a row was divided if FP16 could not hold it.
+  int32_t* slot_to_row = nullptr;  // -1 if the slot has no expert here
+  float* slot_weights = nullptr;
+
+  int32_t slots_per_token() const { return routing.top_k + placement.shared_experts; }
+  // An empty matrix has no address, so its width tells.
+  bool has_logits() const { return logits.data != nullptr || logits.columns != 0; }
+  bool uses_router() const {
+    return router.weights.columns != 0 && !has_logits() && choices.ids == nullptr &&
+           masked_rows == nullptr;
+  }
+  bool opens_activation() const {
+    return (gate_addend.columns | up_addend.columns | saved_gate.columns | saved_up.columns) != 0;
+  }
 };
 
 // Enough for x.rows tokens or fewer, with any routing and config.
 int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args);
 void moe(const Context& context, const MoeArgs& args, Workspace workspace);
 
-// Compiles and loads what moe() needs for x.rows tokens or fewer, from logits or choices.
-// No pointer is followed.
+// Compiles and loads what moe() needs for x.rows tokens or fewer, from logits, choices or the
+// router, with any strides and alignment of x, logits and out. No pointer is followed.
 void prepare_moe(const Context& context, const MoeArgs& args);
 
 // Valid configs, best first by the cost model.
