@@ -15,6 +15,7 @@ namespace {
 constexpr int kOldestCapability = 80;
 constexpr int kFirstFp8Capability = 89;
 constexpr int kHopperCapability = 90;
+constexpr int kPortableClusterBlocks = 8;
 constexpr int kReservedSharedBytes = 1024;  // the system's, per block
 
 struct KnownCard {
@@ -45,6 +46,7 @@ void emulate(const std::string& architecture, Device& device) {
   card.name += " as " + architecture;
   card.capability = known.capability;
   card.hopper = false;
+  card.cluster_blocks = 1;
   card.fp8_mma = card.fp8_mma && known.capability >= kFirstFp8Capability;
   card.sm_shared_bytes = std::min(card.sm_shared_bytes, known.sm_shared_kib * 1024);
   card.block_shared_bytes =
@@ -52,12 +54,14 @@ void emulate(const std::string& architecture, Device& device) {
   if (device.offline()) card.sms = known.sms;
 }
 
+int attribute_of(CUdevice handle, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().device_attribute(&value, which, handle), "reading a device attribute");
+  return value;
+}
+
 Card query_card(CUdevice handle) {
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    check(driver().device_attribute(&value, which, handle), "reading a device attribute");
-    return value;
-  };
+  const auto attribute = [&](CUdevice_attribute which) { return attribute_of(handle, which); };
   char name[256] = {};
   check(driver().device_name(name, sizeof(name) - 1, handle), "reading the device's name");
   const int capability = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
@@ -73,6 +77,7 @@ Card query_card(CUdevice handle) {
           .hopper = capability == kHopperCapability,
           .fp8_mma = capability >= kFirstFp8Capability,
           .sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .cluster_blocks = capability == kHopperCapability ? kPortableClusterBlocks : 1,
           .block_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
           .sm_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)};
 }
@@ -88,6 +93,8 @@ Device query_device(int index) {
     if (index >= device_count()) refuse_index(index);
     check(driver().device(&device.handle, index), "finding the device");
     device.card = query_card(device.handle);
+    device.under_mps = attribute_of(device.handle, CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0 ||
+                       !environment("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").empty();
   }
   device.architecture = device.card.hopper ? "sm_90a" : architecture_of(device.card.capability);
   if (!settings().emulate.empty()) emulate(settings().emulate, device);
@@ -126,7 +133,11 @@ const Device& device_at(int index) {
   return *slot.load();
 }
 
-const Card& card_of(const Context& context) { return device_at(context.device).card; }
+uint64_t id_of(CUcontext context) {
+  unsigned long long id = 0;  // NOLINT(google-runtime-int)
+  check(driver().context_id(context, &id), "identifying the context");
+  return id;
+}
 
 ContextGuard::ContextGuard(int device_index) {
   const Device& device = device_at(device_index);
@@ -144,12 +155,6 @@ ContextGuard::ContextGuard(int device_index) {
   displaced_ = current_;
   current_ = primary_context(device);
   check(api.set_context(current_), "setting the context");
-}
-
-uint64_t ContextGuard::id() const {
-  unsigned long long id = 0;  // NOLINT(google-runtime-int)
-  check(driver().context_id(current_, &id), "identifying the context");
-  return id;
 }
 
 ContextGuard::~ContextGuard() {

@@ -13,7 +13,8 @@ inline constexpr int kMaxDevices = 64;
 struct Device {
   int index = kOfflineDevice;
   CUdevice handle = 0;
-  Card card;
+  Card card;  // of all of it
+  bool under_mps = false;
   std::string architecture;  // what its kernels are compiled for: "sm_90a"
 
   bool offline() const { return index == kOfflineDevice; }
@@ -23,6 +24,9 @@ int device_count();
 
 // Lives as long as the process. Throws like card_of().
 const Device& device_at(int index);
+
+// A later context may have the same address, but never the same id.
+uint64_t id_of(CUcontext context);
 
 // Makes sure that this thread has a context on the device: its current one if that will do, else
 // the primary one. A context on another device is put back afterwards.
@@ -34,8 +38,7 @@ class ContextGuard {
   ContextGuard& operator=(const ContextGuard&) = delete;
 
   CUcontext current() const { return current_; }
-  // Of the context. A later one may have the same address, but never the same id.
-  uint64_t id() const;
+  uint64_t id() const { return id_of(current_); }
 
  private:
   CUcontext current_ = nullptr;

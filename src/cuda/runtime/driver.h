@@ -28,6 +28,11 @@ struct Driver {
   decltype(&cuCtxSetCurrent) set_context = library["cuCtxSetCurrent"];
   decltype(&cuCtxGetDevice) context_device = library["cuCtxGetDevice"];
   decltype(&cuCtxGetId) context_id = library["cuCtxGetId"];
+  decltype(&cuStreamGetCtx_v2) stream_contexts = library["cuStreamGetCtx_v2"];
+  decltype(&cuCtxFromGreenCtx) context_of_green = library["cuCtxFromGreenCtx"];
+  decltype(&cuGreenCtxGetDevResource) green_resource = library["cuGreenCtxGetDevResource"];
+  decltype(&cuOccupancyMaxPotentialClusterSize) largest_cluster =
+      library["cuOccupancyMaxPotentialClusterSize"];
 
   decltype(&cuLibraryLoadData) load_library = library["cuLibraryLoadData"];
   decltype(&cuLibraryUnload) unload_library = library["cuLibraryUnload"];

@@ -15,7 +15,6 @@ using Launch = Launches::Launch;
 constexpr int64_t kScratchAlignment = Binding::kAlignment;
 constexpr uintptr_t kUnrealAddress = uintptr_t{1} << 40;
 constexpr int kMostThreads = 1024;
-constexpr int kMostClusterBlocks = 8;
 
 template <class T>
 T align_scratch(T bytes) {
@@ -26,8 +25,7 @@ bool is_launchable(const LaunchShape& shape, const Card& card) {
   return shape.blocks > 0 && shape.blocks <= INT32_MAX && shape.threads > 0 &&
          shape.threads <= kMostThreads && shape.shared_bytes >= 0 &&
          shape.shared_bytes <= card.block_shared_bytes && shape.cluster_blocks > 0 &&
-         shape.cluster_blocks <= (card.hopper ? kMostClusterBlocks : 1) &&
-         shape.blocks % shape.cluster_blocks == 0;
+         shape.cluster_blocks <= card.cluster_blocks && shape.blocks % shape.cluster_blocks == 0;
 }
 
 }  // namespace

@@ -16,10 +16,11 @@ namespace narrowmm::cuda {
 // What planning needs to know of the device.
 struct Card {
   std::string name;
-  int capability = 90;  // major * 10 + minor
-  bool hopper = true;   // wgmma, TMA, clusters; false on other cards and when forced off
-  bool fp8_mma = true;  // sm_89 and later
-  int sms = 132;        // on the device; Plan::sms() applies Context::max_sms
+  int capability = 90;     // major * 10 + minor
+  bool hopper = true;      // wgmma, TMA, clusters; false on other cards and when forced off
+  bool fp8_mma = true;     // sm_89 and later
+  int sms = 132;           // in the stream's context; Plan::sms() applies Context::max_sms
+  int cluster_blocks = 8;  // the largest cluster that is sure to launch; 1 without `hopper`
   int block_shared_bytes = 227 * 1024;
   int sm_shared_bytes = 228 * 1024;
 
@@ -27,7 +28,9 @@ struct Card {
   bool kernels_use_fp8() const { return fp8_mma && capability / 10 != 10; }
 };
 
-// Cached. Throws if there is no driver or device, or the card is too old.
+// Of the part of the device that the stream may use: a green context or an MPS client has less than
+// all. Lives as long as the process, and equal parts have one address. Throws if there is no driver
+// or device, or the card is too old.
 const Card& card_of(const Context& context);
 
 // A __global__ function: an embedded header, and a C++ expression that names the instantiation.

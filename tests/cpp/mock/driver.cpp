@@ -8,6 +8,8 @@
 
 struct CUctx_st {
   int device;
+  int green_sms = 0;  // 0 unless it is a green context
+  int cluster_blocks = 8;
 };
 struct CUkern_st {
   std::string name;
@@ -42,6 +44,16 @@ CUresult give(T* out, Value value) {
   return CUDA_SUCCESS;
 }
 
+// Only a green context's stream is a real object: it is the context itself.
+auto& green_contexts = *new std::list<CUctx_st>;
+
+CUcontext context_of(CUstream stream) {
+  for (CUctx_st& green : green_contexts) {
+    if (mock::stream_in(&green) == stream) return &green;
+  }
+  return current;
+}
+
 CUresult need_context() { return current != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
 
 // Stricter than the real driver: no set-up call passes under capture, unless it is relaxed.
@@ -59,6 +71,10 @@ mock::State& mock::state() {
 CUcontext mock::new_context(int device) {
   static std::list<CUctx_st> contexts;
   return &contexts.emplace_back(CUctx_st{device});
+}
+
+CUcontext mock::new_green_context(int device, int sms, int cluster_blocks) {
+  return &green_contexts.emplace_back(CUctx_st{device, sms, cluster_blocks});
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
@@ -84,6 +100,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
       return give(value, capability % 10);
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
       return give(value, 114);
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
+      return give(value, 0);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return give(value, (shared_kib - 1) * 1024);
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
@@ -107,6 +125,23 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
   return give(id, reinterpret_cast<uintptr_t>(context));
 }
 
+CUresult cuStreamGetCtx_v2(CUstream stream, CUcontext* primary, CUgreenCtx* green) {
+  const CUcontext context = context_of(stream);
+  if (context == nullptr) return need_context();
+  *primary = context->green_sms > 0 ? &primary_contexts[context->device] : context;
+  return give(green, context->green_sms > 0 ? reinterpret_cast<CUgreenCtx>(context) : nullptr);
+}
+CUresult cuCtxFromGreenCtx(CUcontext* context, CUgreenCtx green) {
+  return give(context, reinterpret_cast<CUcontext>(green));
+}
+CUresult cuGreenCtxGetDevResource(CUgreenCtx green, CUdevResource* resource, CUdevResourceType) {
+  return give(&resource->sm.smCount, reinterpret_cast<CUcontext>(green)->green_sms);
+}
+CUresult cuOccupancyMaxPotentialClusterSize(int* blocks, CUfunction, const CUlaunchConfig* config) {
+  const CUcontext context = context_of(config->hStream);
+  return context != nullptr ? give(blocks, context->cluster_blocks) : need_context();
+}
+
 CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, void**, unsigned,
                            CUlibraryOption*, void**, unsigned) {
   const std::lock_guard lock(mock::state().mutex);
@@ -116,7 +151,9 @@ CUresult cuLibraryLoadData(CUlibrary* library, const void* code, CUjit_option*, 
 }
 CUresult cuLibraryUnload(CUlibrary) { return CUDA_SUCCESS; }
 CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
-  return library->kernel.name == name ? give(kernel, &library->kernel) : CUDA_ERROR_NOT_FOUND;
+  const std::string& code = library->kernel.name;
+  const bool found = code == name || code.find(std::string(".entry ") + name) != std::string::npos;
+  return found ? give(kernel, &library->kernel) : CUDA_ERROR_NOT_FOUND;
 }
 CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
   const std::lock_guard lock(mock::state().mutex);
@@ -160,6 +197,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
       launch.dependent = attribute.value.programmaticStreamSerializationAllowed != 0;
     }
+  }
+  if (static_cast<int>(launch.cluster_blocks) > context_of(config->hStream)->cluster_blocks) {
+    return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   }
   clock_microseconds += state.microseconds ? state.microseconds(launch) : 1;
   if (state.see_params) state.see_params(launch, params[0]);

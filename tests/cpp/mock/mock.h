@@ -34,6 +34,8 @@ struct State {
 
 State& state();
 CUcontext new_context(int device);
+CUcontext new_green_context(int device, int sms, int cluster_blocks);
+inline CUstream stream_in(CUcontext green) { return reinterpret_cast<CUstream>(green); }
 
 // The mock compiler's symbol is the expression itself. It fails on one that contains "broken", and
 // reports 16 bytes of static shared memory, and spills for one that contains "spills".

@@ -50,6 +50,7 @@ const char* fault_of(const TileConfig& config, const Card& card, const GemmProbl
   }
   if (config.split == 1) return nullptr;
   if (!card.hopper) return "this card has no clusters to split K over";
+  if (config.split > card.cluster_blocks) return "this context has no clusters so large";
   if (problem.kind.batch_invariant)
     return "splitting K changes the order of sums under batch_invariant";
   if (config.split * config.chunks > problem.chunks) return "K is too short to split so";
@@ -73,7 +74,7 @@ using ChoiceKey = std::vector<int64_t>;
 ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
   ChoiceKey key;
   key.reserve(32);
-  key.insert(key.end(), {plan.context().device, plan.sms()});
+  key.insert(key.end(), {plan.context().device, plan.sms(), plan.card().cluster_blocks});
   for (const GemmProblem& p : problems) {
     const GemmKind& k = p.kind;
     int64_t flags = 0;
