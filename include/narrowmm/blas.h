@@ -104,10 +104,11 @@ class Runner {
   // gives way to the default.
   void gemm(const Problem& problem, const std::optional<Algorithm>& algorithm = {}) const;
   // Through cublasGemmStridedBatchedEx: 16 and 32 bits only, and no bias or device alpha.
-  // `algorithm` is a cublasGemmAlgo_t.
+  // `algorithm` is a cublasGemmAlgo_t. Where cuBLAS might pick a defective one, this is gemm().
   void gemm_ex(const Problem& problem, int algorithm = -1) const;
 
-  // Those that fit the problem and the workspace, best first by cuBLASLt's heuristic.
+  // Those that fit the problem and the workspace, best first by cuBLASLt's heuristic. One
+  // that NVIDIA lists as giving wrong results on this version and device does not fit.
   std::vector<Algorithm> algorithms(const Problem& problem, int most = kMaxAlgorithms) const;
   bool fits(const Problem& problem, const Algorithm& algorithm) const;
 

@@ -18,6 +18,7 @@ struct Component {
 struct SystemInfo {
   Component driver;
   Component compiler;
+  Component blas;                  // cuBLASLt, without which large dense GEMMs are slower
   std::vector<Component> devices;  // by CUDA index
   std::string cache_directory;     // empty if kernels are not kept on disk
 };

@@ -170,7 +170,8 @@ void Runner::gemm(const Problem& problem, const std::optional<Algorithm>& algori
     const std::optional<cuda::LtChoice> choice = cuda::lt_default(call);
     require(choice.has_value(),
             "cuBLASLt has no algorithm for these types, transposes, scales and alignments on this "
-            "card; FP8 needs A transposed, B not, and strides in multiples of 16 bytes");
+            "card; FP8 needs A transposed, B not, and strides in multiples of 16 bytes, and "
+            "scaling other than kTensor needs cuBLAS 12.9 or later");
     chosen = choice->algorithm;
   }
   auto* const beta = static_cast<float*>(cuda::aligned_part(workspace_).data);
@@ -183,7 +184,10 @@ void Runner::gemm_ex(const Problem& problem, int algorithm) const {
   require(!cuda::is_narrow(typed.types->a) && !cuda::is_narrow(typed.types->b) &&
               typed.bias == nullptr && typed.device_alpha == nullptr,
           "gemm_ex takes no FP8, FP4, bias or device_alpha; use gemm");
-  if (!is_empty(typed)) shared_->classic.gemm(context_, typed, algorithm, workspace_);
+  if (is_empty(typed)) return;
+  // cuBLAS runs cuBLASLt's algorithms, and does not tell which.
+  if (cuda::lt_is_defective_for(shared_->call(context_, typed, workspace_))) return gemm(problem);
+  shared_->classic.gemm(context_, typed, algorithm, workspace_);
 }
 
 std::vector<Algorithm> Runner::algorithms(const Problem& problem, int most) const {

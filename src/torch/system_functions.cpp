@@ -58,6 +58,7 @@ std::string describe_system(Call& /*call*/) {
   for (const Component& device : info.devices) devices.push_back(json_of(device));
   return text_of({{"driver", json_of(info.driver)},
                   {"compiler", json_of(info.compiler)},
+                  {"blas", json_of(info.blas)},
                   {"devices", devices},
                   {"cache_directory", info.cache_directory}});
 }

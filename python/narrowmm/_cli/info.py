@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         ("PyTorch", f"{torch.__version__}, {built_for}"),
         ("driver", _describe(found["driver"])),
         ("compiler", _describe(found["compiler"])),
+        ("cuBLAS", _describe(found["blas"])),
         *(devices or [("GPU", "none found")]),
         ("kernel cache", found["cache_directory"] or "none; set NARROWMM_CACHE_DIR to keep one"),
         ("runs on", "the GPU and the CPU" if usable else "the CPU only"),

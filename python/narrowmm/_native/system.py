@@ -13,6 +13,7 @@ class Component(TypedDict):
 class SystemInfo(TypedDict):
     driver: Component
     compiler: Component
+    blas: Component
     devices: list[Component]
     cache_directory: str  # empty if kernels are not kept on disk
 

@@ -12,8 +12,10 @@ using GemmFunction = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOpe
                                     cudaDataType, int, int64_t, int, cublasComputeType_t,
                                     cublasGemmAlgo_t);
 
+// Of the same release as cuBLASLt, which it needs and may not find by itself.
 struct ClassicLibrary {
-  SharedLibrary library{{"libcublas.so.13"}, kBlasRemedy};
+  SharedLibrary library{{"libcublas.so." + std::to_string(lt_library().version / 10000)},
+                        kBlasRemedy};
 
   decltype(&cublasCreate_v2) create = library["cublasCreate_v2"];
   decltype(&cublasDestroy_v2) destroy = library["cublasDestroy_v2"];
@@ -25,7 +27,6 @@ struct ClassicLibrary {
 };
 
 const ClassicLibrary& classic_library() {
-  lt_library();  // which cuBLAS needs, and may not find by itself
   static const ClassicLibrary* const instance = new ClassicLibrary;
   return *instance;
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <shared_mutex>
 
+#include "cuda/blas/lt_defects.h"
 #include "cuda/blas/lt_library.h"
 #include "cuda/runtime/recording.h"
 
@@ -66,10 +67,10 @@ void init_operation(cublasLtMatmulDesc_t operation, const LtCall& call) {
 
   if (problem.a.transposed) put(CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T});
   if (problem.b.transposed) put(CUBLASLT_MATMUL_DESC_TRANSB, int32_t{CUBLAS_OP_T});
-  if (problem.a.scales != nullptr) {
+  if (problem.a.scaling != blas::Scaling::kTensor) {
     put(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, scale_mode(problem.a.scaling));
   }
-  if (problem.b.scales != nullptr) {
+  if (problem.b.scaling != blas::Scaling::kTensor) {
     put(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, scale_mode(problem.b.scaling));
   }
   if (problem.bias != nullptr) put(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
@@ -77,10 +78,9 @@ void init_operation(cublasLtMatmulDesc_t operation, const LtCall& call) {
     put(CUBLASLT_MATMUL_DESC_POINTER_MODE, int32_t{CUBLASLT_POINTER_MODE_DEVICE});
   }
   if (problem.fast_accum) put(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
-  if (call.context.max_sms > 0) {
-    put(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
-        std::min(call.context.max_sms, card_of(call.context).sms));
-  }
+  const int most_sms = call.context.max_sms > 0 ? call.context.max_sms : INT32_MAX;
+  const int sms = std::min(most_sms, card_of(call.context).sms);
+  if (sms < device_at(call.context.device).card.sms) put(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sms);
 }
 
 // Descriptors hold some of the call's pointers, so each call makes its own, in place.
@@ -144,7 +144,7 @@ auto key_of(const LtCall& call) {
       operand_key(problem.b, problem.types->b), problem.c.leading_dimension, problem.c.batch_stride,
       alignment_of(problem.c.data), problem.types->c, problem.types->compute,
       presence(problem.bias), presence(problem.device_alpha), problem.fast_accum,
-      call.workspace_limit_bytes, call.context.device, call.context.max_sms);
+      call.workspace_limit_bytes, &card_of(call.context), call.context.max_sms);
 }
 
 // Zero if cuBLASLt does not have it for this algorithm.
@@ -155,6 +155,53 @@ Value attribute_of(const blas::Algorithm& algorithm, cublasLtMatmulAlgoConfigAtt
   size_t written = 0;
   lt_library().algorithm_attribute(&native, which, &value, sizeof(value), &written);
   return value;
+}
+
+LtConfig config_of(const blas::Algorithm& algorithm) {
+  return {attribute_of<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_ID),
+          attribute_of<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM),
+          attribute_of<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_STAGES_ID),
+          attribute_of<uint16_t>(algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID)};
+}
+
+LtDefects defects_of(const LtCall& call) {
+  return {lt_library().version, device_at(call.context.device), card_of(call.context)};
+}
+
+bool has_scalings(const Problem& problem) {
+  return lt_library().version >= kFirstLtWithVectorScales ||
+         (problem.a.scaling == blas::Scaling::kTensor && problem.b.scaling == problem.a.scaling);
+}
+
+// None if it is defective, does not suit the problem or needs too much workspace.
+std::optional<LtChoice> checked_choice(const LtCall& call, const blas::Algorithm& algorithm) {
+  const LtDefects defects = defects_of(call);
+  const LtConfig config = config_of(algorithm);
+  if (defects.loses_tail(config, call.problem.k) || defects.has_unsafe_cluster(config)) return {};
+  const ContextGuard guard(call.context.device);
+  Descriptors on(call);
+  const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
+  cublasLtMatmulHeuristicResult_t result{};
+  if (lt_library().check_algorithm(handle_of(call, guard), &on.operation, &on.a, &on.b, &on.c,
+                                   &on.c, &native, &result) != CUBLAS_STATUS_SUCCESS ||
+      static_cast<int64_t>(result.workspaceSize) > call.workspace_limit_bytes) {
+    return {};
+  }
+  return LtChoice{algorithm, static_cast<int64_t>(result.workspaceSize)};
+}
+
+// A large cluster gives way to a small one on the same tile, as NVIDIA advises.
+std::optional<LtChoice> without_defects(const LtCall& call, const LtChoice& choice) {
+  const LtDefects defects = defects_of(call);
+  const LtConfig config = config_of(choice.algorithm);
+  if (defects.loses_tail(config, call.problem.k)) return {};
+  if (!defects.has_unsafe_cluster(config)) return choice;
+  auto native = std::bit_cast<cublasLtMatmulAlgo_t>(choice.algorithm);
+  for (const uint16_t cluster : kSmallClusters) {
+    set(lt_library().set_algorithm, &native, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, cluster);
+    if (auto mended = checked_choice(call, std::bit_cast<blas::Algorithm>(native))) return mended;
+  }
+  return {};
 }
 
 // With many rounds of tiles, cuBLASLt would deal them from a counter in the workspace. Clearing
@@ -201,6 +248,7 @@ LtCall bound(LtCall call, const Binding& binding) {
 }  // namespace
 
 std::vector<LtChoice> lt_algorithms(const LtCall& call, int most) {
+  if (!has_scalings(call.problem)) return {};
   const ContextGuard guard(call.context.device);
   Descriptors on(call);
   const RelaxedCapture relaxed;
@@ -214,8 +262,13 @@ std::vector<LtChoice> lt_algorithms(const LtCall& call, int most) {
   std::vector<LtChoice> choices;
   for (int i = 0; i < count; ++i) {
     if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;
-    choices.push_back({std::bit_cast<blas::Algorithm>(results[i].algo),
-                       static_cast<int64_t>(results[i].workspaceSize)});
+    const auto choice = without_defects(call, {std::bit_cast<blas::Algorithm>(results[i].algo),
+                                               static_cast<int64_t>(results[i].workspaceSize)});
+    if (choice) choices.push_back(*choice);
+  }
+  if (count == most && std::ssize(choices) < most && most < blas::kMaxAlgorithms) {
+    choices = lt_algorithms(call, blas::kMaxAlgorithms);
+    choices.resize(std::min<size_t>(choices.size(), most));
   }
   return choices;
 }
@@ -235,26 +288,22 @@ std::optional<LtChoice> lt_default(const LtCall& call) {
 }
 
 bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm) {
-  const LtLibrary& lt = lt_library();
-  const ContextGuard guard(call.context.device);
-  Descriptors on(call);
+  if (!has_scalings(call.problem) || !checked_choice(call, algorithm)) return false;
   const auto native = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
-  cublasLtMatmulHeuristicResult_t result{};
-  if (lt.check_algorithm(handle_of(call, guard), &on.operation, &on.a, &on.b, &on.c, &on.c, &native,
-                         &result) != CUBLAS_STATUS_SUCCESS ||
-      static_cast<int64_t>(result.workspaceSize) > call.workspace_limit_bytes) {
-    return false;
-  }
   // That check does not see the addresses.
   const auto is_aligned = [&](const void* data, cublasLtMatmulAlgoCapAttributes_t which) {
     uint32_t needed = kFullAlignment;
     size_t written = 0;
-    lt.algorithm_capability(&native, which, &needed, sizeof(needed), &written);
+    lt_library().algorithm_capability(&native, which, &needed, sizeof(needed), &written);
     return needed == 0 || reinterpret_cast<uintptr_t>(data) % needed == 0;
   };
   return is_aligned(call.problem.a.data, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_A_BYTES) &&
          is_aligned(call.problem.b.data, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_B_BYTES) &&
          is_aligned(call.problem.c.data, CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES);
+}
+
+bool lt_is_defective_for(const LtCall& call) {
+  return call.problem.types->a != Type::kFp32 && defects_of(call).can_strike(call.problem.k);
 }
 
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,

@@ -17,11 +17,14 @@ struct LtChoice {
   int64_t workspace_bytes = 0;
 };
 
+// No function here gives or accepts an algorithm that lt_defects.h describes.
 std::vector<LtChoice> lt_algorithms(const LtCall& call, int most);
 // The best of them, but not one that needs a second launch only to clear a counter. Cached, also
 // when there is none.
 std::optional<LtChoice> lt_default(const LtCall& call);
 bool lt_fits(const LtCall& call, const blas::Algorithm& algorithm);
+// Whether cuBLAS, left to choose for itself, might take such an algorithm.
+bool lt_is_defective_for(const LtCall& call);
 
 // `workspace` is aligned. With a device alpha, `device_beta` points to a zero.
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,

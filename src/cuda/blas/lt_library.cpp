@@ -4,6 +4,8 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "cuda/runtime/settings.h"
+
 namespace narrowmm::cuda {
 
 const LtLibrary& lt_library() {
@@ -16,7 +18,8 @@ bool has_lt_library() {
     try {
       lt_library();
       return true;
-    } catch (const std::runtime_error&) {
+    } catch (const std::runtime_error& error) {
+      print_line(std::string("large dense GEMMs will be slower without cuBLASLt: ") + error.what());
       return false;
     }
   }();

@@ -9,7 +9,10 @@
 namespace narrowmm::cuda {
 
 struct LtLibrary {
-  SharedLibrary library{{"libcublasLt.so.13"}, kBlasRemedy};
+  SharedLibrary library{{"libcublasLt.so.13", "libcublasLt.so.12"}, kBlasRemedy};
+
+  decltype(&cublasLtGetVersion) get_version = library["cublasLtGetVersion"];
+  size_t version = get_version();  // 10000 * major + 100 * minor + patch
 
   decltype(&cublasLtCreate) create = library["cublasLtCreate"];
   decltype(&cublasLtGetStatusString) status_string = library["cublasLtGetStatusString"];
@@ -36,6 +39,8 @@ struct LtLibrary {
   decltype(&cublasLtMatmulAlgoCheck) check_algorithm = library["cublasLtMatmulAlgoCheck"];
   decltype(&cublasLtMatmulAlgoConfigGetAttribute) algorithm_attribute =
       library["cublasLtMatmulAlgoConfigGetAttribute"];
+  decltype(&cublasLtMatmulAlgoConfigSetAttribute) set_algorithm =
+      library["cublasLtMatmulAlgoConfigSetAttribute"];
   decltype(&cublasLtMatmulAlgoCapGetAttribute) algorithm_capability =
       library["cublasLtMatmulAlgoCapGetAttribute"];
   decltype(&cublasLtMatmul) matmul = library["cublasLtMatmul"];
@@ -43,7 +48,11 @@ struct LtLibrary {
 
 // Throws std::runtime_error, with the remedy, if it is missing.
 const LtLibrary& lt_library();
+// Says once, on standard error, if it is missing.
 bool has_lt_library();
+
+// The first to take one scale for each row or block of FP8.
+inline constexpr size_t kFirstLtWithVectorScales = 120900;
 
 inline cublasComputeType_t compute_type(blas::Type type) {
   return type == blas::Type::kFp16 ? CUBLAS_COMPUTE_16F : CUBLAS_COMPUTE_32F;

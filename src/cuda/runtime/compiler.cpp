@@ -39,6 +39,8 @@ using ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t, ::uintptr_t;
 #define UINT64_MAX 18446744073709551615UL
 )";
 
+constexpr int kOldestNvrtc = 1206;
+
 struct Nvrtc {
   SharedLibrary library{{"libnvrtc.so.13", "libnvrtc.so.12"},
                         "Install a CUDA build of PyTorch or the CUDA toolkit, run `pip install "
@@ -63,6 +65,11 @@ struct Nvrtc {
   Nvrtc() {
     check(get_version(&major, &minor));
     const std::string release = std::to_string(major) + "." + std::to_string(minor);
+    if (major * 100 + minor < kOldestNvrtc) {
+      throw std::runtime_error(library.path() + " is NVRTC " + release +
+                               ", expected 12.6 or later. Install a build of PyTorch for CUDA 12.6 "
+                               "or later, or run `pip install nvidia-cuda-nvrtc`.");
+    }
     // NVRTC asks the loader for this by name, which does not look in a Python package.
     library.preload_neighbour("libnvrtc-builtins.so." + release);
     // It reports no patch level, so its size tells builds apart.

@@ -19,7 +19,10 @@ std::vector<std::string> search_folders() {
     folders.push_back(chosen + "/");
   }
   if (Dl_info self; dladdr(reinterpret_cast<void*>(&search_folders), &self) != 0) {
-    folders.push_back(folder_of(self.dli_fname) + "../../nvidia/cu13/lib/");
+    // CUDA 13's packages share one folder, and CUDA 12's have one each.
+    for (const char* package : {"cu13", "cuda_nvrtc", "cublas"}) {
+      folders.push_back(folder_of(self.dli_fname) + "../../nvidia/" + package + "/lib/");
+    }
   }
   folders.emplace_back();
   if (auto toolkit = environment("CUDA_HOME"); !toolkit.empty()) {
@@ -46,7 +49,7 @@ void* open_first(const std::vector<std::string>& names, const std::string& remed
 }  // namespace
 
 SharedLibrary::SharedLibrary(const std::vector<std::string>& names, const std::string& remedy)
-    : handle_(open_first(names, remedy)) {
+    : handle_(open_first(names, remedy)), remedy_(remedy) {
   link_map* map = nullptr;
   path_ = dlinfo(handle_, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : names.front();
 }
@@ -58,7 +61,7 @@ void SharedLibrary::preload_neighbour(const std::string& name) const {
 void* SharedLibrary::address_of(const char* name) const {
   void* address = dlsym(handle_, name);
   if (address == nullptr) {
-    throw std::runtime_error(path_ + " has no " + name + ": it is too old. Use CUDA 13.");
+    throw std::runtime_error(path_ + " has no " + name + ": it is too old. " + remedy_);
   }
   return address;
 }

@@ -34,6 +34,7 @@ class SharedLibrary {
   void* address_of(const char* name) const;
 
   void* handle_ = nullptr;
+  std::string remedy_;
   std::string path_;
 };
 

@@ -167,6 +167,31 @@ TEST_F(BlasGpu, ChosenAlgorithmsBiasAndABorrowedHandle) {
   expect_result(problem, expected);
 }
 
+// K / 9 rounds down to two stages, and a defective split would lose the last 8 products.
+TEST_F(BlasGpu, ASplitThatDoesNotDivideKKeepsItsTail) {
+  const Case data{.m = 64, .n = 8, .k = 9 * 128 + 8};
+  const Values expected = data.product();
+  const Problem problem = problem_of(data, Types::of(Type::kBf16, Type::kFp32));
+  const Runner blas = runner();
+  const std::vector<Algorithm> listed = blas.algorithms(problem, 16);
+  ASSERT_FALSE(listed.empty());
+  for (const Algorithm& algorithm : listed) {
+    auto split = std::bit_cast<cublasLtMatmulAlgo_t>(algorithm);
+    const auto set = [&](cublasLtMatmulAlgoConfigAttributes_t attribute, int32_t value) {
+      cuda::lt_library().set_algorithm(&split, attribute, &value, sizeof(value));
+    };
+    set(CUBLASLT_ALGO_CONFIG_SPLITK_NUM, 9);
+    set(CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    for (const Algorithm& given : {algorithm, std::bit_cast<Algorithm>(split)}) {
+      SCOPED_TRACE(describe(given));
+      blas.gemm(problem, given);
+      expect_result(problem, expected);
+    }
+  }
+  blas.gemm_ex(problem);
+  expect_result(problem, expected);
+}
+
 TEST_F(BlasGpu, DeviceAlpha) {
   const Case data{.m = 64};
   Problem problem = problem_of(data, Types::of(Type::kBf16, Type::kFp32));

@@ -103,7 +103,11 @@ inline void cluster_arrive_relaxed() {
 }
 // Publishes only the block's own shared memory, which needs no round trip to L2.
 inline void cluster_arrive_sharing() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else  // PTX before 8.6 has only the whole fence
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
   cluster_arrive_relaxed();
 }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
