@@ -12,7 +12,7 @@ SOUND = {
         enum class ActivationKind : int { kNone, kSwiglu };
         enum class RoutingMethod : int { kSoftmax };""",
     "src/numerics/names.h": 'Format::kNewFormat; "new_format"; "swiglu"; "softmax"; "bf16";',
-    "src/ops/moe.cpp": '#include "cuda/kernels/params.h"\nFormat::kBf16;  // not Format::kNewFormat',
+    "src/ops/moe.cpp": '#include "cuda/kernels/params.h"\nFormat::kBf16;  // Format::kNewFormat',
     "python/narrowmm/layer.py": 'def layer(activation="swiglu"):\n    return "bf16"',
     "python/narrowmm/compat/upstream.py": 'FORMATS = {1: "new_format"}',
 }
