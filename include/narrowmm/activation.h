@@ -5,6 +5,7 @@
 
 namespace narrowmm {
 
+// activation_kind() gives these and the others.
 enum class ActivationKind : int32_t {
   kNone,
   kSwiglu,
@@ -15,17 +16,16 @@ enum class ActivationKind : int32_t {
   kRelu2,
 };
 
-constexpr bool is_gated(ActivationKind kind) {
-  return kind == ActivationKind::kSwiglu || kind == ActivationKind::kGeglu ||
-         kind == ActivationKind::kGegluTanh;
-}
+// The kind with a name of the manual's, such as "swiglu". Throws std::invalid_argument for others.
+ActivationKind activation_kind(const char* name);
+
+bool is_gated(ActivationKind kind);
 
 inline constexpr float kNoLimit = 3.402823466e38F;
 
-// Gated:   (clamp(up, -limit, limit) + beta) * z * F(alpha * z), z = input_scale * min(gate,
-// limit),
-//          where F is the sigmoid or the normal distribution function.
-// Ungated: f(input_scale * up).
+// swiglu, geglu and geglu_tanh are (clamp(up, -limit, limit) + beta) * z * F(alpha * z), where
+// z = input_scale * min(gate, limit) and F is the sigmoid or the normal distribution function.
+// An ungated kind is f(input_scale * up). A kind refuses the constants that it does not read.
 // With input_scale at 1, biases, beta and limit are in real units. NaN passes through the clamps.
 struct Activation {
   ActivationKind kind = ActivationKind::kNone;

@@ -7,6 +7,7 @@
 
 namespace narrowmm {
 
+// routing_method() gives these and the others.
 enum class RoutingMethod : int32_t {
   kSoftmax,
   kRenormalize,
@@ -20,6 +21,10 @@ enum class RoutingMethod : int32_t {
   kTopKSigmoid,
 };
 
+// The method with a name of the manual's, such as "softmax". Throws std::invalid_argument for
+// others.
+RoutingMethod routing_method(const char* name);
+
 // Ties go to the lower index. NaN ranks below every number, so ids stay distinct and in range.
 struct Routing {
   RoutingMethod method = RoutingMethod::kRenormalize;
@@ -27,7 +32,7 @@ struct Routing {
   Vector bias;  // steers selection only
   int32_t groups = 1;
   int32_t top_groups = 1;
-  float scale = 1;
+  float scale = 1;  // multiplies the weights
 };
 
 // Choices made elsewhere, contiguous [tokens, top_k] and used as given.

@@ -6,7 +6,7 @@
 #include "cpu/quantize.h"
 #include "cpu/simd.h"
 #include "cpu/spans.h"
-#include "numerics/activations/activation_math.h"
+#include "numerics/activations/activation_list.h"
 
 namespace narrowmm::cpu {
 namespace {
@@ -61,14 +61,15 @@ void activate(const GemmArgs& args, const Panel& panel, int tokens, const TileSu
               TileSums& up) {
   const formats::ActivationNumbers numbers = formats::read_activation(args.activation, panel.batch);
   const float output_scale = formats::read_per_batch(args.output_scale, panel.batch);
-  vectorized([&] {
-    for (int token = 0; token < tokens; ++token) {
-      for (int channel = 0; channel < panel.channels; ++channel) {
-        float& value = up[token][channel];
-        value = formats::activate(args.activation.kind, numbers, gate[token][channel], value) *
-                output_scale;
+  formats::visit_activation(args.activation.kind, [&]<class A>(A /*trait*/) {
+    vectorized([&] {
+      for (int token = 0; token < tokens; ++token) {
+        for (int channel = 0; channel < panel.channels; ++channel) {
+          float& value = up[token][channel];
+          value = A::apply(gate[token][channel], value, numbers) * output_scale;
+        }
       }
-    }
+    });
   });
 }
 

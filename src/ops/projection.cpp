@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
+#include "ops/activation.h"
 
 namespace narrowmm::ops {
 namespace {
@@ -41,26 +42,6 @@ const char* reason_against(Format tokens, Format weights) {
 
 bool uses_fp8_arithmetic(Format tokens) {
   return tokens == Format::kFp8 || tokens == Format::kFp8Row || tokens == Format::kFp8Group;
-}
-
-bool is_set(const PerBatch& number, float usual) {
-  return number.values != nullptr || number.value != usual;
-}
-
-void check_activation(const char* function, const Activation& activation) {
-  check_range({function, "the activation's kind"}, static_cast<int>(activation.kind), 0,
-              static_cast<int>(ActivationKind::kRelu2));
-  check_per_batch({function, "alpha"}, activation.alpha);
-  check_per_batch({function, "beta"}, activation.beta);
-  check_per_batch({function, "limit"}, activation.limit);
-  check_per_batch({function, "the activation's input_scale"}, activation.input_scale);
-  if (!is_gated(activation.kind) && (is_set(activation.alpha, 1) || is_set(activation.beta, 0) ||
-                                     is_set(activation.limit, kNoLimit))) {
-    refuse(function, "alpha, beta and limit have no effect without a gated activation");
-  }
-  if (activation.limit.values == nullptr && !(activation.limit.value > 0)) {
-    refuse(function, "limit is {}, expected a positive number", activation.limit.value);
-  }
 }
 
 }  // namespace
@@ -115,16 +96,12 @@ void check_gate(Name up_name, const Projection& gate, const Projection& up,
   const Matrix& second = up.weights;
   if (!is_gated(activation.kind)) {
     if (first.columns != 0 || gate.bias.data != nullptr || gate.channel_scale.data != nullptr) {
-      refuse(function,
-             "gate and gate_bias have no effect, as the activation is not gated; expected swiglu, "
-             "geglu or geglu_tanh with them");
+      refuse(function, "gate and gate_bias have no effect, as the activation is not gated");
     }
     return;
   }
   if (first.columns == 0) {
-    refuse(function,
-           "gate is missing, expected one for a gated activation; gelu, gelu_tanh and relu2 take "
-           "none");
+    refuse(function, "gate is missing, expected one for a gated activation");
   }
   if (first.format != second.format || first.layout != second.layout) {
     refuse(function, "gate is {} {}, expected {} {} like {}", name_of(first.layout),

@@ -2,38 +2,49 @@
 
 #include <algorithm>
 #include <cmath>
+#include <string_view>
 
 #include "core/limits.h"
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
+#include "numerics/routing/methods.h"
 #include "ops/experts.h"
 #include "ops/views.h"
 
 namespace narrowmm {
+
+RoutingMethod routing_method(const char* name) {
+  std::string names;
+  for (int index = 0; index < formats::kMethodCount; ++index) {
+    const std::string_view known = formats::kMethods[index].name;
+    if (known == name) return static_cast<RoutingMethod>(index);
+    names += fmt::format("{}{}", index == 0 ? "" : ", ", known);
+  }
+  refuse("routing_method", "name is '{}', expected one of {}", name, names);
+}
+
 namespace ops {
 
 void check_routing(const char* function, const Routing& routing, const Matrix& logits) {
   check_float_view({function, "logits"}, logits);
   check_shape({function, "logits"}, logits, 1, logits.rows, logits.columns, "a single matrix");
   const int64_t experts = logits.columns;
-  const RoutingMethod method = routing.method;
-  check_range({function, "the routing method"}, static_cast<int>(method), 0,
-              static_cast<int>(RoutingMethod::kTopKSigmoid));
+  check_range({function, "the routing method"}, static_cast<int>(routing.method), 0,
+              formats::kMethodCount - 1);
+  const formats::MethodInfo method = formats::method_info(routing.method);
   check_range({function, "the number of experts in logits"}, experts, 1, kMaxExperts);
-  const int64_t most = method == RoutingMethod::kLlama4 ? 1 : std::min<int64_t>(experts, kMaxTopK);
+  const int64_t most = method.one_expert ? 1 : std::min<int64_t>(experts, kMaxTopK);
   check_range({function, "top_k"}, routing.top_k, 1, most);
   check_range({function, "tokens * top_k"}, logits.rows * routing.top_k, 0, kMaxRows);
   check_vector({function, "the routing bias"}, routing.bias);
 
-  const bool grouped = method == RoutingMethod::kDeepSeekV3;
-  if (!grouped && method != RoutingMethod::kMiniMax2 &&
-      (routing.bias.data != nullptr || routing.scale != 1)) {
-    refuse(function, "the routing bias and scale have no effect, expected deepseek_v3 or minimax2");
+  if (!method.takes_bias() && routing.bias.data != nullptr) {
+    refuse(function, "the routing bias has no effect on the method {}", method.name);
   }
   if (!std::isfinite(routing.scale)) {
     refuse(function, "the routing scale is {}, expected a finite number", routing.scale);
   }
-  check_range({function, "groups"}, routing.groups, 1, grouped ? experts : 1);
+  check_range({function, "groups"}, routing.groups, 1, method.takes_groups() ? experts : 1);
   check_range({function, "top_groups"}, routing.top_groups, 1, routing.groups);
   if (routing.groups == 1) return;
   const int64_t group_experts = experts / routing.groups;

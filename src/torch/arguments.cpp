@@ -25,16 +25,6 @@ const Role kExpertOffset{"expert_offset"};
 const Role kExpertMap{"expert_map"};
 const Role kSharedExperts{"shared_experts"};
 
-// `names` are in the order of the enumeration.
-template <class Enum>
-Enum choose(const Call& call, const Role& role, std::initializer_list<std::string_view> names,
-            Enum if_absent) {
-  if (!call.has(role)) return if_absent;
-  const auto* found = std::ranges::find(names, call.text(role));
-  if (found == names.end()) refuse(call.function, "there is no {} {}", role.name, call.text(role));
-  return static_cast<Enum>(found - names.begin());
-}
-
 }  // namespace
 
 Projection read_projection(Call& call, const Role& weights, const Role& bias,
@@ -56,9 +46,7 @@ Projection read_projection(Call& call, const Role& weights, const Role& bias,
 
 Activation read_activation(Call& call, int64_t batches, ActivationKind if_absent) {
   Activation activation{
-      .kind = choose(call, kActivation,
-                     {"none", "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu2"},
-                     if_absent),
+      .kind = call.has(kActivation) ? activation_kind(call.text(kActivation).c_str()) : if_absent,
       .alpha = call.per_batch(kAlpha, batches, 1),
       .beta = call.per_batch(kBeta, batches, 0),
       .limit = call.per_batch(kLimit, batches, kNoLimit),
@@ -74,10 +62,7 @@ GemmOptions read_options(const Call& call) {
 
 Routing read_routing(Call& call, int64_t experts) {
   return {
-      .method = choose(call, kMethod,
-                       {"softmax", "renormalize", "deepseek_v3", "llama4", "renormalize_naive",
-                        "topk", "sigmoid_renormalize", "minimax2", "sigmoid", "topk_sigmoid"},
-                       RoutingMethod::kRenormalize),
+      .method = call.has(kMethod) ? routing_method(call.text(kMethod).c_str()) : Routing{}.method,
       .top_k = call.count(kTopK, 1),
       .bias = call.vector(kRoutingBias, 1, experts),
       .groups = call.count(kGroups, 1),

@@ -1,14 +1,29 @@
 """The function between a layer's two GEMMs."""
 
+import json
 from dataclasses import KW_ONLY, dataclass
 
+import torch
 from torch import Tensor
 
 from narrowmm._native.call import Call
 from narrowmm._native.checks import check_choice, check_number, check_type, refuse_unused
+from narrowmm._native.library import query_op
 
-_GATED = ("swiglu", "geglu", "geglu_tanh")
-_UNGATED = ("gelu", "gelu_tanh", "relu2")
+
+@dataclass(frozen=True)
+class Kind:
+    """An activation, as the compiled library describes it."""
+
+    name: str
+    gated: bool
+    constants: list[str]
+    positive: list[str]  # those of the constants that must be
+
+
+KINDS = {
+    fields["name"]: Kind(**fields) for fields in json.loads(query_op([], [], "", "activations"))
+}
 _DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": None}
 
 
@@ -28,19 +43,22 @@ class Activation:
     limit: Tensor | float | None = None
 
     def __post_init__(self) -> None:
-        check_choice("Activation", "kind", self.kind, _GATED + _UNGATED)
-        constants = self._constants()
-        if not self.gated:
-            refuse_unused("Activation", f"on {self.kind}, which has no gate", **constants)
-        for name, value in constants.items():
-            if not isinstance(value, Tensor):
-                check_number("Activation", name, value)
-        if isinstance(self.limit, float | int) and not self.limit > 0:
-            raise ValueError(f"Activation: limit is {self.limit}, expected a positive number")
+        check_choice("Activation", "kind", self.kind, tuple(KINDS))
+        kind = KINDS[self.kind]
+        for name, value in self._constants().items():
+            if name not in kind.constants:
+                refuse_unused("Activation", f"on {self.kind}", **{name: value})
+            if isinstance(value, Tensor):
+                continue
+            number = check_number("Activation", name, value)
+            if name in kind.positive and not number > 0:
+                raise ValueError(f"Activation: {name} is {value}, expected a positive number")
+            if name != "limit" and not abs(number) <= torch.finfo(torch.float32).max:
+                raise ValueError(f"Activation: {name} is {value}, expected a finite number")
 
     @property
     def gated(self) -> bool:
-        return self.kind in _GATED
+        return KINDS[self.kind].gated
 
     def _constants(self) -> dict[str, Tensor | float]:
         """Those that differ from their defaults."""

@@ -1,5 +1,6 @@
 """Choosing each token's experts."""
 
+import json
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -7,21 +8,25 @@ from torch import Tensor
 
 from narrowmm._native.call import Call
 from narrowmm._native.checks import check_choice, check_int, check_number, check_type, refuse_unused
-from narrowmm._native.library import refuse_backward
+from narrowmm._native.library import query_op, refuse_backward
 
-# In the order of TensorRT-LLM's and FlashInfer's method ids.
-METHODS = (
-    "softmax",
-    "renormalize",
-    "deepseek_v3",
-    "llama4",
-    "renormalize_naive",
-    "topk",
-    "sigmoid_renormalize",
-    "minimax2",
-    "sigmoid",
-    "topk_sigmoid",
-)
+
+@dataclass(frozen=True)
+class Method:
+    """A routing method, as the compiled library describes it."""
+
+    name: str
+    takes_bias: bool
+    most_groups: int
+    most_top_k: int
+
+
+_METHODS = {
+    fields["name"]: Method(**fields)
+    for fields in json.loads(query_op([], [], "", "routing_methods"))
+}
+# The first ten are in the order of TensorRT-LLM's and FlashInfer's method ids.
+METHODS = tuple(_METHODS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +34,12 @@ class Routing:
     """How logits become experts and weights. docs/api.md defines each method.
 
     Args:
-        method: softmax, renormalize, deepseek_v3, llama4, renormalize_naive, topk,
-            sigmoid_renormalize, minimax2, sigmoid or topk_sigmoid.
+        method: its name, such as softmax, renormalize or deepseek_v3.
         top_k: the experts that each token takes.
-        bias: [experts], for deepseek_v3 and minimax2. It steers the choice and enters no weight.
-        groups, top_groups: for deepseek_v3, choose only within the best `top_groups` of `groups`
-            equal runs of experts.
-        scale: for deepseek_v3 and minimax2, multiplies the weights.
+        bias: [experts]. It is added to the scores to steer the choice, and enters no weight.
+        groups, top_groups: choose only within the best `top_groups` of `groups` equal runs of
+            experts.
+        scale: multiplies the weights.
     """
 
     method: str
@@ -48,26 +52,25 @@ class Routing:
 
     def __post_init__(self) -> None:
         check_choice("Routing", "method", self.method, METHODS)
-        check_int("Routing", "top_k", self.top_k, 1)
-        check_int("Routing", "groups", self.groups, 1)
-        check_int("Routing", "top_groups", self.top_groups, 1)
-        check_number("Routing", "scale", self.scale)
+        method = _METHODS[self.method]
+        unused = f"on method {self.method}"
+        if not method.takes_bias:
+            refuse_unused("Routing", unused, bias=self.bias)
+        if method.most_groups == 1 and self.groups != 1:
+            refuse_unused("Routing", unused, groups=self.groups)
+        for name, count, most, why in (
+            ("top_k", self.top_k, method.most_top_k, f" for {self.method}"),
+            ("groups", self.groups, method.most_groups, ""),
+            ("top_groups", self.top_groups, self.groups, ", the number of groups"),
+        ):
+            check_int("Routing", name, count, 1)
+            if count > most:
+                expected = "1" if most == 1 else f"at most {most}"
+                raise ValueError(f"Routing: {name} is {count}, expected {expected}{why}")
+        if not abs(check_number("Routing", "scale", self.scale)) <= torch.finfo(torch.float32).max:
+            raise ValueError(f"Routing: scale is {self.scale}, expected a finite number")
         if self.bias is not None:
             check_type("Routing", "bias", self.bias, Tensor)
-        unused = f"on method {self.method}"
-        if self.method != "deepseek_v3" and self.groups != 1:
-            refuse_unused("Routing", unused, groups=self.groups)
-        if self.method not in ("deepseek_v3", "minimax2"):
-            scale = None if self.scale == 1 else self.scale
-            refuse_unused("Routing", unused, bias=self.bias, scale=scale)
-        if self.top_groups > self.groups:
-            raise ValueError(
-                f"Routing: top_groups is {self.top_groups}, expected at most groups, {self.groups}"
-            )
-        if self.method == "llama4" and self.top_k != 1:
-            raise ValueError(
-                f"Routing: top_k is {self.top_k}, expected 1 for llama4; topk_sigmoid takes more"
-            )
 
 
 def add_routing(call: Call, routing: Routing) -> None:

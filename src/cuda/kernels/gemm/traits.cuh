@@ -28,7 +28,7 @@ struct GemmTraits {
   using Weights = formats::TraitOf<kKindValue.weights>;
 
   static constexpr Format kElement = kKind.element;
-  static constexpr bool kGated = is_gated(kKindValue.activation);
+  static constexpr bool kGated = formats::ActivationOf<kKindValue.activation>::kGated;
   static constexpr bool kSparse = kKind.source == WeightSource::kSparse;
   static constexpr int kTokens = kTile.tokens;
   static constexpr int kSlabs = kTile.slabs;

@@ -11,7 +11,7 @@
 #endif
 
 #include "cuda/kernels/gemm/schedule/rounds.h"
-#include "narrowmm/activation.h"
+#include "numerics/activations/activation_list.h"
 #include "numerics/formats/format_list.h"
 #include "numerics/packed_layout.h"
 
@@ -91,7 +91,7 @@ inline constexpr TileConfig kFlippedTile{
 struct GemmGeometry {
   constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile)
       : rows(64 * tile.warpgroups * tile.slabs),
-        channels(is_gated(kind.activation) ? rows / 2 : rows),
+        channels(formats::activation_info(kind.activation).gated ? rows / 2 : rows),
         chunk_columns(chunk_columns_of(kind.element)) {
     size_weights(kind, tile);
     choose_instruction(kind, tile);

@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   release_successor();
 
   const int id = Router::choose(source, source.logits);
-  const float weight = weigh(source, Router::method(source.routing), source.logits, id);
+  const float weight = weigh<Router>(source, source.logits, id);
   const int routed = id - source.placement.expert_offset;
   const Slot own =
       shared < 0 ? Slot{routed, weight} : Slot{source.placement.local_experts + shared, 1.0f};

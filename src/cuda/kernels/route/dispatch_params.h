@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/quantize/rows_params.h"
-#include "narrowmm/routing.h"
+#include "numerics/routing/methods.h"
 
 namespace narrowmm::stages {
 
@@ -11,7 +11,8 @@ inline constexpr int kDispatchThreads = 512;
 // Where each token's experts come from: logits, or else choices.
 struct SlotSource {
   int32_t tokens = 0;  // all slots number below 2^31
-  Routing routing;     // `groups` is 1 if the method has none
+  Routing routing;
+  formats::RoutingRule rule;
   const void* logits = nullptr;
   int64_t logit_stride_bytes = 0;
   Format logit_format = Format::kFp32;

@@ -7,47 +7,6 @@
 
 namespace narrowmm::stages {
 
-inline __noinline__ float weight_term_out_of_line(RoutingMethod method, float logit, float best) {
-  return formats::weight_term(method, logit, best);
-}
-
-// formats::weight_term() in every lane, by a shorter chain of instructions for the usual values.
-inline float quick_weight_term(RoutingMethod method, float logit, float best) {
-  const bool softmax = formats::uses_softmax(method);
-  const float exponent = softmax ? logit - best : -logit;
-  const float power = exponential_in_range(exponent);
-  float term = softmax ? power : reciprocal_in_range(formats::add(1.0f, power));
-  if (__any_sync(kAllLanes, !(fabsf(exponent) < 80.0f)))
-    term = weight_term_out_of_line(method, logit, best);
-  return method == RoutingMethod::kTopK ? logit : term;
-}
-
-// The weight of this lane's expert.
-inline float weigh(const SlotSource& source, RoutingMethod method, const void* logits, int id) {
-  const float logit = formats::load_plain(logits, source.logit_format, id);
-  const float best = __shfl_sync(kAllLanes, logit, 0);
-  const float term = quick_weight_term(method, logit, best);
-  float sum = lane_index() < source.routing.top_k ? term : 0;
-  int terms = source.routing.top_k;
-  if (formats::sums_all_experts(method)) {
-    sum = 0;
-    terms = kWarpLanes;
-#pragma unroll 1
-    for (int expert = lane_index(); expert < source.placement.num_experts; expert += kWarpLanes) {
-      const float other = formats::load_plain(logits, source.logit_format, expert);
-      sum = formats::add(sum, formats::weight_term(RoutingMethod::kSoftmax, other, best));
-    }
-  }
-#pragma unroll
-  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-    if (distance == 8 && terms <= 8) break;
-    sum = formats::add(sum, __shfl_xor_sync(kAllLanes, sum, distance));
-  }
-  // Idle lanes must not send the warp down the division's slow path.
-  if (lane_index() >= source.routing.top_k) sum = 1;
-  return formats::routing_weight(method, term, sum, source.routing.scale);
-}
-
 template <class Router>
 struct RoutedSlots {
   template <class Emit>
@@ -60,7 +19,7 @@ struct RoutedSlots {
       const char* logits =
           static_cast<const char*>(source.logits) + token * source.logit_stride_bytes;
       const int id = Router::choose(source, logits);
-      const float weight = weigh(source, Router::method(source.routing), logits, id);
+      const float weight = weigh<Router>(source, logits, id);
       if (lane_index() < source.routing.top_k) {
         emit(token * source.slots_per_token() + lane_index(), id, weight);
       }

@@ -1,12 +1,10 @@
-// Chooses one token's experts with a warp, in the order that numerics/routing/routing_math.h
-// defines. In both routers, choose() gives lane j the j-th best expert, and lanes from top_k on
-// expert 0.
+// Chooses one token's experts with a warp, in the order that numerics/routing/methods.h defines.
+// In both routers, choose() gives lane j the j-th best expert, and lanes from top_k on expert 0.
+// kRankedNumber is the number of the rule's `ranked` score.
 #pragma once
 
-#include "cuda/kernels/common/collectives.cuh"
-#include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/kernels/route/lane_values.cuh"
-#include "numerics/routing/routing_math.h"
+#include "cuda/kernels/route/scores.cuh"
 
 namespace narrowmm::stages {
 
@@ -42,45 +40,14 @@ inline uint32_t key_without_branch(float score) {
   return score != score ? formats::kNanKey : bits ^ (flipped | formats::kSignBit);
 }
 
-inline __noinline__ float sigmoid_out_of_line(float logit) { return formats::sigmoid(logit); }
-
-// formats::exponential() for magnitudes below 80, without its clamps and slow conversions.
-inline float exponential_in_range(float x) {
-  constexpr float kRounder = 0x1.8p23f;  // a sum with this has the nearest integer in its low bits
-  const float rounded = formats::add(formats::multiply(x, formats::kLog2E), kRounder);
-  const float mantissa = formats::exponential_mantissa(x, formats::add(rounded, -kRounder));
-  return formats::from_bits(formats::to_bits(mantissa) + (formats::to_bits(rounded) << 23));
-}
-
-// formats::sigmoid() on each value, with one branch for them all.
-template <int kCount>
-void apply_sigmoid(float (&values)[kCount]) {
-  bool in_range = true;
-#pragma unroll
-  for (const float value : values) in_range &= fabsf(value) < 80.0f;
-  if (in_range) {
-#pragma unroll
-    for (float& value : values) {
-      value = reciprocal_in_range(formats::add(1.0f, exponential_in_range(-value)));
-    }
-  } else {
-#pragma unroll
-    for (float& value : values) value = sigmoid_out_of_line(value);
-  }
-}
-
 // Each lane holds up to kValues neighbouring experts (exactly that many, aligned for vector loads,
 // if kFull), and each group has kGroupLanes lanes of its own. So of two equal keys, the lower lane
 // has the lower id. Unused places hold key 0. The kept groups must have top_k experts between them.
-template <int kValues, int kGroupLanes, bool kFull, bool kBiased>
+template <int kValues, int kGroupLanes, bool kFull, int kRankedNumber>
 struct RegisterRouter {
   static constexpr bool kVectors = kFull && kValues % 4 == 0;
-
-  static RoutingMethod method(const Routing& routing) {
-    __builtin_assume(kBiased || (routing.method != RoutingMethod::kDeepSeekV3 &&
-                                 routing.method != RoutingMethod::kMiniMax2));
-    return kBiased ? RoutingMethod::kDeepSeekV3 : routing.method;
-  }
+  static constexpr Score kRanked = static_cast<Score>(kRankedNumber);
+  static constexpr bool kBiased = kRanked != Score::kLogit;
 
   static int choose(const SlotSource& source, const void* logits) {
     int first = lane_index() * kValues;
@@ -102,7 +69,7 @@ struct RegisterRouter {
     if constexpr (kBiased) {
       float biases[kValues];
       own_biases.widen_to(bias.format, biases);
-      apply_sigmoid(scores);
+      apply_score<kRanked>(scores, whole_row<kRanked>(source, logits));
 #pragma unroll
       for (int i = 0; i < kValues; ++i) scores[i] = formats::add(scores[i], biases[i]);
     }
@@ -120,7 +87,7 @@ struct RegisterRouter {
     return select(keys, queue, first, source.routing.top_k);
   }
 
-  // Lanes past the last group score NaN, and so never come before a real group.
+  // Lanes past the last group have the lowest key, and so never come before a real group.
   static bool keeps_group(const SlotSource& source, TopTwo top) {
 #pragma unroll
     for (int distance = 1; distance < kGroupLanes; distance *= 2) {
@@ -128,8 +95,7 @@ struct RegisterRouter {
       top.add(__shfl_xor_sync(kAllLanes, top.best, distance));
       top.second = at_least(top.second, second);
     }
-    const int size = kFull ? kValues * kGroupLanes : source.group_size;
-    const uint32_t own = formats::group_key(top.best, top.second, size);
+    const uint32_t own = formats::group_key(kRanked, top.best, top.second);
     const int group = lane_index() / kGroupLanes;
     int better = 0;
 #pragma unroll
@@ -180,16 +146,18 @@ struct RegisterRouter {
 };
 
 // For more experts or groups than registers hold: every round reads the logits again.
+template <int kRankedNumber>
 struct StreamingRouter {
-  static RoutingMethod method(const Routing& routing) { return routing.method; }
+  static constexpr Score kRanked = static_cast<Score>(kRankedNumber);
 
   static int choose(const SlotSource& source, const void* logits) {
     const Routing& routing = source.routing;
+    const formats::WholeRow row = whole_row<kRanked>(source, logits);
     uint64_t last_group = ~uint64_t{0};
     for (int round = 0; round < routing.top_groups && routing.groups > 1; ++round) {
       uint64_t best = 0;
       for (int group = lane_index(); group < routing.groups; group += kWarpLanes) {
-        keep_best_below(best, group_rank(source, logits, group), last_group);
+        keep_best_below(best, group_rank(source, logits, row, group), last_group);
       }
       last_group = warp_best(best);
     }
@@ -201,10 +169,10 @@ struct StreamingRouter {
     for (int round = 0; round < routing.top_k; ++round) {
       uint64_t best = 0;
       for (int i = lane_index(); i * run < source.placement.num_experts; i += kWarpLanes) {
-        const bool kept = routing.groups == 1 || group_rank(source, logits, i) >= last_group;
+        const bool kept = routing.groups == 1 || group_rank(source, logits, row, i) >= last_group;
 #pragma unroll 1
         for (int expert = i * run; expert < (i + 1) * run; ++expert) {
-          const uint32_t key = kept ? key_of(source, logits, expert) : formats::kMaskedKey;
+          const uint32_t key = kept ? key_of(source, logits, row, expert) : formats::kMaskedKey;
           keep_best_below(best, formats::rank(key, expert), last);
         }
       }
@@ -214,19 +182,21 @@ struct StreamingRouter {
     return id;
   }
 
-  static uint32_t key_of(const SlotSource& source, const void* logits, int expert) {
-    return formats::order_key(formats::selection_score(
-        source.routing.method, formats::load_plain(logits, source.logit_format, expert),
-        formats::read_vector(source.routing.bias, 0, expert, 0)));
+  static uint32_t key_of(const SlotSource& source, const void* logits, const formats::WholeRow& row,
+                         int expert) {
+    return formats::order_key(
+        formats::selection_score(kRanked, formats::load_plain(logits, source.logit_format, expert),
+                                 row, formats::read_vector(source.routing.bias, 0, expert, 0)));
   }
 
-  static uint64_t group_rank(const SlotSource& source, const void* logits, int group) {
+  static uint64_t group_rank(const SlotSource& source, const void* logits,
+                             const formats::WholeRow& row, int group) {
     TopTwo top;
 #pragma unroll 1
     for (int i = 0; i < source.group_size; ++i) {
-      top.add(key_of(source, logits, group * source.group_size + i));
+      top.add(key_of(source, logits, row, group * source.group_size + i));
     }
-    return formats::rank(formats::group_key(top.best, top.second, source.group_size), group);
+    return formats::rank(formats::group_key(kRanked, top.best, top.second), group);
   }
 
   static void keep_best_below(uint64_t& best, uint64_t rank, uint64_t bound) {

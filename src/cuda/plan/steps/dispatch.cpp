@@ -5,7 +5,7 @@
 #include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/plan/backend.h"
 #include "cuda/plan/steps/support.h"
-#include "numerics/routing/routing_math.h"
+#include "numerics/routing/methods.h"
 
 namespace narrowmm::cuda {
 
@@ -26,11 +26,11 @@ constexpr int64_t kMostTokensBesideSorting = 1024;
 SlotSource routed_source(const Routing& routing, const Matrix& logits, const Placement& placement) {
   SlotSource source{.tokens = static_cast<int32_t>(logits.rows),
                     .routing = routing,
+                    .rule = formats::routing_rule(routing),
                     .logits = logits.data,
                     .logit_stride_bytes = logits.row_stride_bytes,
                     .logit_format = logits.format,
                     .placement = placement};
-  if (!formats::uses_groups(routing.method, routing.groups)) source.routing.groups = 1;
   const unsigned lanes = std::bit_floor(static_cast<unsigned>(kLanes / source.routing.groups));
   source.group_size = placement.num_experts / source.routing.groups;
   if (lanes > 0) {
@@ -52,17 +52,17 @@ bool is_routed(const SlotSource& source) { return source.group_size > 0; }
 
 StageType router_type(const SlotSource& source) {
   const Routing& routing = source.routing;
+  const int ranked = static_cast<int>(source.rule.ranked);
   const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
   if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities)) {
-    return stage_type("StreamingRouter");
+    return stage_type("StreamingRouter", ranked);
   }
   const uintptr_t address_bits = reinterpret_cast<uintptr_t>(source.logits) |
                                  reinterpret_cast<uintptr_t>(routing.bias.data) |
                                  static_cast<uintptr_t>(source.logit_stride_bytes);
   const bool full = *capacity * kLanes == source.placement.num_experts &&
                     (*capacity < 4 || address_bits % 16 == 0);
-  return stage_type("RegisterRouter", *capacity, source.group_lanes, full,
-                    formats::uses_bias(routing.method));
+  return stage_type("RegisterRouter", *capacity, source.group_lanes, full, ranked);
 }
 
 // The device type that produces the slots.

@@ -85,7 +85,7 @@ class Epilogue {
   struct Factors {
     float scales[G::kSlabs][2];
     float biases[G::kSlabs][2];
-    ActivationNumbers activation;
+    formats::ActivationNumbers activation;
     float output_scale;
   };
 

@@ -153,7 +153,7 @@ class FlippedEpilogue {
   const GemmParams& params_;
   Work work_;
   LineWriter<G> writer_;
-  ActivationNumbers activation_;
+  formats::ActivationNumbers activation_;
   float output_scale_;
 };
 

@@ -1,9 +1,8 @@
 // A batch's numbers in the epilogue, which may be on the host or on the device.
 #pragma once
 
-#include "cuda/kernels/gemm/epilogue/math.cuh"
 #include "cuda/kernels/gemm/traits.cuh"
-#include "numerics/addressing.h"
+#include "numerics/activations/activation_list.h"
 
 namespace narrowmm {
 
@@ -23,7 +22,7 @@ class BatchNumbers {
     return params_.numbers_on_device ? loaded : params_.numbers[index].value;
   }
 
-  ActivationNumbers activation() const {
+  formats::ActivationNumbers activation() const {
     const BatchNumbers& numbers = *this;
     return {numbers[kAlpha], numbers[kBeta], numbers[kLimit], numbers[kActivationScale]};
   }
@@ -36,19 +35,21 @@ class BatchNumbers {
 // Where the result is linear in a sum, that sum takes the output scale.
 template <class G>
 constexpr bool takes_output_scale(bool is_up) {
-  return G::kKind.activation == ActivationKind::kNone ||
+  return formats::ActivationOf<G::kKind.activation>::kIdentity ||
          (G::kGated && G::kKind.plain_activation && is_up);
 }
 
 // From scaled sums to a result. Only a gated activation reads `up`.
 template <class G>
-float activated(float value, float up, const ActivationNumbers& numbers, float output_scale) {
+float activated(float value, float up, const formats::ActivationNumbers& numbers,
+                float output_scale) {
   constexpr ActivationKind kKind = G::kKind.activation;
   constexpr bool kPlain = G::kKind.plain_activation;
   if constexpr (G::kGated) {
-    return activate_gated<kKind, kPlain>(value, up, numbers) * (kPlain ? 1 : output_scale);
-  } else if constexpr (kKind != ActivationKind::kNone) {
-    return activate<kKind>(value, numbers) * output_scale;
+    return formats::fast_activation<kKind, kPlain>(value, up, numbers) *
+           (kPlain ? 1 : output_scale);
+  } else if constexpr (!formats::ActivationOf<kKind>::kIdentity) {
+    return formats::fast_activation<kKind>(0, value, numbers) * output_scale;
   } else {
     return value;
   }

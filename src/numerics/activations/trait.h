@@ -1,0 +1,82 @@
+// What every activation provides. To add one, write its file and add it to activation_list.h.
+//
+//   kName                               as users spell it
+//   apply(gate, up, numbers)            the definition, in FP32; only a gated one reads `gate`
+//   fast<kPlain>(gate, up, numbers)     the same on a device, without a branch
+//
+// kPlain promises that beta, limit and input_scale have their defaults. A gated activation must
+// then be linear in `up`, because kernels move the output's scale there. NaN passes through.
+#pragma once
+
+#include "narrowmm/activation.h"
+#include "numerics/activations/functions.h"
+#include "numerics/addressing.h"
+
+namespace narrowmm::formats {
+
+// An Activation's numbers for one batch.
+struct ActivationNumbers {
+  float alpha = 1;
+  float beta = 0;
+  float limit = kNoLimit;
+  float input_scale = 1;
+};
+
+inline ActivationNumbers read_activation(const Activation& activation, int64_t batch) {
+  return {read_per_batch(activation.alpha, batch), read_per_batch(activation.beta, batch),
+          read_per_batch(activation.limit, batch), read_per_batch(activation.input_scale, batch)};
+}
+
+// The values that an activation takes for one of its constants.
+enum class Takes { kNothing, kAnyNumber, kPositive };
+
+// The base of every activation, with defaults that an activation hides as it needs.
+struct ActivationTrait {
+  static constexpr bool kGated = false;
+  static constexpr bool kIdentity = false;  // kernels then fold input_scale into the output's scale
+  static constexpr Takes kAlpha = Takes::kNothing;
+  static constexpr Takes kBeta = Takes::kNothing;
+  static constexpr Takes kLimit = Takes::kNothing;
+};
+
+// (clamp(up, -limit, limit) + beta) * z * F(alpha * z), where z = input_scale * min(gate, limit).
+// Unit::gating(x) is F(x), and Unit::fast_gating(alpha, z) is F(alpha * z).
+template <class Unit>
+struct GatedLinearUnit : ActivationTrait {
+  static constexpr bool kGated = true;
+  static constexpr Takes kAlpha = Takes::kAnyNumber;
+  static constexpr Takes kBeta = Takes::kAnyNumber;
+  static constexpr Takes kLimit = Takes::kPositive;
+
+  static float apply(float gate, float up, const ActivationNumbers& numbers) {
+    const float z = numbers.input_scale * at_most(gate, numbers.limit);
+    const float linear = within(up, numbers.limit) + numbers.beta;
+    return linear * (z * Unit::gating(numbers.alpha * z));
+  }
+
+#ifdef __CUDA_ARCH__
+  template <bool kPlain>
+  static float fast(float gate, float up, const ActivationNumbers& numbers) {
+    const float z = kPlain ? gate : numbers.input_scale * fast_at_most(gate, numbers.limit);
+    const float linear = kPlain ? up : fast_within(up, numbers.limit) + numbers.beta;
+    return linear * (z * Unit::fast_gating(numbers.alpha, z));
+  }
+#endif
+};
+
+// Unit::of(input_scale * up), or Unit::fast_of() on a device.
+template <class Unit>
+struct Ungated : ActivationTrait {
+  static float apply(float /*gate*/, float up, const ActivationNumbers& numbers) {
+    return Unit::of(numbers.input_scale * up);
+  }
+
+#ifdef __CUDA_ARCH__
+  template <bool kPlain>
+  static float fast(float /*gate*/, float up, const ActivationNumbers& numbers) {
+    return Unit::fast_of(numbers.input_scale * up);
+  }
+#endif
+};
+
+}  // namespace narrowmm::formats

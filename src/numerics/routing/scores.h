@@ -1,0 +1,44 @@
+// What a routing method makes of a logit. Each score has the same bits on every backend.
+#pragma once
+
+#include "numerics/arithmetic.h"
+
+namespace narrowmm::formats {
+
+enum class Score : int32_t { kLogit, kSoftmax, kSigmoid };
+
+// Whether the score is its term's share of the sum over all experts. Otherwise it is the term.
+constexpr bool is_share(Score score) { return score == Score::kSoftmax; }
+
+// Only a share reads the token's `largest` logit, which keeps its terms within [0, 1].
+inline float score_term(Score score, float logit, float largest) {
+  switch (score) {
+    case Score::kLogit:
+      return logit;
+    case Score::kSoftmax:
+      return exponential(logit - largest);
+    case Score::kSigmoid:
+      return sigmoid(logit);
+  }
+  __builtin_unreachable();
+}
+
+// Shares that decide a choice are summed as integers, whose sum does not depend on the order.
+inline constexpr float kUnitsInOne = 0x1p40F;
+inline uint64_t units_of(float term) {
+  return is_nan(term) ? 0 : static_cast<uint64_t>(multiply(term, kUnitsInOne));
+}
+
+// What a share needs to know of all a token's logits.
+struct WholeRow {
+  float largest = 0;
+  uint64_t units = 0;  // of all terms
+};
+
+inline float score_of(Score score, float logit, const WholeRow& row) {
+  const float term = score_term(score, logit, row.largest);
+  if (!is_share(score)) return term;
+  return divide(term, multiply(static_cast<float>(row.units), 1 / kUnitsInOne));
+}
+
+}  // namespace narrowmm::formats
