@@ -29,7 +29,8 @@ struct MoeArgs {
   // how many rows of each expert are read and written.
   const int32_t* masked_rows = nullptr;
 
-  // Batches: local_experts + shared_experts. gate and up are [I, H]; down is [H, I].
+  // Batches: local_experts + shared_experts. gate and up are [I, H]; down is [H, I], and may lack
+  // the rows past out's columns.
   Projection gate;
   Projection up;
   Projection down;
@@ -67,13 +68,15 @@ struct MoeArgs {
   int32_t* chosen_ids = nullptr;
   float* chosen_weights = nullptr;
 
-  // These four are [slots, I] in FP32, BF16 or FP16, or absent if they have no columns.
-  // Added to the first GEMM's results, before the activation.
+  // These five are [slots, I] in FP32, BF16 or FP16, or absent if they have no columns.
+  // Added to the first GEMM's results as a bias is, before the activation.
   Matrix gate_addend;
   Matrix up_addend;
-  // Outputs: what the activation takes, with the addends. A slot with no expert here gets zeros.
+  // Outputs: what the activation takes, with the addends, and what it gives, before any quantising.
+  // A slot with no expert here gets zeros.
   Matrix saved_gate;
   Matrix saved_up;
+  Matrix saved_intermediate;
 
   LastStage last_stage = LastStage::kSum;
   // Outputs of kExperts, [slots]. Rows are sorted by expert, then by slot, with no gaps; the others
@@ -90,7 +93,8 @@ struct MoeArgs {
            masked_rows == nullptr;
   }
   bool opens_activation() const {
-    return (gate_addend.columns | up_addend.columns | saved_gate.columns | saved_up.columns) != 0;
+    return (gate_addend.columns | up_addend.columns | saved_gate.columns | saved_up.columns |
+            saved_intermediate.columns) != 0;
   }
 };
 

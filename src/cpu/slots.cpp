@@ -14,10 +14,7 @@ constexpr int32_t kNone = -1;
 int32_t local_expert(const SortArgs& args, int64_t token, int32_t choice) {
   const Placement& placement = args.placement;
   if (choice >= args.top_k) return placement.local_experts + choice - args.top_k;
-  const int64_t index = token * args.top_k + choice;
-  int64_t id = args.choices.wide_ids ? static_cast<const int64_t*>(args.choices.ids)[index]
-                                     : static_cast<const int32_t*>(args.choices.ids)[index];
-  if (args.choices.packed) id >>= 16;
+  const int64_t id = id_of(args.choices, token * args.top_k + choice);
   if (id < 0) return kNone;
   int64_t local = id - placement.expert_offset;
   if (placement.expert_map != nullptr) {
@@ -62,12 +59,18 @@ void place_experts(const SortArgs& args, int64_t slots, int32_t* cursors) {
 
 }  // namespace
 
-void sort_with_cursors(const SortArgs& args, int32_t* cursors) {
+int64_t id_of(const Choices& choices, int64_t index) {
+  if (choices.wide_ids) return static_cast<const int64_t*>(choices.ids)[index];
+  return static_cast<const int32_t*>(choices.ids)[index] >> (choices.packed ? 16 : 0);
+}
+
+void sort_with_cursors(const SortArgs& args, int32_t* cursors, const uint8_t* padding) {
   const int32_t per_token = args.top_k + args.placement.shared_experts;
   const auto for_each_slot = [&](const auto& body) {
     for (int64_t token = 0; token < args.tokens; ++token) {
+      const bool padded = padding != nullptr && padding[token] != 0;
       for (int32_t choice = 0; choice < per_token; ++choice) {
-        body(token, token * per_token + choice, local_expert(args, token, choice));
+        body(token, token * per_token + choice, padded ? kNone : local_expert(args, token, choice));
       }
     }
   };

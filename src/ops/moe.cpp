@@ -5,9 +5,11 @@
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
 #include "narrowmm/quantize.h"
+#include "numerics/between_stages.h"
 #include "numerics/formats/format_list.h"
 #include "ops/buckets.h"
 #include "ops/experts.h"
+#include "ops/layer_extras.h"
 #include "ops/projection.h"
 #include "tuning/backend.h"
 
@@ -32,11 +34,6 @@ constexpr const char* kFunction = "moe";
 // Stands for memory in a plan, which follows no pointer.
 alignas(256) char placeholder = 0;
 
-// An empty matrix has no address, so its width tells.
-bool has_logits(const MoeArgs& args) {
-  return args.logits.data != nullptr || args.logits.columns != 0;
-}
-
 // Returns the format of both GEMMs' tokens.
 Format check_tokens(const MoeArgs& args) {
   check_row_major({kFunction, "x"}, args.x);
@@ -54,6 +51,10 @@ Format check_tokens(const MoeArgs& args) {
     refuse(kFunction, "{} has no effect on {} tokens, expected act_format fp8 or nvfp4",
            args.input_scale ? "input_scale" : "intermediate_scale", name_of(tokens));
   }
+  if (args.intermediate_scale && !args.quantize_intermediate) {
+    refuse(kFunction, "intermediate_scale has no effect on an intermediate that stays in 16 bits");
+  }
+  check_vector({kFunction, "token_scale"}, args.token_scale);
   if (args.input_scale) check_per_batch({kFunction, "input_scale"}, *args.input_scale);
   if (args.intermediate_scale) {
     check_per_batch({kFunction, "intermediate_scale"}, *args.intermediate_scale);
@@ -66,8 +67,12 @@ void check_weights(const MoeArgs& args, Format tokens) {
   const Matrix& down = args.down.weights;
   check_projection({kFunction, "up"}, args.up, tokens);
   check_gate({kFunction, "up"}, args.gate, args.up, args.activation, tokens);
-  check_projection({kFunction, "down"}, args.down, tokens);
-  check_shape({kFunction, "down"}, down, up.batches, up.columns, up.rows,
+  const bool widens = args.act_format && !args.quantize_intermediate;
+  check_projection({kFunction, "down"}, args.down,
+                   widens ? formats::intermediate_format(tokens) : tokens);
+  const bool covers_out = down.rows <= up.columns &&
+                          (down.rows >= args.out.columns || args.last_stage == LastStage::kRouter);
+  check_shape({kFunction, "down"}, down, up.batches, covers_out ? down.rows : up.columns, up.rows,
               "up is [E, I, H] and down is [E, H, I]");
   check_per_batch({kFunction, "up_output_scale"}, args.up_output_scale);
   check_per_batch({kFunction, "down_output_scale"}, args.down_output_scale);
@@ -78,7 +83,7 @@ void check_choice_of_experts(const MoeArgs& args) {
   const Placement& placement = args.placement;
   const int64_t experts = args.up.weights.batches;
   const bool masked = args.masked_rows != nullptr;
-  if (int{has_logits(args)} + int{args.choices.ids != nullptr} + int{masked} > 1) {
+  if (int{args.has_logits()} + int{args.choices.ids != nullptr} + int{masked} > 1) {
     refuse(kFunction, "several of logits, ids and rows are given, expected one");
   }
   if (masked) {
@@ -94,7 +99,7 @@ void check_choice_of_experts(const MoeArgs& args) {
            placement.local_experts, placement.shared_experts);
   }
   check_choices(kFunction, args.choices);
-  if (has_logits(args)) {
+  if (args.has_logits()) {
     check_shape({kFunction, "logits"}, args.logits, 1, args.x.rows, placement.num_experts,
                 "a row for each token, and a column for each of num_experts");
     check_routing(kFunction, args.routing, args.logits);
@@ -112,9 +117,7 @@ bool check_moe(const Context& context, const MoeArgs& args) {
   check_shape({kFunction, "x"}, args.x, batches, args.x.rows, up.columns,
               masked ? "with rows, x is [E, capacity, H]" : "up is [E, I, H] and x is [T, H]");
   check_choice_of_experts(args);
-  check_float_view({kFunction, "out"}, args.out);
-  check_shape({kFunction, "out"}, args.out, batches, args.x.rows,
-              std::min(args.out.columns, up.columns), "the rows of x, and at most H columns");
+  check_layer_extras(args);
   check_options(kFunction, context, args.options, tokens);
   return !is_empty(args.out);
 }
@@ -130,7 +133,7 @@ void check_memory(const MoeArgs& args, Workspace workspace) {
   written.check_spares("up", args.up);
   written.check_spares("down", args.down);
 
-  if (has_logits(args)) {
+  if (args.has_logits()) {
     check_readable({kFunction, "logits"}, args.logits);
     written.check_spares("logits", memory_of(args.logits));
   } else if (args.masked_rows == nullptr) {
@@ -213,7 +216,7 @@ void prepare_moe(const Context& context, const MoeArgs& args) {
 std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args) {
   if (!check_moe(context, args)) return {};
   if (context.backend == Backend::kCpu) return {kCpuConfig};
-  const bool routed = has_logits(args) || args.choices.ids != nullptr;
+  const bool routed = args.has_logits() || args.choices.ids != nullptr;
   return cuda::moe_configs(context, routed ? args : with_any_routing(args, false).front());
 }
 

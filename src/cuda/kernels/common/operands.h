@@ -24,7 +24,7 @@ struct alignas(16) TileEntry {
 
 struct TileTableHeader {
   int32_t count;
-  uint32_t tickets[2];  // drawn so far by each GEMM that uses the table
+  uint32_t tickets[3];  // drawn so far by each GEMM that uses the table
 };
 
 // Written by our own kernels, so the GEMM trusts it. Entries past the count may be read, not used.

@@ -14,10 +14,19 @@ struct Row {
   bool live = false;
 };
 
-// How many candidates locate_row() takes. Some of them may be dead.
+// For a kernel that reads much before it waits. Only the wait is promised to drop what the SM's own
+// cache holds of memory that earlier kernels have since written; a fence does so too.
+inline void prepare_early_reads() {
+#if NARROWMM_HOPPER
+  __threadfence();
+#endif
+}
+
+// How many candidates locate_row() takes. Some of them may be dead. The total comes from L2,
+// because it may be read before the kernel's wait.
 inline int64_t count_rows(const RowSelection& live, const Matrix& matrix) {
   if (live.tiles.entries) return int64_t{live.tiles.header->count} * live.token_tile;
-  if (live.total) return clamped<int64_t>(*live.total, 0, matrix.rows);
+  if (live.total) return clamped<int64_t>(__ldcg(live.total), 0, matrix.rows);
   return matrix.batches * matrix.rows;
 }
 
@@ -40,6 +49,7 @@ Row locate_row(const RowSelection& live, const Matrix& matrix, int64_t candidate
 inline int64_t begin_rows(LaunchOrder order, const RowSelection& live, const Matrix& matrix) {
   if (order == LaunchOrder::kWaitFirst) wait_for_predecessor();
   release_successor();
+  if (order == LaunchOrder::kWaitLast) prepare_early_reads();
   const bool wait = order == LaunchOrder::kReleaseFirst;
   if (wait && !live.total) wait_for_predecessor();
   const int64_t rows = count_rows(live, matrix);

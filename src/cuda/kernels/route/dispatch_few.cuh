@@ -125,12 +125,14 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   wait_for_predecessor();
   release_successor();
 
+  const bool padded = is_padded(source, 0);
   const int id = Router::choose(source, source.logits);
   const float weight = weigh<Router>(source, source.logits, id);
   const int routed = id - source.placement.expert_offset;
   const Slot own =
       shared < 0 ? Slot{routed, weight} : Slot{source.placement.local_experts + shared, 1.0f};
-  const bool local = shared < 0 ? routed >= 0 && routed < source.placement.local_experts : exists;
+  const bool local =
+      !padded && (shared < 0 ? routed >= 0 && routed < source.placement.local_experts : exists);
   const unsigned locals = __ballot_sync(kAllLanes, local);
   const int row = __popc(locals & earlier_lanes());
   const int rows = __popc(locals);
@@ -141,6 +143,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
     *out.tiles.header = {rows, {}};
   }
   if (exists) place_slot(out, slot, 0, own, local ? row : -1);
+  if (shared < 0) report_choice(source, slot, padded ? -1 : id, padded ? 0 : weight);
 }
 
 }  // namespace narrowmm::stages

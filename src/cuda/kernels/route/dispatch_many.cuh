@@ -79,6 +79,27 @@ struct Share {
     __syncthreads();
   }
 
+  // The first warp walks the slots in order, and calls place(slot, expert, row or -1), which may
+  // overwrite experts[slot].
+  template <class Place>
+  void place_in_order(const int32_t* experts, Place place) const {
+    if (warp_index() != 0) return;
+    const auto expert_of = [&](int64_t slot) { return slot < end ? experts[slot] : -1; };
+    int next = expert_of(begin + lane_index());
+#pragma unroll 1
+    for (int64_t first = begin; first < end; first += kWarpLanes) {
+      const int64_t slot = first + lane_index();
+      const int expert = next;
+      next = expert_of(slot + kWarpLanes);
+      const unsigned same = __match_any_sync(kAllLanes, expert);
+      const int row = expert < 0 ? -1 : cursors[expert] + __popc(same & earlier_lanes());
+      __syncwarp();
+      if (expert >= 0 && same >> lane_index() == 1) cursors[expert] = row + 1;
+      if (slot < end) place(slot, expert, row);
+      __syncwarp();
+    }
+  }
+
   // Adds four words of every shares.slices-th share, a batch of loads at a time.
   static void sum_slice(const Shares& shares, int quad, int first, uint32_t* all,
                         uint32_t* earlier) {
@@ -119,9 +140,11 @@ __global__ void __launch_bounds__(kDispatchThreads, 2)
     place_slots_kernel(const __grid_constant__ ManyTokensParams params) {
   release_successor();
   const int shares = params.shares.count;
-  if (static_cast<int>(blockIdx.x) >= shares)
+  if (static_cast<int>(blockIdx.x) >= shares) {
+    prepare_early_reads();
     return Tokens::run(params.tokens, params.source.tokens, blockIdx.x - shares,
                        gridDim.x - shares);
+  }
   const SortedRows& out = params.out;
   const Share share(params);
   const auto load_slot = [&](int64_t slot) {
@@ -138,12 +161,18 @@ __global__ void __launch_bounds__(kDispatchThreads, 2)
                                  out.token_tile, blockIdx.x, shares);
                    });
   __syncthreads();
+  if (params.in_order) {
+    share.place_in_order(out.slot_to_row, [&](int64_t slot, int expert, int row) {
+      place_slot(out, slot, params.source.token_of(slot), {expert, out.slot_weights[slot]}, row);
+    });
+  } else {
 #pragma unroll 1
-  for (int64_t slot = share.begin + threadIdx.x; slot < share.end; slot += kDispatchThreads) {
-    const Slot own = next;
-    next = load_slot(slot + kDispatchThreads);
-    const int row = own.expert < 0 ? -1 : atomicAdd(&share.cursors[own.expert], 1);
-    place_slot(out, slot, params.source.token_of(slot), own, row);
+    for (int64_t slot = share.begin + threadIdx.x; slot < share.end; slot += kDispatchThreads) {
+      const Slot own = next;
+      next = load_slot(slot + kDispatchThreads);
+      const int row = own.expert < 0 ? -1 : atomicAdd(&share.cursors[own.expert], 1);
+      place_slot(out, slot, params.source.token_of(slot), own, row);
+    }
   }
   close_rows(out, totals, grid_thread(), shares * kDispatchThreads);
 }

@@ -21,6 +21,9 @@ struct SlotSource {
   int32_t lane_experts = 0;
   Choices choices;
   Placement placement;
+  const uint8_t* padding = nullptr;  // these three as in MoeArgs
+  int32_t* chosen_ids = nullptr;
+  float* chosen_weights = nullptr;
 
   constexpr int slots_per_token() const { return routing.top_k + placement.shared_experts; }
   constexpr unsigned token_of(unsigned slot) const { return slot / slots_per_token(); }
@@ -43,6 +46,9 @@ struct SortedRows {
   int32_t* total = nullptr;
   TileTable tiles;
   int32_t token_tile = 0;
+  float output_scale = 1;  // multiplies slot_weights, for the experts below routed_experts
+  int32_t routed_experts = 0;
+  Vector token_scale;  // multiplies row_weights
 };
 
 struct Slot {
@@ -82,6 +88,7 @@ struct ManyTokensParams {
   SortedRows out;
   SortedSlots padded;     // sort_slots() only
   QuantizeParams tokens;  // for the second launch's blocks after the shares
+  bool in_order = false;  // an expert's rows are in the order of their slots
 };
 
 }  // namespace narrowmm::stages

@@ -54,12 +54,30 @@ inline int local_expert(const Placement& placement, int64_t id) {
   return local >= 0 && local < placement.local_experts ? static_cast<int>(local) : -1;
 }
 
+inline bool is_padded(const SlotSource& source, unsigned token) {
+  return source.padding && source.padding[token] != 0;
+}
+
+// `index` counts routed slots only.
+inline void report_choice(const SlotSource& source, int index, int64_t id, float weight) {
+  if (source.chosen_ids) source.chosen_ids[index] = id == static_cast<int32_t>(id) ? id : -1;
+  if (source.chosen_weights) source.chosen_weights[index] = weight;
+}
+
 // Calls emit(slot, Slot) for every slot of share `share`, those of shared experts too.
 template <class Slots, class Emit>
 void for_each_local_slot(const SlotSource& source, int share, int share_tokens, Emit emit) {
   const int begin = share * share_tokens;
   const int end = begin + at_most(share_tokens, source.tokens - begin);
   Slots::for_each(source, begin, end, [&](int slot, int64_t id, float weight) {
+    if (source.padding || source.chosen_ids || source.chosen_weights) {
+      const unsigned token = source.token_of(slot);
+      if (is_padded(source, token)) {
+        id = -1;
+        weight = 0;
+      }
+      report_choice(source, slot - token * source.placement.shared_experts, id, weight);
+    }
     emit(slot, Slot{local_expert(source.placement, id), weight});
   });
 #pragma unroll 1
@@ -68,7 +86,7 @@ void for_each_local_slot(const SlotSource& source, int share, int share_tokens, 
     for (unsigned token = begin + threadIdx.x; token < static_cast<unsigned>(end);
          token += blockDim.x) {
       emit(token * source.slots_per_token() + source.routing.top_k + i,
-           Slot{source.placement.local_experts + i, 1.0f});
+           is_padded(source, token) ? Slot{-1, 0} : Slot{source.placement.local_experts + i, 1.0f});
     }
   }
 }

@@ -5,30 +5,6 @@
 
 namespace narrowmm::stages {
 
-// One warp walks the share's slots in order.
-inline void place_in_order(const ManyTokensParams& params, const Share& share) {
-  const SortedSlots& out = params.padded;
-  const auto expert_of = [&](int64_t slot) {
-    return slot < share.end ? out.slot_to_row[slot] : -1;
-  };
-  int next = expert_of(share.begin + lane_index());
-  for (int64_t first = share.begin; first < share.end; first += kWarpLanes) {
-    const int64_t slot = first + lane_index();
-    const int expert = next;
-    next = expert_of(slot + kWarpLanes);
-    const unsigned same = __match_any_sync(kAllLanes, expert);
-    const int row = expert < 0 ? -1 : share.cursors[expert] + __popc(same & earlier_lanes());
-    __syncwarp();
-    if (expert >= 0) {
-      if (same >> lane_index() == 1) share.cursors[expert] = row + 1;
-      out.slot_to_row[slot] = row;
-      out.row_to_slot[row] = static_cast<int32_t>(slot);
-      out.route[row] = params.source.token_of(slot);
-    }
-    __syncwarp();
-  }
-}
-
 inline void clear_rows(const SortedSlots& out, int64_t begin, int64_t end, int64_t step) {
   for (int64_t row = begin; row < end; row += step) out.row_to_slot[row] = out.route[row] = -1;
 }
@@ -58,7 +34,12 @@ __global__ void __launch_bounds__(kThreads)
         clear_rows(out, first_row + rows + blockIdx.x, end_tile * tile_rows, gridDim.x);
       });
   __syncthreads();
-  if (warp_index() == 0) place_in_order(params, share);
+  share.place_in_order(out.slot_to_row, [&](int64_t slot, int, int row) {
+    if (row < 0) return;
+    out.slot_to_row[slot] = row;
+    out.row_to_slot[row] = static_cast<int32_t>(slot);
+    out.route[row] = params.source.token_of(slot);
+  });
 
   const int max_tiles = params.out.tiles.capacity;
   clear_rows(out, totals.tiles * tile_rows + grid_thread(), max_tiles * tile_rows, grid_threads());

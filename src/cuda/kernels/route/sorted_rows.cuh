@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/common/tile_table.cuh"
 #include "cuda/kernels/route/dispatch_params.h"
+#include "numerics/addressing.h"
 
 namespace narrowmm::stages {
 
@@ -44,11 +45,14 @@ Offsets scan_experts(const int32_t* counts, int experts, int token_tile, Visit v
 // `row` is -1 for a slot that is not local.
 inline void place_slot(const SortedRows& out, int slot, int token, Slot chosen, int row) {
   out.slot_to_row[slot] = row;
-  out.slot_weights[slot] = out.row_weights ? 1.0f : chosen.weight;
+  const float scale = chosen.expert < out.routed_experts ? out.output_scale : 1.0f;
+  out.slot_weights[slot] = out.row_weights ? scale : scale * chosen.weight;
   if (row < 0) return;
   out.row_to_token[row] = token;
   out.row_batch[row] = chosen.expert;
-  if (out.row_weights) out.row_weights[row] = chosen.weight;
+  if (out.row_weights) {
+    out.row_weights[row] = chosen.weight * formats::read_vector(out.token_scale, 0, token, 1);
+  }
 }
 
 inline void close_rows(const SortedRows& out, Offsets totals, int thread, int threads) {

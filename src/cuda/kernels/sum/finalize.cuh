@@ -12,13 +12,18 @@ struct WeightedRow {
   int32_t row = -1;  // to skip
   float weight = 1;
 
+  // From L2: before the kernel's wait, the SM's own cache may still hold an earlier call's slots.
   static WeightedRow load(const FinalizeParams& params, int64_t token, int slot) {
     WeightedRow own;
     if (slot >= params.slots_per_token) return own;
     const int64_t at = token * params.slots_per_token + slot;
     const Vector& given = params.weights;
-    own.row = params.slot_to_row[at];
-    if (given.data) own.weight = widen(given.format, load_bits(given.format, given.data, at));
+    own.row = __ldcg(params.slot_to_row + at);
+    if (given.data) {
+      own.weight = widen(given.format, float_bytes(given.format) == 4
+                                           ? __ldcg(static_cast<const uint32_t*>(given.data) + at)
+                                           : __ldcg(static_cast<const uint16_t*>(given.data) + at));
+    }
     if (own.row >= params.rows.rows) own.row = -1;
     return own;
   }

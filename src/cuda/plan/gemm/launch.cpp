@@ -89,9 +89,9 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
 
 void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmParams& params) {
   const int64_t tile_stages = divide_up(params.chunks, config.chunks);
-  const bool second = launch.tiles_are_settled;
+  const int counter = launch.draws_spare_tickets ? 2 : int{launch.tiles_are_settled};
   const bool draws = launch.tiles.entries != nullptr && config.split == 1;
-  if (draws) params.tickets = &launch.tiles.header->tickets[second ? 1 : 0];
+  if (draws) params.tickets = &launch.tiles.header->tickets[counter];
   // A hand that does not fill the ring would leave it idle while the next one is dealt.
   params.least_hand = draws || launch.announces_rows
                           ? static_cast<uint32_t>(divide_up(config.stages, tile_stages))

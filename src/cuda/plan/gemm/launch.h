@@ -31,6 +31,7 @@ struct GemmLaunch {
   TileTable tiles;  // without entries, every batch of `out` is full
   // The tile table was complete before the previous kernel of this call started.
   bool tiles_are_settled = false;
+  bool draws_spare_tickets = false;  // for a third GEMM on one tile table
   // For two GEMMs that share a tile table, with no kernel between them; see
   // gemm/schedule/handover.cuh.
   bool announces_rows = false;

@@ -1,4 +1,4 @@
-// A layer: dispatch, first GEMM, [quantise], second GEMM, weighted sum.
+// A layer: [router], dispatch, first GEMM, [activate], [quantise], second GEMM, weighted sum.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -6,7 +6,10 @@
 
 #include "cuda/plan/backend.h"
 #include "cuda/plan/gemm/launch.h"
+#include "cuda/plan/layer/open_activation.h"
+#include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
+#include "numerics/between_stages.h"
 
 namespace narrowmm::cuda {
 namespace {
@@ -16,49 +19,30 @@ class LayerPlanner {
   // Plans all that does not depend on the configs.
   LayerPlanner(Plan& plan, const MoeArgs& args)
       : plan_(plan), args_(args), masked_(args.masked_rows != nullptr) {
-    const bool quantized_x = formats::format_info(args.x.format).is_quantized();
-    const Format format = quantized_x ? args.x.format : args.act_format.value_or(args.x.format);
-    const bool quantized = formats::format_info(format).is_quantized();
-    const auto prepare = [&](GemmLaunch& launch, TokenRecipe& recipe, const Projection* gate,
-                             const Projection& up, const std::optional<PerBatch>& scale,
-                             bool measured) {
-      if (quantized) recipe.format = format;
-      recipe.global_scale = scale;
-      recipe.element = mma_element(plan.card(), up.weights, format);
-      recipe.column_phase = up.weights.column_phase;
-      launch.weights = plan_weights(plan, gate, up, recipe.element);
-      launch.tokens.element = recipe.element;
-      launch.tokens.scale_kind = token_scales_of(format, measured && !scale);
-      launch.fast_accum = args.options.fast_accum;
-      launch.batch_invariant = args.options.batch_invariant;
-    };
-    prepare(first_, input_, is_gated(args.activation.kind) ? &args.gate : nullptr, args.up,
-            args.input_scale, !quantized_x);
+    const Format tokens = args.act_format.value_or(args.x.format);
+    const Format wide = formats::intermediate_format(tokens);
+    const Format middle = args.act_format && !args.quantize_intermediate ? wide : tokens;
+    describe_tokens(first_, input_, args.up, tokens, args.input_scale, args.x.format);
     if (input_.global_scale) input_.global_scale->stride = 0;
-    prepare(second_, intermediate_, nullptr, args.down, args.intermediate_scale, true);
+    describe_tokens(second_, intermediate_, args.down, middle, args.intermediate_scale, wide);
 
-    // A calibrated FP8 intermediate is a plain cast, which the first GEMM's epilogue can do.
-    casts_intermediate_ =
-        format == Format::kFp8 && args.intermediate_scale && intermediate_.element == Format::kFp8;
-    const Format wide = args.x.format == Format::kFp16 ? Format::kFp16 : Format::kBf16;
-    const int64_t rows = masked_ ? args.x.rows : args.x.rows * slots_per_token();
-    first_.out = plan_matrix(plan, casts_intermediate_ ? Format::kFp8 : wide, args.x.batches, rows,
-                             args.up.weights.rows);
-    if (casts_intermediate_) first_.out_global_scale = *args.intermediate_scale;
-    first_.awaits_token_vector = args.scale_on_input;
-    first_.activation = args.activation;
-    first_.output_scale = args.up_output_scale;
-    second_.out =
-        masked_ ? args.out : plan_matrix(plan, args.out.format, 1, rows, args.out.columns);
-    second_.output_scale = args.down_output_scale;
-    second_.tiles_are_settled = true;
+    // One calibrated scale makes the intermediate a plain cast, which an epilogue can do.
+    const bool casts =
+        args.intermediate_scale && intermediate_.element == middle && !args.opens_activation();
+    const int64_t rows = masked_ ? args.x.rows : args.x.rows * args.slots_per_token();
+    hidden_ = plan_matrix(plan, casts ? middle : wide, args.x.batches, rows, args.up.weights.rows);
+    if (casts) first_.out_global_scale = *args.intermediate_scale;
+    describe_first();
+    describe_second(rows);
   }
 
+  // Those of the first and the second GEMM, then that of the up projection if it runs apart.
   std::vector<GemmProblem> problems() const {
     const Placement& placement = args_.placement;
     const double share = masked_ ? 1 : 1.0 * placement.local_experts / placement.num_experts;
     const double local_slots = args_.routing.top_k * share + placement.shared_experts;
     std::vector<GemmProblem> problems{problem_of(plan_, first_), problem_of(plan_, second_)};
+    if (const auto up = up_launch()) problems.push_back(problem_of(plan_, *up));
     for (GemmProblem& problem : problems) {
       problem.expect_routed(
           args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches),
@@ -77,14 +61,18 @@ class LayerPlanner {
            (first.expected_weight_bytes() > kLeastBytes || first.rows > kLeastRows);
   }
 
-  std::vector<TileConfig> configs(const std::vector<GemmProblem>& both) const {
+  std::vector<TileConfig> configs(const std::vector<GemmProblem>& problems) const {
     const std::string_view name = args_.options.config;
-    if (name.empty()) return choose_configs(plan_, both);
+    if (name.empty()) return choose_configs(plan_, problems);
     const size_t plus = name.find('+');
     if (plus != std::string_view::npos) {
-      const TileConfig first = parse_config(name.substr(0, plus), plan_.card(), both[0]);
-      const TileConfig second = parse_config(name.substr(plus + 1), plan_.card(), both[1]);
-      if (first.tokens == second.tokens) return {first, second};
+      std::vector<TileConfig> configs;
+      for (const GemmProblem& problem : problems) {
+        const bool second = configs.size() == 1;
+        configs.push_back(parse_config(second ? name.substr(plus + 1) : name.substr(0, plus),
+                                       plan_.card(), problem));
+      }
+      if (configs[0].tokens == configs[1].tokens) return configs;
     }
     throw std::invalid_argument(fmt::format(
         "moe: config is \"{}\", expected two configs with one token tile, joined by +", name));
@@ -97,21 +85,24 @@ class LayerPlanner {
 
   // Plans the dispatch and takes the rest of the scratch, whose size no token tile changes.
   Rows plan_rows(int token_tile) {
+    const Matrix logits = args_.uses_router() ? plan_router(plan_, args_) : args_.logits;
     const Dispatch dispatch =
-        masked_ ? plan_masked(token_tile) : plan_dispatch(plan_, args_, input_, token_tile);
+        masked_ ? plan_masked(token_tile) : plan_dispatch(plan_, args_, logits, input_, token_tile);
     first_.tokens = dispatch.tokens;
     first_.token_rows = args_.x.rows;
     first_.route = dispatch.row_to_token;
-    first_.token_vector = {dispatch.row_weights};
-    first_.token_vector_follows_route = false;
+    first_.token_vector = args_.scale_on_input ? Vector{dispatch.row_weights} : args_.token_scale;
+    first_.token_vector_follows_route = !args_.scale_on_input;
+    if (!masked_) first_.token_vector.batch_stride = 0;
     first_.tiles = second_.tiles = dispatch.tiles;
 
     intermediate_.live = dispatch.live;
-    const support::TokenJob between =
-        support::make_token_job(plan_, first_.out, intermediate_, false);
+    const support::TokenJob between = support::make_token_job(plan_, hidden_, intermediate_, false);
     second_.tokens = between.operand;
-    if (casts_intermediate_) second_.tokens.global_scale = *args_.intermediate_scale;
-    second_.token_rows = first_.out.rows;
+    if (hidden_.format == intermediate_.format) {
+      second_.tokens.global_scale = first_.out_global_scale;
+    }
+    second_.token_rows = hidden_.rows;
     return {dispatch, between};
   }
 
@@ -122,35 +113,83 @@ class LayerPlanner {
       between.quantize.reset();
     }
     // A flipped tile has other rows than its unflipped namesake.
-    first_.announces_rows = hands_over && !between.quantize && !between.copy &&
-                            configs[0].flipped == configs[1].flipped;
+    first_.announces_rows =
+        hands_over && !open_ && !between.needs_kernel() && configs[0].flipped == configs[1].flipped;
     if (first_.announces_rows) second_.awaited_arrivals = announcements(first_, configs[0]);
     plan_gemm_launch(plan_, first_, configs[0]);
+    if (const auto up = up_launch()) plan_gemm_launch(plan_, *up, configs[2]);
+    if (open_) open_->plan_activation(plan_, dispatch);
     support::add_tokens(plan_, between, stages::LaunchOrder::kReleaseFirst);
     plan_gemm_launch(plan_, second_, configs[1]);
 
-    if (masked_) return;
-    plan_finalize(plan_, {.rows = second_.out,
-                          .slots_per_token = slots_per_token(),
-                          .slot_to_row = dispatch.slot_to_row,
-                          .weights = {args_.scale_on_input ? nullptr : dispatch.slot_weights},
-                          .out = args_.out});
+    if (sums()) {
+      plan_finalize(plan_, {second_.out, args_.slots_per_token(), dispatch.slot_to_row,
+                            Vector{dispatch.slot_weights}, args_.out});
+    } else if (second_.out.format != args_.out.format) {
+      plan_narrow_slots(plan_, second_.out, dispatch, args_.out);
+    }
   }
 
  private:
-  int32_t slots_per_token() const { return args_.routing.top_k + args_.placement.shared_experts; }
+  bool sums() const { return !masked_ && args_.last_stage == LastStage::kSum; }
+
+  // The GEMM takes tokens in `format`, which come in `given`.
+  void describe_tokens(GemmLaunch& launch, TokenRecipe& recipe, const Projection& projection,
+                       Format format, const std::optional<PerBatch>& scale, Format given) const {
+    if (formats::format_info(format).is_quantized()) recipe.format = format;
+    recipe.global_scale = scale;
+    recipe.element = mma_element(plan_.card(), projection.weights, format);
+    recipe.column_phase = projection.weights.column_phase;
+    launch.tokens.element = recipe.element;
+    launch.tokens.scale_kind = !recipe.format && given != format
+                                   ? TokenScales::kPerRow
+                                   : token_scales_of(format, given != format && !scale);
+    launch.fast_accum = args_.options.fast_accum;
+    launch.batch_invariant = args_.options.batch_invariant;
+  }
+
+  void describe_first() {
+    first_.awaits_token_vector = args_.scale_on_input || args_.token_scale.data != nullptr;
+    if (args_.opens_activation()) {
+      open_.emplace(plan_, args_, hidden_, first_);
+      return;
+    }
+    const Projection* gate = is_gated(args_.activation.kind) ? &args_.gate : nullptr;
+    first_.weights = plan_weights(plan_, gate, args_.up, input_.element);
+    first_.activation = args_.activation;
+    first_.output_scale = args_.up_output_scale;
+    first_.out = hidden_;
+  }
+
+  void describe_second(int64_t rows) {
+    const Matrix& out = args_.out;
+    const Format format =
+        formats::expert_row_format(sums() && args_.act_format.has_value(), out.format);
+    const bool direct = masked_ || (!sums() && format == out.format);
+    second_.weights = plan_weights(plan_, nullptr, args_.down, intermediate_.element);
+    second_.out = direct ? out : plan_matrix(plan_, format, 1, rows, out.columns);
+    second_.output_scale = args_.down_output_scale;
+    if (masked_) second_.output_scale.value *= args_.output_scale;
+    second_.tiles_are_settled = true;
+  }
+
+  std::optional<GemmLaunch> up_launch() const {
+    return open_ ? open_->up_launch(first_) : std::nullopt;
+  }
 
   // Whether the intermediate is quantised in groups that a flipped tile holds whole.
   bool feeds_groups() const {
-    return intermediate_.format == Format::kFp8Group && intermediate_.element == Format::kFp8 &&
-           intermediate_.column_phase == 0 &&
-           first_.out.columns % formats::Fp8Group::kGroupSize == 0;
+    return !open_ && second_.tokens.scale_kind == TokenScales::kPerGroup &&
+           intermediate_.element == Format::kFp8 && intermediate_.column_phase == 0 &&
+           hidden_.columns % formats::format_info(*intermediate_.format).group_size == 0;
   }
 
   Dispatch plan_masked(int token_tile) {
     Dispatch dispatch;
     dispatch.live.per_batch = input_.live.per_batch = args_.masked_rows;
-    dispatch.tokens = plan_tokens(plan_, args_.x, input_);
+    support::TokenJob tokens = support::make_token_job(plan_, args_.x, input_, true);
+    support::add_tokens(plan_, tokens, stages::LaunchOrder::kWaitFirst);
+    dispatch.tokens = tokens.operand;
     const Batches batches{.kind = BatchKind::kMasked, .rows = args_.masked_rows};
     dispatch.tiles = plan_batches(plan_, batches, args_.x.batches, first_.out, token_tile).tiles;
     return dispatch;
@@ -159,9 +198,10 @@ class LayerPlanner {
   Plan& plan_;
   const MoeArgs& args_;
   bool masked_;
-  bool casts_intermediate_ = false;
   TokenRecipe input_;
   TokenRecipe intermediate_;
+  Matrix hidden_;  // the activation's results
+  std::optional<OpenActivation> open_;
   GemmLaunch first_;
   GemmLaunch second_;
 };

@@ -166,22 +166,31 @@ void plan_sort(Plan& plan, const SortArgs& args) {
 
 }  // namespace
 
-Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recipe, int token_tile) {
-  const bool given = args.choices.ids != nullptr || args.logits.columns == 0;
-  SlotSource source = given ? given_source(0, args.routing.top_k, args.choices, args.placement)
-                            : routed_source(args.routing, args.logits, args.placement);
+Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
+                       const TokenRecipe& recipe, int token_tile) {
+  SlotSource source = logits.columns == 0
+                          ? given_source(0, args.routing.top_k, args.choices, args.placement)
+                          : routed_source(args.routing, logits, args.placement);
   source.tokens = static_cast<int32_t>(args.x.rows);
+  source.padding = args.padding;
+  source.chosen_ids = args.chosen_ids;
+  source.chosen_weights = args.chosen_weights;
+  // A caller who sees the rows sees their order, so that must not depend on which thread is first.
+  const bool shown = args.last_stage == LastStage::kExperts;
   const int64_t slots = args.x.rows * source.slots_per_token();
-  const SortedRows out{.slot_to_row = plan.scratch<int32_t>(slots),
-                       .slot_weights = plan.scratch<float>(slots),
+  const SortedRows out{.slot_to_row = shown ? args.slot_to_row : plan.scratch<int32_t>(slots),
+                       .slot_weights = shown ? args.slot_weights : plan.scratch<float>(slots),
                        .row_to_token = plan.scratch<int32_t>(slots),
                        .row_batch = plan.scratch<int32_t>(slots),
                        .row_weights = args.scale_on_input ? plan.scratch<float>(slots) : nullptr,
                        .total = plan.scratch<int32_t>(1),
                        .tiles = reserve_tiles(plan, slots, source.batches(), token_tile),
-                       .token_tile = token_tile};
+                       .token_tile = token_tile,
+                       .output_scale = args.output_scale,
+                       .routed_experts = args.placement.local_experts,
+                       .token_scale = args.token_scale};
   TokenJob tokens = make_token_job(plan, args.x, recipe, true);
-  if (takes_one_launch(plan, source)) {
+  if (!shown && takes_one_launch(plan, source)) {
     add_few_tokens(plan, source, out, tokens.quantize);
     tokens.quantize.reset();
   } else {
@@ -192,7 +201,8 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recip
       beside.swap(tokens.quantize);
     }
     const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads);
-    ManyTokensParams params{.source = source, .out = out, .tokens = spare.params};
+    ManyTokensParams params{
+        .source = source, .out = out, .tokens = spare.params, .in_order = shown};
     add_many_tokens(
         plan, params,
         stage_kernel("cuda/kernels/route/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),

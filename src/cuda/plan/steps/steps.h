@@ -30,7 +30,8 @@ struct TokenRecipe {
   std::optional<Format> format;
   std::optional<PerBatch> global_scale;  // kFp8 and kNvfp4; none measures one per row
   // The MMA's type. Quantised tokens are widened exactly to kBf16, with their E8M0, E4M3 or BF16
-  // block scales multiplied in; FP32 and global scales stay apart.
+  // block scales multiplied in; FP32 and global scales stay apart. FP32 tokens are narrowed to
+  // kFp16 with a scale per row.
   Format element = Format::kBf16;
   int32_t column_phase = 0;  // the weights': scale blocks that we measure line up with theirs
   LiveRows live;
@@ -54,14 +55,18 @@ struct Dispatch {
   TileTable tiles;
   const int32_t* row_to_token = nullptr;
   const int32_t* slot_to_row = nullptr;  // -1 if not local
-  const float* slot_weights = nullptr;
-  const float* row_weights = nullptr;  // scale_on_input only
-  LiveRows live;                       // total and row_batch
+  float* slot_weights = nullptr;         // with output_scale
+  const float* row_weights = nullptr;    // scale_on_input only; with token_scale
+  LiveRows live;                         // total and row_batch
 };
 
-// Routes (or reads the choices), sorts and prepares args.x, in as few launches as it can: one for
-// few tokens. Its first kernel is the first of the call.
-Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const TokenRecipe& recipe, int token_tile);
+// Routes by `logits`, or reads the choices if they have no columns. Sorts and prepares args.x, in
+// as few launches as it can: one for few tokens.
+Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
+                       const TokenRecipe& recipe, int token_tile);
+
+// Rounds each slot's FP32 row to FP16. A row that would not fit is scaled, and its weight with it.
+void plan_narrow_slots(Plan& plan, const Matrix& rows, const Dispatch& dispatch, const Matrix& out);
 
 // A caller's masked, ragged or tiled batches, checked on the device against `out`'s rows.
 struct BatchSchedule {

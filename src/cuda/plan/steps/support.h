@@ -9,6 +9,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "cuda/kernels/layer/params.h"
 #include "cuda/kernels/quantize/rows_params.h"
 #include "cuda/plan/steps/steps.h"
 
@@ -96,6 +97,9 @@ struct TokenJob {
   TokenOperand operand;
   std::optional<QuantizeJob> quantize;
   std::optional<stages::DequantizeParams> copy;
+  std::optional<stages::NarrowParams> narrow;
+
+  bool needs_kernel() const { return quantize || copy || narrow; }
 };
 
 // With `always_reserve`, the scratch is the same whether or not x can be read in place.

@@ -1,4 +1,5 @@
 // Plans how tokens become a GEMM's operand: in place, copied, widened or quantised.
+#include <algorithm>
 #include <stdexcept>
 
 #include "cuda/plan/steps/support.h"
@@ -113,6 +114,23 @@ TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, boo
   return job;
 }
 
+TokenJob narrow_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
+  Matrix out = reserve_elements(plan, x, recipe.element);
+  reserve_scales(plan, out, 1);
+  return {
+      .operand = operand_of(out, recipe.element, TokenScales::kPerRow),
+      .narrow = NarrowParams{x, out, selection_of(recipe.live), static_cast<float*>(out.scales)}};
+}
+
+void add_narrow(Plan& plan, const NarrowParams& params) {
+  constexpr int kRun = 8;
+  const int64_t warps = divide_up(params.in.columns, int64_t{kRun} * 32);
+  const auto threads = static_cast<int>(std::clamp<int64_t>(warps * 32, 32, kRowThreads));
+  plan.add(stage_kernel("cuda/kernels/layer/narrow.cuh", "narrow_kernel", kRun),
+           row_launch(plan, params.in.batches * params.in.rows * threads, params.live, threads),
+           params);
+}
+
 }  // namespace
 
 bool is_plain_e4m3(Format format) {
@@ -141,8 +159,9 @@ TokenJob support::make_token_job(Plan& plan, const Matrix& x, const TokenRecipe&
                                  bool always_reserve) {
   const bool quantizes = recipe.format && formats::format_info(*recipe.format).is_quantized() &&
                          !formats::format_info(x.format).is_quantized();
-  return quantizes ? quantize_tokens(plan, x, recipe)
-                   : pass_tokens(plan, x, recipe, always_reserve);
+  if (quantizes) return quantize_tokens(plan, x, recipe);
+  return x.format == Format::kFp32 ? narrow_tokens(plan, x, recipe)
+                                   : pass_tokens(plan, x, recipe, always_reserve);
 }
 
 void support::add_tokens(Plan& plan, TokenJob& job, LaunchOrder order) {
@@ -152,7 +171,18 @@ void support::add_tokens(Plan& plan, TokenJob& job, LaunchOrder order) {
   } else if (job.copy) {
     job.copy->order = order;
     add_dequantize(plan, *job.copy);
+  } else if (job.narrow) {
+    job.narrow->order = order;
+    add_narrow(plan, *job.narrow);
   }
+}
+
+void plan_narrow_slots(Plan& plan, const Matrix& rows, const Dispatch& dispatch,
+                       const Matrix& out) {
+  add_narrow(plan, {.in = rows,
+                    .out = out,
+                    .scales = dispatch.slot_weights,
+                    .slot_to_row = dispatch.slot_to_row});
 }
 
 TokenOperand plan_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
