@@ -1,0 +1,66 @@
+#include "ops/variants.h"
+
+#include "narrowmm/quantize.h"
+#include "ops/layer_extras.h"
+#include "ops/views.h"
+
+namespace narrowmm::ops {
+namespace {
+
+alignas(256) char placeholder[256];
+
+// Kernels tell only two kinds of row-major view apart: those whose address and strides are all
+// multiples of 16 bytes, and the others.
+Matrix placed(Matrix matrix, bool aligned) {
+  constexpr int kAlignment = 16;
+  constexpr int kWidestValueBytes = 4;
+  matrix.data = placeholder + (aligned ? 0 : kWidestValueBytes);
+  matrix.row_stride_bytes = (row_bytes(matrix) + kAlignment - 1) / kAlignment * kAlignment;
+  matrix.batch_stride_bytes = matrix.rows * matrix.row_stride_bytes;
+  return matrix;
+}
+
+template <class Args>
+std::vector<Args> vary(const std::vector<Args>& calls, Matrix Args::*view) {
+  std::vector<Args> varied;
+  for (Args call : calls) {
+    for (const bool aligned : {true, false}) {
+      call.*view = placed(call.*view, aligned);
+      varied.push_back(call);
+    }
+  }
+  return varied;
+}
+
+}  // namespace
+
+std::vector<MoeArgs> with_any_routing(const MoeArgs& args) {
+  if (args.masked_rows != nullptr || args.last_stage == LastStage::kRouter) return {args};
+  MoeArgs call = args;
+  call.logits = {};
+  call.choices = {};
+  std::vector<MoeArgs> calls;
+  if (args.routing.top_k <= args.placement.num_experts) {
+    if (call.uses_router() && obstacle_to_router(call) == nullptr) calls.push_back(call);
+    calls.push_back(call);
+    calls.back().logits =
+        placed(describe(Format::kFp32, 1, args.x.rows, args.placement.num_experts), true);
+  }
+  call.choices = {placeholder, false, {placeholder}};
+  calls.push_back(call);
+  return calls;
+}
+
+std::vector<MoeArgs> with_any_views(const MoeArgs& args) {
+  std::vector<MoeArgs> calls = vary({args}, &MoeArgs::x);
+  if (args.has_logits()) calls = vary(calls, &MoeArgs::logits);
+  // The sum takes any view at run time. Without it, a GEMM writes `out`.
+  const bool sums = args.masked_rows == nullptr && args.last_stage == LastStage::kSum;
+  return sums ? calls : vary(calls, &MoeArgs::out);
+}
+
+std::vector<GemmArgs> with_any_views(const GemmArgs& args) {
+  return vary(vary({args}, &GemmArgs::x), &GemmArgs::out);
+}
+
+}  // namespace narrowmm::ops
