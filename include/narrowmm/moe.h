@@ -29,8 +29,7 @@ struct MoeArgs {
   // how many rows of each expert are read and written.
   const int32_t* masked_rows = nullptr;
 
-  // Batches: local_experts + shared_experts. gate and up are [I, H]; down is [H, I], and may lack
-  // the rows past out's columns.
+  // Batches: local_experts + shared_experts. gate and up are [I, H]; down is [H, I].
   Projection gate;
   Projection up;
   Projection down;

@@ -5,7 +5,7 @@
 #include "cpu/gemm.h"
 #include "cpu/parallel.h"
 #include "cpu/spans.h"
-#include "numerics/activations/activation_math.h"
+#include "numerics/activations/activation_list.h"
 
 namespace narrowmm::cpu {
 namespace {
@@ -54,10 +54,11 @@ void run_open_activation(const MoeArgs& args, const GemmArgs& first, const float
       if (row >= 0) {
         read_input(gate_sums, row, args.gate_addend, span, gate);
         read_input(up_sums, row, args.up_addend, span, up);
-        for (int i = 0; i < span.columns; ++i) {
-          result[i] =
-              formats::activate(args.activation.kind, numbers, gate[i], up[i]) * output_scale;
-        }
+        formats::visit_activation(args.activation.kind, [&]<class A>(A /*trait*/) {
+          for (int i = 0; i < span.columns; ++i) {
+            result[i] = A::apply(gate[i], up[i], numbers) * output_scale;
+          }
+        });
         write_span(first.out, {0, row, span.first_column, span.columns}, result);
       }
       save(args.saved_gate, span, gate);

@@ -70,9 +70,7 @@ void check_weights(const MoeArgs& args, Format tokens) {
   const bool widens = args.act_format && !args.quantize_intermediate;
   check_projection({kFunction, "down"}, args.down,
                    widens ? formats::intermediate_format(tokens) : tokens);
-  const bool covers_out = down.rows <= up.columns &&
-                          (down.rows >= args.out.columns || args.last_stage == LastStage::kRouter);
-  check_shape({kFunction, "down"}, down, up.batches, covers_out ? down.rows : up.columns, up.rows,
+  check_shape({kFunction, "down"}, down, up.batches, up.columns, up.rows,
               "up is [E, I, H] and down is [E, H, I]");
   check_per_batch({kFunction, "up_output_scale"}, args.up_output_scale);
   check_per_batch({kFunction, "down_output_scale"}, args.down_output_scale);

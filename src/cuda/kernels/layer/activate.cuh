@@ -5,7 +5,7 @@
 #include "cuda/kernels/common/float_access.cuh"
 #include "cuda/kernels/layer/params.h"
 #include "cuda/kernels/ptx/dependent_launch.cuh"
-#include "numerics/activations/activation_math.h"
+#include "numerics/activations/activation_list.h"
 
 namespace narrowmm::stages {
 
@@ -28,8 +28,8 @@ inline float load_input(const ActivationInput& input, int64_t slot, int row, int
 }
 
 // A block takes a slot at a time.
-template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
+template <int kKind>
+__global__ void __launch_bounds__(kRowThreads)
     activate_kernel(const __grid_constant__ ActivateParams params) {
   release_successor();
   wait_for_predecessor();
@@ -38,11 +38,11 @@ __global__ void __launch_bounds__(kThreads)
     const int batch = row < 0 ? 0 : params.row_batch[row];
     const auto numbers = formats::read_activation(params.activation, batch);
     const float output_scale = formats::read_per_batch(params.output_scale, batch);
-    for (int channel = threadIdx.x; channel < params.out.columns; channel += kThreads) {
+    for (int channel = threadIdx.x; channel < params.out.columns; channel += kRowThreads) {
       const float gate = load_input(params.gate, slot, row, channel);
       const float up = load_input(params.up, slot, row, channel);
-      const float result =
-          row < 0 ? 0 : formats::activate(params.activation.kind, numbers, gate, up) * output_scale;
+      const float activated = formats::fast_activation<ActivationKind{kKind}>(gate, up, numbers);
+      const float result = row < 0 ? 0 : activated * output_scale;
       store_value(params.gate.saved, slot, channel, gate);
       store_value(params.up.saved, slot, channel, up);
       store_value(params.saved, slot, channel, result);

@@ -180,7 +180,7 @@ class LayerPlanner {
   // Whether the intermediate is quantised in groups that a flipped tile holds whole.
   bool feeds_groups() const {
     return !open_ && second_.tokens.scale_kind == TokenScales::kPerGroup &&
-           intermediate_.element == Format::kFp8 && intermediate_.column_phase == 0 &&
+           intermediate_.is_narrow() && intermediate_.column_phase == 0 &&
            hidden_.columns % formats::format_info(*intermediate_.format).group_size == 0;
   }
 

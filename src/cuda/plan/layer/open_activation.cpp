@@ -71,7 +71,8 @@ void OpenActivation::plan_activation(Plan& plan, const Dispatch& dispatch) const
   ActivateParams params = params_;
   params.slot_to_row = dispatch.slot_to_row;
   params.row_batch = dispatch.live.row_batch;
-  plan.add(stage_kernel("cuda/kernels/layer/activate.cuh", "activate_kernel", kRowThreads),
+  plan.add(stage_kernel("cuda/kernels/layer/activate.cuh", "activate_kernel",
+                        static_cast<int>(params.activation.kind)),
            row_launch(plan, params.out.rows * kRowThreads), params);
 }
 

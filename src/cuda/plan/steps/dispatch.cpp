@@ -17,7 +17,6 @@ namespace {
 constexpr int kLanes = 32;
 constexpr int kBlockWarps = kDispatchThreads / kLanes;
 constexpr int kLaneCapacities[] = {1, 2, 4, 8, 12, 16, 32};
-constexpr int kMostClusterBlocks = 8;
 constexpr int kMostSlotsInOneLaunch = 2048;
 constexpr int64_t kMostShares = 128;
 constexpr int64_t kMostTokensBesideSorting = 1024;
@@ -65,24 +64,18 @@ StageType router_type(const SlotSource& source) {
   return stage_type("RegisterRouter", *capacity, source.group_lanes, full, ranked);
 }
 
-// The device type that produces the slots.
-StageType slots_type(const SlotSource& source) {
-  return is_routed(source) ? stage_type("RoutedSlots", router_type(source))
-                           : stage_type("GivenSlots");
-}
-
 bool takes_one_launch(const Plan& plan, const SlotSource& source) {
   const int64_t tokens = row_bucket(source.tokens);
-  return tokens <= kBlockWarps * (plan.card().hopper ? kMostClusterBlocks : 1) &&
+  return tokens <= kBlockWarps * plan.card().cluster_blocks &&
          tokens * source.slots_per_token() <= kMostSlotsInOneLaunch;
 }
 
 // Routing is bound by the instructions that an SM can issue, so a warp per scheduler is quickest.
 // That repays a cluster's slower barrier from about three warps per scheduler.
 int routing_blocks(const Plan& plan, const SlotSource& source) {
-  if (!plan.card().hopper || !is_routed(source) || source.tokens <= 8) return 1;
+  if (!is_routed(source) || source.tokens <= 8) return 1;
   const auto blocks = std::bit_ceil(static_cast<unsigned>(divide_up(source.tokens, 4)));
-  return std::min(static_cast<int>(blocks), kMostClusterBlocks);
+  return std::min(static_cast<int>(blocks), plan.card().cluster_blocks);
 }
 
 // Those that quantise the tokens in a kernel that routes or sorts.
@@ -166,8 +159,12 @@ void plan_sort(Plan& plan, const SortArgs& args) {
 
 }  // namespace
 
-Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
-                       const TokenRecipe& recipe, int token_tile) {
+StageType support::slots_type(const SlotSource& source) {
+  return is_routed(source) ? stage_type("RoutedSlots", router_type(source))
+                           : stage_type("GivenSlots");
+}
+
+SlotSource support::slot_source(const MoeArgs& args, const Matrix& logits) {
   SlotSource source = logits.columns == 0
                           ? given_source(0, args.routing.top_k, args.choices, args.placement)
                           : routed_source(args.routing, logits, args.placement);
@@ -175,6 +172,12 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
   source.padding = args.padding;
   source.chosen_ids = args.chosen_ids;
   source.chosen_weights = args.chosen_weights;
+  return source;
+}
+
+Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
+                       const TokenRecipe& recipe, int token_tile) {
+  const SlotSource source = slot_source(args, logits);
   // A caller who sees the rows sees their order, so that must not depend on which thread is first.
   const bool shown = args.last_stage == LastStage::kExperts;
   const int64_t slots = args.x.rows * source.slots_per_token();

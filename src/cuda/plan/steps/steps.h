@@ -8,6 +8,7 @@
 #include "cuda/runtime/plan.h"
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
+#include "numerics/formats/format_list.h"
 
 namespace narrowmm::cuda {
 
@@ -35,6 +36,9 @@ struct TokenRecipe {
   Format element = Format::kBf16;
   int32_t column_phase = 0;  // the weights': scale blocks that we measure line up with theirs
   LiveRows live;
+
+  // Whether the tensor cores take the codes as they are, in 8 bits.
+  bool is_narrow() const { return formats::format_info(element).bits == 8; }
 };
 
 // 8 bits with FP32 scales or none: what FP8 tensor cores can take.

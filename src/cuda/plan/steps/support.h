@@ -11,6 +11,7 @@
 
 #include "cuda/kernels/layer/params.h"
 #include "cuda/kernels/quantize/rows_params.h"
+#include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/plan/steps/steps.h"
 
 namespace narrowmm::cuda::support {
@@ -91,6 +92,11 @@ struct QuantizeJob {
 QuantizeJob make_quantize_job(const stages::QuantizeParams& params, Format stored);
 void add_quantize(Plan& plan, const QuantizeJob& job);
 void add_dequantize(Plan& plan, const stages::DequantizeParams& params);
+
+// Where a layer's slots come from: `logits`, or its choices if those have no columns.
+stages::SlotSource slot_source(const MoeArgs& args, const Matrix& logits);
+// The device type that produces them.
+StageType slots_type(const stages::SlotSource& source);
 
 // A GEMM's tokens, and the work, if any, that makes them.
 struct TokenJob {

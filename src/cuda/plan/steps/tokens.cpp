@@ -43,16 +43,16 @@ TokenOperand operand_of(const Matrix& matrix, Format element, TokenScales scale_
           .scale_batch_stride = batched ? matrix.scale_batch_stride : 0};
 }
 
-void require_element(Format format, Format element) {
-  if (element != Format::kFp8 || is_plain_e4m3(format)) return;
+void require_element(Format format, const TokenRecipe& recipe) {
+  if (!recipe.is_narrow() || is_plain_e4m3(format)) return;
   throw std::logic_error(std::string(formats::format_info(format).name) +
                          " tokens cannot run on FP8 tensor cores");
 }
 
-bool is_readable_in_place(const Matrix& x, Format element) {
+bool is_readable_in_place(const Matrix& x, const TokenRecipe& recipe) {
   const auto address_bits = static_cast<int64_t>(reinterpret_cast<uintptr_t>(x.data)) |
                             x.row_stride_bytes | (x.batches > 1 ? x.batch_stride_bytes : 0);
-  return (element == Format::kFp8 || x.format == element) && address_bits % 16 == 0 &&
+  return (recipe.is_narrow() || x.format == recipe.element) && address_bits % 16 == 0 &&
          x.row_stride_bytes <= kMostRowStrideBytes && is_plain(x) &&
          formats::format_info(x.format).group_rows == 1;
 }
@@ -72,7 +72,7 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
   out.format = *recipe.format;
   if (info.group_size != formats::kWholeRow)
     out.column_phase = recipe.column_phase % info.group_size;
-  require_element(out.format, recipe.element);
+  require_element(out.format, recipe);
 
   const TokenScales scale_kind = token_scales_of(out.format, measured);
   if (scale_kind != TokenScales::kNone) {
@@ -83,17 +83,16 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
     params.global_scale = *recipe.global_scale;
     if (x.batches == 1 && recipe.live.row_batch == nullptr) params.global_scale.stride = 0;
   }
-  TokenJob job{
-      operand_of(out, recipe.element, scale_kind),
-      make_quantize_job(params, recipe.element == Format::kFp8 ? out.format : recipe.element)};
+  TokenJob job{operand_of(out, recipe.element, scale_kind),
+               make_quantize_job(params, recipe.is_narrow() ? out.format : recipe.element)};
   job.operand.global_scale = params.global_scale;
   return job;
 }
 
 TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, bool always_reserve) {
-  require_element(x.format, recipe.element);
+  require_element(x.format, recipe);
   const TokenScales scale_kind = token_scales_of(x.format, false);
-  const bool in_place = is_readable_in_place(x, recipe.element);
+  const bool in_place = is_readable_in_place(x, recipe);
   Matrix staged;
   if (!in_place || always_reserve) {
     staged = reserve_elements(plan, x, recipe.element);
