@@ -17,6 +17,8 @@ enum class Format : int32_t {
   kMxfp4,     // E2M1; an E8M0 scale per 1 x 32
   kNvfp4,     // E2M1; an E4M3 scale per 1 x 16; global scale
   kInt4,      // two's complement; a BF16 scale per 1 x group_size
+  kInt4Fp16,  // the same with FP16 scales
+  kInt4Fp32,  // and with FP32 scales
 };
 
 enum class Layout : int32_t {
@@ -40,7 +42,7 @@ struct RowMap {
 };
 
 // `batches` matrices of [rows, columns]. Scale blocks run along the columns.
-// Value = code * block scale * global scale.
+// Value = (code - zero point) * block scale * global scale.
 struct Matrix {
   Format format = Format::kBf16;
   Layout layout = Layout::kRowMajor;
@@ -60,7 +62,7 @@ struct Matrix {
   int64_t scale_column_stride = 1;
   int64_t scale_row_stride = 0;
   int64_t scale_batch_stride = 0;
-  int32_t group_size = 32;  // kInt4 only: 32, 64 or 128
+  int32_t group_size = 32;  // INT4 only: 32, 64, 128, or 0 for a whole row
 
   // A shard may start inside a scale block: element (r, c) takes the scale of
   // (r + row_phase, c + column_phase).
@@ -72,6 +74,13 @@ struct Matrix {
 
   uint8_t* metadata =
       nullptr;  // kSparse only: contiguous [batches, rows, columns / 8 (16 in 4 bits)]
+
+  // One for each scale, in the scales' layout and with their strides, if the format has them. One
+  // outside the range of the codes makes its block NaN.
+  int8_t* zero_points = nullptr;
+
+  // Set by packed_view(). Keep it with packed bytes: another layout's are then refused.
+  int32_t packed_version = 0;
 };
 
 // One FP32, BF16 or FP16 value per row of each batch. Absent if `data` is null.

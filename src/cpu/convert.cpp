@@ -43,11 +43,11 @@ void pack_row(const Matrix& in, const Matrix& out, int64_t batch, int64_t row) {
   const formats::PackedRow<F> target(out, batch, formats::stored_row(out.row_map, row));
   const uint32_t exponent = formats::row_exponent<F>(in, batch, row, out.layout);
   *target.exponent = static_cast<uint8_t>(exponent);
-  for (int64_t group = 0; group < formats::packed_groups<F>(in); ++group) {
-    formats::store_code<typename F::Scale>(
-        target.scale(group), 0,
-        formats::packed_scale<F>(in, batch, row, group, exponent, out.layout));
+  bool spread = false;
+  for (int64_t chunk = 0; chunk < target.chunks; ++chunk) {
+    spread |= formats::pack_chunk_scales<F>(in, batch, row, chunk, exponent, out.layout, target);
   }
+  *target.mark = packed::row_mark(out.layout == Layout::kPacked8, spread);
   for (int64_t run = 0; run < 2 * target.chunks; ++run) {
     const int64_t first = run * 32 - packed::leading_columns(in.column_phase);
     if (in.layout == Layout::kRowMajor && first >= 0 && first % 2 == 0 &&
@@ -66,7 +66,10 @@ template <class F>
 void pack_padding_row(const Matrix& out, int64_t batch, int64_t stored_row) {
   const formats::PackedRow<F> target(out, batch, stored_row);
   *target.exponent = formats::padding_row_exponent<F>();
-  for (int64_t group = 0; group < formats::packed_groups<F>(out); ++group) *target.scale(group) = 0;
+  *target.mark = packed::row_mark(out.layout == Layout::kPacked8, false);
+  for (int64_t chunk = 0; chunk < target.chunks; ++chunk) {
+    formats::pack_chunk_scales<F>(out, batch, out.rows, chunk, 0, out.layout, target);
+  }
   for (int64_t run = 0; run < 2 * target.chunks; ++run) {
     for (int lane = 0; lane < 4; ++lane) *target.word(run, lane) = F::pack_word(0, out.layout);
   }
@@ -108,15 +111,15 @@ void copy_codes(const Matrix& in, const Matrix& out, int64_t batch, int64_t row)
 void copy_scales(const Matrix& in, const Matrix& out, int64_t batch, int64_t row) {
   const formats::FormatInfo info = formats::format_info(out.format);
   const bool opens_block = row == 0 || (row + out.row_phase) % info.group_rows == 0;
-  if (info.scale_bytes == 0 || !opens_block) return;
+  if (!info.has_scales() || !opens_block) return;
   const int group = formats::group_size(out);
-  for (int64_t start = -(out.column_phase % group); start < out.columns; start += group) {
-    const Span span{batch, row, std::max<int64_t>(start, 0)};
-    const uint32_t scale = formats::visit_format(in.format, [&]<class F>(F) {
-      return formats::read_scale<F>(in, batch, row, span.first_column);
-    });
-    write_scales(out, span, &scale, 1);
-  }
+  formats::visit_format(in.format, [&]<class F>(F) {
+    if constexpr (F::kHasScales) {
+      for (int64_t start = -(out.column_phase % group); start < out.columns; start += group) {
+        formats::copy_block_scale<F>(in, out, batch, row, std::max<int64_t>(start, 0));
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -136,9 +139,11 @@ void convert(const Context& /*context*/, const Matrix& in, const Matrix& out) {
 
 bool fits_packed8(const Context& /*context*/, const Matrix& weights) {
   std::atomic<bool> fits = true;
-  for_each_row(weights, [&](int64_t batch, int64_t row) {
-    if (formats::find_row_exponent<formats::Mxfp4>(weights, batch, row, Layout::kPacked8) < 0) {
-      fits = false;
+  formats::visit_format(weights.format, [&]<class F>(F) {
+    if constexpr (F::kHasPacked8) {
+      for_each_row(weights, [&](int64_t batch, int64_t row) {
+        if (formats::find_row_exponent<F>(weights, batch, row, Layout::kPacked8) < 0) fits = false;
+      });
     }
   });
   return fits;

@@ -40,7 +40,7 @@ struct Piece {
 
 void grow_extents(Format format, Piece& piece) {
   formats::visit_format(format, [&]<class F>(F) {
-    if constexpr (F::kHasScales) {
+    if constexpr (F::kHasScales && F::kHasQuantizer) {
       vectorized([&] {
         piece.for_each_group([&](int group, int first, int end) {
           uint32_t extent = piece.extents[group];
@@ -56,13 +56,15 @@ void grow_extents(Format format, Piece& piece) {
 int encode(Format format, GlobalScale global, Piece& piece) {
   int groups = 0;
   formats::visit_format(format, [&]<class F>(F) {
-    vectorized([&] {
-      groups = piece.for_each_group([&](int group, int first, int end) {
-        const formats::BlockScale block = F::choose_scale(piece.extents[group], global);
-        piece.scales[group] = block.code;
-        for (int i = first; i < end; ++i) piece.codes[i] = F::encode(piece.values[i], block);
+    if constexpr (F::kHasQuantizer) {
+      vectorized([&] {
+        groups = piece.for_each_group([&](int group, int first, int end) {
+          const formats::BlockScale block = F::choose_scale(piece.extents[group], global);
+          piece.scales[group] = block.code;
+          for (int i = first; i < end; ++i) piece.codes[i] = F::encode(piece.values[i], block);
+        });
       });
-    });
+    }
   });
   return groups;
 }
@@ -130,7 +132,7 @@ void quantize_rows(const Matrix& in, const Matrix& out, int64_t batch, int64_t f
     read_span(in, span, piece.values);
   };
 
-  if (is_whole_row && formats::format_info(out.format).scale_bytes != 0) {
+  if (is_whole_row && formats::format_info(out.format).has_scales()) {
     for_each_span(batch, first_row, out.columns, [&](const Span& span) {
       read(span);
       grow_extents(out.format, piece);

@@ -9,7 +9,7 @@ namespace narrowmm::cpu {
 // The global scale that `format` takes for this row alone.
 formats::GlobalScale measure_row(const Matrix& in, int64_t batch, int64_t row, Format format);
 
-// Quantises `rows` rows that share their block scales: one row, in all formats but kFp8Block.
+// Quantises `rows` rows that share their block scales: one row, unless blocks span rows.
 void quantize_rows(const Matrix& in, const Matrix& out, int64_t batch, int64_t first_row,
                    int64_t rows, formats::GlobalScale global);
 

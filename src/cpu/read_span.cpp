@@ -27,7 +27,11 @@ float decode_scale(uint32_t code) {
 template <class F>
 struct NibbleDecoder {
   // Lane i takes the code at bit shifts[i] of words[i].
-  Floats operator()(Words words, Words shifts) const { return look_up(table, words >> shifts); }
+  Floats operator()(Words words, Words shifts, uint32_t zero_point) const {
+    Floats values = look_up(table, words >> shifts);
+    if constexpr (F::kHasZeroPoints) values -= F::decode_zero_point(zero_point);
+    return values;
+  }
 
   Floats table[2] = {load_unaligned<Floats>(&kDecoded<typename F::Element>[0]),
                      load_unaligned<Floats>(&kDecoded<typename F::Element>[kLanes])};
@@ -35,17 +39,19 @@ struct NibbleDecoder {
 
 // Decodes codes `first` to `end` of an array, which share a scale.
 template <class F>
-void decode_run(const uint8_t* codes, int64_t first, int64_t end, float scale,
+void decode_run(const uint8_t* codes, int64_t first, int64_t end, float scale, uint32_t zero_point,
                 float* __restrict values) {
   if constexpr (F::kBits == 4) {
     const NibbleDecoder<F> decode;
     for (; first % 2 == 0 && first + kLanes <= end; first += kLanes, values += kLanes) {
       const Words words = Words{} + load_unaligned<uint32_t>(codes + (first >> 1));
-      store_unaligned(values, decode(words, Words{0, 4, 8, 12, 16, 20, 24, 28}) * scale);
+      store_unaligned(values,
+                      decode(words, Words{0, 4, 8, 12, 16, 20, 24, 28}, zero_point) * scale);
     }
   }
   for (int64_t i = first; i < end; ++i) {
-    *values++ = F::decode(formats::load_code<typename F::Element>(codes, i)) * scale;
+    *values++ =
+        formats::unscaled<F>(formats::load_code<typename F::Element>(codes, i), zero_point) * scale;
   }
 }
 
@@ -59,17 +65,20 @@ void decode_span(const Matrix& matrix, const Span& span, const uint8_t* codes, i
     int64_t scale_column = formats::scale_column_of<F>(matrix, span.first_column);
     int64_t group_end = (scale_column + 1) * group - matrix.column_phase - span.first_column;
     for (int64_t first = 0; first < span.columns; first = group_end, group_end += group) {
-      const uint32_t scale = formats::load_code<typename F::Scale>(
-          matrix.scales, formats::scale_offset(matrix, span.batch, scale_row, scale_column++));
+      const int64_t offset = formats::scale_offset(matrix, span.batch, scale_row, scale_column++);
+      const uint32_t scale = formats::load_code<typename F::Scale>(matrix.scales, offset);
+      const auto zero_point =
+          static_cast<uint8_t>(F::kHasZeroPoints ? matrix.zero_points[offset] : 0);
       decode_run<F>(codes, skipped + first, skipped + std::min<int64_t>(group_end, span.columns),
-                    decode_scale<typename F::Scale>(scale), values + first);
+                    decode_scale<typename F::Scale>(scale), zero_point, values + first);
     }
   } else {
-    decode_run<F>(codes, skipped, skipped + span.columns, 1.0F, values);
+    decode_run<F>(codes, skipped, skipped + span.columns, 1.0F, 0, values);
   }
 }
 
-// Makes the scattered codes of a span adjacent. A constant layout lets the addressing fold.
+// Makes the scattered codes of a span adjacent. A constant layout lets the addressing fold, and
+// formats with one type of code share an instance.
 template <class F, Layout kLayout>
 [[gnu::noinline, gnu::flatten]] void gather_codes(Matrix matrix, Span span,
                                                   typename F::Element::Storage* __restrict codes) {
@@ -100,9 +109,10 @@ void read_unpacked(const Matrix& matrix, const Span& span, float* values) {
     const void* base = gathered;
     int64_t offset_bits = 0;
     if (matrix.layout == Layout::kColumnMajor) {
-      gather_codes<F, Layout::kColumnMajor>(matrix, piece, gathered);
+      gather_codes<formats::Trait<typename F::Element>, Layout::kColumnMajor>(matrix, piece,
+                                                                              gathered);
     } else if (matrix.layout == Layout::kSparse) {
-      gather_codes<F, Layout::kSparse>(matrix, piece, gathered);
+      gather_codes<formats::Trait<typename F::Element>, Layout::kSparse>(matrix, piece, gathered);
     } else {
       base = matrix.data;
       offset_bits =
@@ -137,7 +147,8 @@ void decode_chunk(const formats::PackedRow<F>& row, int64_t chunk, float* __rest
     }
     const float scale = decode_scale<typename F::Scale>(
         F::unpack_scale(stored_scales[first / F::kGroupSize], *row.exponent, kLayout));
-    store_unaligned(values + first, decode(permute(words, sources), shifts) * scale);
+    const uint32_t zero_point = row.zero_point_code(kScales * chunk + first / F::kGroupSize);
+    store_unaligned(values + first, decode(permute(words, sources), shifts, zero_point) * scale);
   }
 }
 

@@ -99,6 +99,7 @@ void store_code(void* base, int64_t index, uint32_t code) {
 template <class F>
 struct PackedRow {
   static constexpr int kBlockBytes = packed::block_bytes(F::kPackedScaleBytes);
+  static constexpr int kScaleBytes = F::kPackedScaleBytes - F::kPackedZeroPointBytes;
   static constexpr int kScalesPerChunk = packed::kChunkColumns / F::kGroupSize;
 
   PackedRow(const Matrix& matrix, int64_t batch, int64_t stored)
@@ -108,6 +109,7 @@ struct PackedRow {
     const int64_t panels = packed::panels(stored_rows(matrix));
     panel = first + stored / packed::kPanelRows * chunks * kBlockBytes;
     exponent = first + packed::exponents_offset(panels, chunks, F::kPackedScaleBytes) + stored;
+    mark = exponent + panels * packed::kPanelRows;
   }
 
   // The word of `lane` for positions 32 * run to 32 * run + 31.
@@ -118,14 +120,32 @@ struct PackedRow {
   // The stored scale of the F::kGroupSize positions from group * F::kGroupSize.
   typename F::Scale::Storage* scale(int64_t group) const {
     uint8_t* scales = panel + group / kScalesPerChunk * kBlockBytes +
-                      packed::scales_offset(row_in_panel, F::kPackedScaleBytes);
+                      packed::scales_offset(row_in_panel, kScaleBytes);
     return reinterpret_cast<typename F::Scale::Storage*>(scales) + group % kScalesPerChunk;
+  }
+  // The zero points of all of a chunk's groups.
+  uint8_t* zero_points(int64_t chunk) const {
+    return panel + chunk * kBlockBytes +
+           packed::zero_points_offset(row_in_panel, F::kPackedScaleBytes);
+  }
+
+  uint32_t scale_code(int64_t group, Layout layout) const {
+    return F::unpack_scale(*scale(group), *exponent, layout);
+  }
+  uint32_t zero_point_code(int64_t group) const {
+    if constexpr (F::kHasZeroPoints) {
+      return F::unpack_zero_point(*zero_points(group / kScalesPerChunk),
+                                  static_cast<int>(group % kScalesPerChunk));
+    } else {
+      return 0;
+    }
   }
 
   int64_t chunks;
   int row_in_panel;
   uint8_t* panel = nullptr;
   uint8_t* exponent = nullptr;
+  uint8_t* mark = nullptr;
 };
 
 constexpr int column_of_weight(Layout layout, int lane, int weight) {
@@ -188,8 +208,7 @@ uint32_t read_scale(const Matrix& matrix, int64_t batch, int64_t row, int64_t co
     if (is_packed(matrix.layout)) {
       const PackedRow<F> source(matrix, batch, stored_row(matrix.row_map, row));
       const int64_t position = column + packed::leading_columns(matrix.column_phase);
-      return F::unpack_scale(*source.scale(position / F::kGroupSize), *source.exponent,
-                             matrix.layout);
+      return source.scale_code(position / F::kGroupSize, matrix.layout);
     }
   }
   if constexpr (F::kHasScales) {
@@ -201,6 +220,34 @@ uint32_t read_scale(const Matrix& matrix, int64_t batch, int64_t row, int64_t co
   }
 }
 
+// The byte of the zero point that an element takes; 0 without zero points.
+template <class F>
+uint32_t read_zero_point(const Matrix& matrix, int64_t batch, int64_t row, int64_t column) {
+  if constexpr (F::kHasZeroPoints) {
+    if (is_packed(matrix.layout)) {
+      const int64_t position = column + packed::leading_columns(matrix.column_phase);
+      return PackedRow<F>(matrix, batch, stored_row(matrix.row_map, row))
+          .zero_point_code(position / F::kGroupSize);
+    }
+    return static_cast<uint8_t>(matrix.zero_points[scale_offset(
+        matrix, batch, scale_row_of<F>(matrix, row), scale_column_of<F>(matrix, column))]);
+  } else {
+    return 0;
+  }
+}
+
+// Copies the scale and the zero point that an element takes to a matrix that is not packed.
+template <class F>
+void copy_block_scale(const Matrix& in, const Matrix& out, int64_t batch, int64_t row,
+                      int64_t column) {
+  const int64_t offset =
+      scale_offset(out, batch, scale_row_of<F>(out, row), scale_column_of<F>(out, column));
+  store_code<typename F::Scale>(out.scales, offset, read_scale<F>(in, batch, row, column));
+  if constexpr (F::kHasZeroPoints) {
+    out.zero_points[offset] = static_cast<int8_t>(read_zero_point<F>(in, batch, row, column));
+  }
+}
+
 inline float read_global_scale(const Matrix& matrix, int64_t batch) {
   return matrix.global_scale == nullptr ? 1.0F
                                         : matrix.global_scale[batch * matrix.global_scale_stride];
@@ -209,8 +256,8 @@ inline float read_global_scale(const Matrix& matrix, int64_t batch) {
 template <class F>
 float read_value(const Matrix& matrix, int64_t batch, int64_t row, int64_t column) {
   return dequantized<F>(read_code<F>(matrix, batch, row, column),
-                        read_scale<F>(matrix, batch, row, column),
-                        read_global_scale(matrix, batch));
+                        read_scale<F>(matrix, batch, row, column), read_global_scale(matrix, batch),
+                        read_zero_point<F>(matrix, batch, row, column));
 }
 
 // The index-th value of an FP32, BF16 or FP16 array.

@@ -35,6 +35,15 @@ inline float complementary_erf(float x) { return __builtin_erfcf(x); }
 inline uint32_t magnitude_bits(float x) { return to_bits(x) & ~kSignBit; }
 inline bool is_nan(float x) { return magnitude_bits(x) > kInfinityBits; }
 
+// For a cast that saturates: Inf must not come out of it as an ordinary number. Keeps -0.
+inline float infinity_to_nan(float x) {
+#ifdef __CUDA_ARCH__
+  return multiply_add(x, 0.0F, x);
+#else
+  return magnitude_bits(x) == kInfinityBits ? from_bits(kNanBits) : x;
+#endif
+}
+
 // A NaN in `x` passes through both.
 template <class T>
 constexpr T at_most(T x, T bound) {

@@ -6,6 +6,8 @@
 
 namespace narrowmm::formats {
 
+enum class NumberType : int32_t { kNone, kFp32, kBf16, kFp16, kE4m3, kE2m1, kSigned4, kE8m0 };
+
 // `value` without its low `dropped` bits, rounded to nearest even.
 inline uint32_t round_off_bits(uint32_t value, int dropped) {
   return (value + (1U << (dropped - 1)) - 1 + ((value >> dropped) & 1)) >> dropped;
@@ -18,6 +20,7 @@ inline uint32_t count_steps(uint32_t magnitude, int step_exponent) {
 }
 
 struct Float32 {
+  static constexpr NumberType kType = NumberType::kFp32;
   using Storage = uint32_t;
   static constexpr int kBits = 32;
   static float decode(uint32_t code) { return from_bits(code); }
@@ -25,6 +28,7 @@ struct Float32 {
 };
 
 struct BFloat16 {
+  static constexpr NumberType kType = NumberType::kBf16;
   using Storage = uint16_t;
   static constexpr int kBits = 16;
   static float decode(uint32_t code) { return from_bits(code << 16); }
@@ -40,6 +44,7 @@ struct BFloat16 {
 };
 
 struct Float16 {
+  static constexpr NumberType kType = NumberType::kFp16;
   using Storage = uint16_t;
   static constexpr int kBits = 16;
   static float decode(uint32_t code) {
@@ -70,6 +75,7 @@ struct Float16 {
 };
 
 struct E4M3 {
+  static constexpr NumberType kType = NumberType::kE4m3;
   using Storage = uint8_t;
   static constexpr int kBits = 8;
   static constexpr float kLargest = 448;
@@ -102,6 +108,7 @@ struct E4M3 {
 
 // 0, 0.5, 1, 1.5, 2, 3, 4, 6; bit 3 negates. NaN casts to +6.
 struct E2M1 {
+  static constexpr NumberType kType = NumberType::kE2m1;
   using Storage = uint8_t;
   static constexpr int kBits = 4;
   static constexpr float kLargest = 6;
@@ -121,6 +128,7 @@ struct E2M1 {
 
 // Two's complement, -8 to 7. NaN casts to 0.
 struct Signed4 {
+  static constexpr NumberType kType = NumberType::kSigned4;
   using Storage = uint8_t;
   static constexpr int kBits = 4;
   static float decode(uint32_t code) { return static_cast<float>(static_cast<int>(code ^ 8) - 8); }
@@ -132,6 +140,7 @@ struct Signed4 {
 
 // 2^(code - 127). Code 0 is an FP32 subnormal.
 struct E8M0 {
+  static constexpr NumberType kType = NumberType::kE8m0;
   using Storage = uint8_t;
   static constexpr int kBits = 8;
   static constexpr uint32_t kNan = 255;
@@ -150,6 +159,7 @@ struct E8M0 {
 
 // The scale type of a format that has no block scales.
 struct NoScale {
+  static constexpr NumberType kType = NumberType::kNone;
   using Storage = uint8_t;
   static constexpr int kBits = 0;
   static float decode(uint32_t /*code*/) { return 1; }

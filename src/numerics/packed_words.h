@@ -6,6 +6,8 @@
 //                                     row's blocks; has_values means that a code is not +-0
 //   holds_scale(scale, has_values, exponent, layout)   if any block fails, the exponent is 255
 //   pack_scale(scale, exponent, layout), unpack_scale(stored, exponent, layout)
+//   kMaySpread, and if so fits_fp16(scale, has_values, exponent)   if any block fails, the row is
+//                                     marked as spread
 // Padding takes code 0, a stored scale of 0 and exponent_key(0, false).
 #pragma once
 

@@ -22,6 +22,7 @@ struct SourceGroup {
   bool is_padding = true;
   bool has_values = false;  // only looked for if the format's exponent depends on it
   uint32_t scale = 0;
+  uint32_t zero_point = 0;
 };
 
 template <class F>
@@ -30,7 +31,13 @@ SourceGroup read_group(const Matrix& in, int64_t batch, int64_t row, int64_t gro
   const int64_t first = at_least<int64_t>(start, 0);
   const int64_t end = at_most(start + F::kGroupSize, in.columns);
   if (first >= end) return {};
-  SourceGroup result{false, false, read_scale<F>(in, batch, row, first)};
+  SourceGroup result{false, false, read_scale<F>(in, batch, row, first),
+                     read_zero_point<F>(in, batch, row, first)};
+  if constexpr (F::kHasZeroPoints) {
+    // Packed zero points have no code for NaN.
+    const float zero_point = F::decode_zero_point(result.zero_point);
+    if (is_nan(zero_point)) result.scale = F::Scale::encode(zero_point);
+  }
   if constexpr (F::exponent_key(0, false) != F::exponent_key(0, true)) {
     for (int64_t column = first; column < end && !result.has_values; ++column) {
       result.has_values = F::decode(read_code<F>(in, batch, row, column)) != 0;
@@ -61,11 +68,24 @@ uint32_t row_exponent(const Matrix& in, int64_t batch, int64_t row, Layout layou
   return exponent < 0 ? E8M0::kNan : static_cast<uint32_t>(exponent);
 }
 
+// Writes one chunk's scales and zero points, and returns whether they make the row spread. A row
+// past the last of `in` is padding.
 template <class F>
-uint32_t packed_scale(const Matrix& in, int64_t batch, int64_t row, int64_t group,
-                      uint32_t exponent, Layout layout) {
-  const SourceGroup source = read_group<F>(in, batch, row, group);
-  return source.is_padding ? 0 : F::pack_scale(source.scale, exponent, layout);
+bool pack_chunk_scales(const Matrix& in, int64_t batch, int64_t row, int64_t chunk,
+                       uint32_t exponent, Layout layout, const PackedRow<F>& target) {
+  bool spread = false;
+  [[maybe_unused]] uint32_t zero_points = 0;
+  for (int i = 0; i < PackedRow<F>::kScalesPerChunk; ++i) {
+    const int64_t group = chunk * PackedRow<F>::kScalesPerChunk + i;
+    const SourceGroup source = row < in.rows ? read_group<F>(in, batch, row, group) : SourceGroup{};
+    store_code<typename F::Scale>(
+        target.scale(group), 0,
+        source.is_padding ? 0 : F::pack_scale(source.scale, exponent, layout));
+    if constexpr (F::kMaySpread) spread |= !F::fits_fp16(source.scale, source.has_values, exponent);
+    if constexpr (F::kHasZeroPoints) zero_points |= F::pack_zero_point(source.zero_point, i);
+  }
+  if constexpr (F::kHasZeroPoints) *target.zero_points(chunk) = static_cast<uint8_t>(zero_points);
+  return spread;
 }
 
 template <class F>

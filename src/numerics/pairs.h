@@ -12,6 +12,13 @@
 #ifdef __CUDA_ARCH__
 namespace narrowmm::formats {
 
+// What a row has in a packed chunk beside its codes. Parts that a format lacks are never read.
+struct ChunkScales {
+  uint32_t low = 0;   // the first four bytes of scales
+  uint32_t high = 0;  // the next four
+  uint32_t zero_points = 0;
+};
+
 template <Format kElement>
 struct Pair {
   static constexpr bool kBf16 = kElement == Format::kBf16;
@@ -30,6 +37,11 @@ struct Pair {
       asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     }
     return pair;
+  }
+
+  static float half(uint32_t pair, int which) {
+    if constexpr (kBf16) return from_bits(which == 0 ? pair << 16 : pair & 0xFFFF0000U);
+    return Float16::decode(pair >> 16 * which);
   }
 
   static uint32_t multiply(uint32_t a, uint32_t b) {

@@ -94,6 +94,7 @@ bool check_gemm(const Context& context, const GemmArgs& args) {
   const Format tokens = args.x.format;
   check_row_major({kFunction, "x"}, args.x);
   check_row_major({kFunction, "out"}, args.out);
+  check_quantizable({kFunction, "out"}, args.out.format);
   check_projection({kFunction, "w"}, args.up, tokens);
   check_gate({kFunction, "w"}, args.gate, args.up, args.activation, tokens);
   check_token_phase(kFunction, args.x, args.up.weights);

@@ -1,8 +1,5 @@
 #include "ops/projection.h"
 
-#include <algorithm>
-#include <array>
-
 #include "core/limits.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
@@ -11,26 +8,8 @@
 namespace narrowmm::ops {
 namespace {
 
-struct Pair {
-  Format tokens;
-  Format weights;
-};
-
-// Besides these, BF16 and FP16 tokens meet every quantised format, and weights of their own type.
-constexpr std::array kQuantizedPairs = {
-    Pair{Format::kFp8, Format::kFp8},           Pair{Format::kFp8Row, Format::kFp8Row},
-    Pair{Format::kFp8Group, Format::kFp8Block}, Pair{Format::kFp8Row, Format::kMxfp4},
-    Pair{Format::kMxfp8, Format::kMxfp8},       Pair{Format::kMxfp8, Format::kMxfp4},
-    Pair{Format::kMxfp4, Format::kMxfp4},       Pair{Format::kNvfp4, Format::kNvfp4},
-};
-
 bool is_supported(Format tokens, Format weights) {
-  if (tokens == Format::kBf16 || tokens == Format::kFp16) {
-    return weights == tokens || !is_float(weights);
-  }
-  return std::ranges::any_of(kQuantizedPairs, [&](const Pair& pair) {
-    return pair.tokens == tokens && pair.weights == weights;
-  });
+  return formats::is_known(tokens) && formats::format_info(weights).tokens.has(tokens);
 }
 
 const char* reason_against(Format tokens, Format weights) {
@@ -40,9 +19,7 @@ const char* reason_against(Format tokens, Format weights) {
   return "no kernel combines these two kinds of scale";
 }
 
-bool uses_fp8_arithmetic(Format tokens) {
-  return tokens == Format::kFp8 || tokens == Format::kFp8Row || tokens == Format::kFp8Group;
-}
+bool uses_fp8_arithmetic(Format tokens) { return formats::format_info(tokens).runs_in_fp8(); }
 
 }  // namespace
 
@@ -72,7 +49,7 @@ void check_projection(Name name, const Projection& projection, Format tokens) {
     refuse(function, "{} has shape {}, expected at least one column and at most {} batches",
            argument, shape_of(weights), kMaxBatches);
   }
-  if (weights.layout == Layout::kPacked8 && tokens != Format::kFp8Row) {
+  if (weights.layout == Layout::kPacked8 && tokens != formats::kPacked8Tokens) {
     refuse(function,
            "{} was packed for fp8_row tokens, but x is {}: pack it with the act_format of x",
            argument, name_of(tokens));

@@ -46,11 +46,10 @@ bool fits_packed8(const Context& context, const Matrix& weights) {
 }
 
 bool runs_in_place(const Matrix& weights) {
-  const Format format = weights.format;
-  const bool sparse_instruction =
-      is_float(format) || format == Format::kFp8 || format == Format::kFp8Row;
   if (weights.layout == Layout::kColumnMajor) return false;
-  if (weights.layout == Layout::kSparse && !sparse_instruction) return false;
+  if (weights.layout == Layout::kSparse && !formats::format_info(weights.format).has_sparse_mma()) {
+    return false;
+  }
   return is_aligned(weights) && weights.row_stride_bytes > 0 &&
          (weights.batches <= 1 || weights.batch_stride_bytes > 0);
 }
@@ -73,6 +72,7 @@ void quantize(const Context& context, const Matrix& in, const Matrix& out,
   constexpr const char* kFunction = "quantize";
   check_float_view({kFunction, "x"}, in);
   check_row_major({kFunction, "out"}, out);
+  check_quantizable({kFunction, "out"}, out.format);
   if (is_float(out.format)) {
     refuse(kFunction, "out is {}, expected a quantised format", name_of(out.format));
   }
@@ -117,14 +117,15 @@ Matrix packed_view(const Context& context, const Matrix& weights, Format token_f
   constexpr Name kName{"pack", "w"};
   check_context(kName.function, context);
   check_projection(kName, {weights},
-                   weights.layout == Layout::kPacked8 ? Format::kFp8Row : token_format);
+                   weights.layout == Layout::kPacked8 ? formats::kPacked8Tokens : token_format);
   check_pair(kName, token_format, weights.format);
   const formats::FormatInfo info = formats::format_info(weights.format);
 
   Matrix view = weights;
   view.data = nullptr;
   view.scales = nullptr;
-  if (info.packed_scale_bytes == 0 && runs_in_place(weights)) return view;
+  view.zero_points = nullptr;
+  if (!info.is_packable() && runs_in_place(weights)) return view;
 
   view.row_map = {};
   view.metadata = nullptr;
@@ -132,16 +133,17 @@ Matrix packed_view(const Context& context, const Matrix& weights, Format token_f
   view.scale_column_stride = 1;
   view.scale_row_stride = formats::scale_columns(view);
   view.scale_batch_stride = formats::scale_rows(view) * view.scale_row_stride;
-  if (info.packed_scale_bytes == 0) {
+  if (!info.is_packable()) {
     view.layout = Layout::kRowMajor;
     view.row_stride_bytes = (row_bytes(view) + 15) / 16 * 16;
     view.batch_stride_bytes = view.rows * view.row_stride_bytes;
     return view;
   }
-  const bool fp8 = info.has_packed8 && token_format == Format::kFp8Row &&
+  const bool fp8 = info.has_packed8 && token_format == formats::kPacked8Tokens &&
                    (context.backend == Backend::kCpu || cuda::uses_fp8(context)) &&
                    fits_packed8(context, weights);
   view.layout = fp8 ? Layout::kPacked8 : Layout::kPacked16;
+  view.packed_version = packed::kVersion;
   view.row_stride_bytes = 0;
   view.batch_stride_bytes = packed_matrix_bytes(view);
   return view;

@@ -40,10 +40,17 @@ void check_layout(Name name, const Matrix& matrix, const FormatInfo& info) {
   const auto [function, argument] = name;
   const Layout layout = matrix.layout;
   const bool known = layout >= Layout::kRowMajor && layout <= Layout::kSparse;
-  if (!known || (layout == Layout::kPacked16 && info.packed_scale_bytes == 0) ||
-      (layout == Layout::kPacked8 && !info.has_packed8)) {
+  if (!known || (layout == Layout::kPacked16 && !info.is_packable()) ||
+      (layout == Layout::kPacked8 && !info.has_packed8) ||
+      (layout == Layout::kSparse && info.has_zero_points)) {
     refuse(function, "{} has the layout {}, which {} cannot take", argument, name_of(layout),
            info.name);
+  }
+  if (formats::is_packed(layout) && matrix.packed_version != packed::kVersion) {
+    refuse(function,
+           "{} is packed in layout version {}, expected {}: pack the original weights again, into "
+           "the view that packed_view() gives",
+           argument, matrix.packed_version, packed::kVersion);
   }
   const int per_byte = info.bits == 4 ? 2 : 1;
   const int multiple = layout == Layout::kSparse ? 8 * per_byte : per_byte;
@@ -75,8 +82,9 @@ void check_layout(Name name, const Matrix& matrix, const FormatInfo& info) {
 void check_scales(Name name, const Matrix& matrix, const FormatInfo& info) {
   const auto [function, argument] = name;
   const int group = formats::group_size(matrix);
-  if (info.group_size_varies && group != 32 && group != 64 && group != 128) {
-    refuse(function, "{} has group_size {}, expected 32, 64 or 128", argument, group);
+  if (info.group_size_varies && !formats::is_group_size(group)) {
+    refuse(function, "{} has group_size {}, expected 32, 64 or 128, or 0 for a whole row", argument,
+           group);
   }
   const int phases = group == formats::kWholeRow ? 1 : group;
   if (matrix.column_phase < 0 || matrix.column_phase >= phases || matrix.row_phase < 0 ||
@@ -86,6 +94,9 @@ void check_scales(Name name, const Matrix& matrix, const FormatInfo& info) {
   }
   if (matrix.global_scale != nullptr && !info.has_global_scale) {
     refuse(function, "{} has a global scale, but {} takes none", argument, info.name);
+  }
+  if (matrix.zero_points != nullptr && !info.has_zero_points) {
+    refuse(function, "{} has zero points, but {} takes none", argument, info.name);
   }
   if (matrix.scale_row_stride < 0 || matrix.scale_column_stride < 0 ||
       matrix.scale_batch_stride < 0 || matrix.global_scale_stride < 0) {
@@ -193,6 +204,13 @@ void check_view(Name name, const Matrix& matrix) {
   check_scales(name, matrix, info);
 }
 
+void check_quantizable(Name name, Format format) {
+  if (!format_info(format).has_quantizer) {
+    refuse(name.function, "{} is {}, which only holds stored weights; expected {}", name.argument,
+           name_of(format), format_info(format).family);
+  }
+}
+
 void check_row_major(Name name, const Matrix& matrix) {
   check_view(name, matrix);
   if (matrix.layout != Layout::kRowMajor || matrix.row_map.step != 1 ||
@@ -250,11 +268,15 @@ void check_readable(Name name, const Matrix& matrix) {
   const bool packed = formats::is_packed(matrix.layout);
   check_pointer(name, matrix.data, packed ? 16 : value_bytes(matrix.format));
   const FormatInfo info = format_info(matrix.format);
-  if (info.scale_bytes != 0 && !packed) {
+  if (info.has_scales() && !packed) {
     if (matrix.scales == nullptr) {
       refuse(name.function, "{} has no scales, expected some for {}", name.argument, info.name);
     }
     check_pointer(name, matrix.scales, info.scale_bytes);
+    if (info.has_zero_points && matrix.zero_points == nullptr) {
+      refuse(name.function, "{} has no zero points, expected some for {}", name.argument,
+             info.name);
+    }
   }
   if (matrix.layout == Layout::kSparse && matrix.metadata == nullptr) {
     refuse(name.function, "{} has no metadata, expected some for sparse weights", name.argument);

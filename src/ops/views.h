@@ -32,6 +32,8 @@ bool is_aligned(const Matrix& matrix);
 
 // Everything but the pointers.
 void check_view(Name name, const Matrix& matrix);
+// For a known format that values are to be rounded to.
+void check_quantizable(Name name, Format format);
 void check_row_major(Name name, const Matrix& matrix);
 void check_float(Name name, Format format);
 // A row-major view in FP32, BF16 or FP16.

@@ -65,6 +65,7 @@ void set_data(Matrix& matrix, const Tensor& data, const Grid& grid) {
   matrix.batch_stride_bytes = grid.batches.size > 1 ? grid.batches.stride * item_bytes
                                                     : grid.lines.size * matrix.row_stride_bytes;
   if (formats::is_packed(matrix.layout)) matrix.row_stride_bytes = 0;
+  matrix.packed_version = packed::kVersion;
 }
 
 Format format_of(Name name, const Entry& entry, const Tensor& data) {
@@ -168,7 +169,7 @@ void Call::add_scales(const Role& role, Leading leading, Matrix& matrix) {
   }
   if (info.scale_bytes == 0 || formats::is_packed(matrix.layout)) return;
 
-  if (matrix.group_size <= 0) refuse(function, "{} has no group size", label(role));
+  if (matrix.group_size < 0) refuse(function, "{} has no group size", label(role));
   const int64_t rows = formats::scale_rows(matrix);
   const int64_t columns = formats::scale_columns(matrix);
   const Tensor* scales = &tensor(role, kScales);

@@ -1,7 +1,9 @@
 // What the library knows about itself and this machine, as JSON.
+#include <array>
 #include <nlohmann/json.hpp>
-#include <type_traits>
+#include <stdexcept>
 
+#include "core/limits.h"
 #include "narrowmm/system.h"
 #include "numerics/formats/format_list.h"
 #include "torch/call.h"
@@ -17,35 +19,71 @@ std::string text_of(const Json& value) {
 }
 
 // The name under which Python looks up the dtype that stores a number type.
-template <class Type>
-const char* storage_name() {
-  if (std::is_same_v<Type, formats::E4M3>) return "e4m3";
-  if (std::is_same_v<Type, formats::BFloat16>) return "bf16";
-  if (Type::kBits == 0) return "none";
-  if (Type::kBits == 16) return "fp16";
-  return Type::kBits == 32 ? "fp32" : "byte";
+const char* storage_name(formats::NumberType type) {
+  using enum formats::NumberType;
+  switch (type) {
+    case kNone:
+      return "none";
+    case kFp32:
+      return "fp32";
+    case kBf16:
+      return "bf16";
+    case kFp16:
+      return "fp16";
+    case kE4m3:
+      return "e4m3";
+    case kE2m1:
+    case kSigned4:
+    case kE8m0:
+      return "byte";
+  }
+  throw std::logic_error("unknown number type");
+}
+
+Json json_of(const formats::FormatInfo& info) {
+  constexpr std::array kScalings = {"", "tensor", "row", "group", "block"};
+  Json tokens = Json::array();
+  for (int index = 0; index < formats::kFormatCount; ++index) {
+    const auto format = static_cast<Format>(index);
+    if (info.tokens.has(format)) tokens.push_back(formats::format_info(format).name);
+  }
+  return {
+      {"name", info.name},
+      {"family", info.family},
+      {"bits", info.bits},
+      {"data_dtype", storage_name(info.element)},
+      {"scale_dtype", storage_name(info.scale)},
+      {"block_rows", info.group_rows},
+      {"block_columns", info.group_size == formats::kWholeRow ? 0 : info.group_size},
+      {"takes_group_size", info.group_size_varies},
+      {"has_global_scale", info.has_global_scale},
+      {"has_zero_points", info.has_zero_points},
+      {"is_packable", info.is_packable()},
+      {"has_packed8", info.has_packed8},
+      {"tokens", tokens},
+      {"natural_tokens", formats::format_info(info.natural_tokens).name},
+      {"fp8_scaling", kScalings.at(static_cast<size_t>(info.fp8_scaling))},
+  };
 }
 
 std::string list_formats(Call& /*call*/) {
   Json items;
   for (int index = 0; index < formats::kFormatCount; ++index) {
-    const auto format = static_cast<Format>(index);
-    const formats::FormatInfo info = formats::format_info(format);
-    const auto [data, scales] = formats::visit_format(format, []<class F>(F /*trait*/) {
-      return std::pair{storage_name<typename F::Element>(), storage_name<typename F::Scale>()};
-    });
-    items.push_back({
-        {"name", info.name},
-        {"bits", info.bits},
-        {"data_dtype", data},
-        {"scale_dtype", scales},
-        {"block_rows", info.group_rows},
-        {"block_columns", info.group_size == formats::kWholeRow ? 0 : info.group_size},
-        {"takes_group_size", info.group_size_varies},
-        {"has_global_scale", info.has_global_scale},
-    });
+    items.push_back(json_of(formats::format_info(static_cast<Format>(index))));
   }
-  return text_of(items);
+  return text_of(
+      {{"formats", items},
+       {"packed8_tokens", formats::format_info(formats::kPacked8Tokens).name},
+       {"packed_marks",
+        {{"packed16", packed::row_mark(false, false)}, {"packed8", packed::row_mark(true, false)}}},
+       {"limits",
+        {{"rows", kMaxRows},
+         {"columns", kMaxColumns},
+         {"batches", kMaxBatches},
+         {"experts", kMaxExperts},
+         {"top_k", kMaxTopK},
+         {"shared_experts", kMaxSharedExperts},
+         {"tile_rows", kMaxTileRows}}}});
 }
 
 Json json_of(const Component& component) {

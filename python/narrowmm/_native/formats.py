@@ -1,7 +1,10 @@
 """The number formats, as the compiled library describes them."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,6 +16,7 @@ _DTYPES = {**FLOAT_DTYPES, "e4m3": torch.float8_e4m3fn, "byte": torch.uint8}
 @dataclass(frozen=True)
 class Format:
     name: str
+    family: str  # the name for users, which leaves out the scales' type and the zero points
     bits: int
     data_dtype: torch.dtype
     scale_dtype: torch.dtype | None
@@ -20,6 +24,13 @@ class Format:
     block_columns: int  # 0 if one scale spans the row
     takes_group_size: bool
     has_global_scale: bool
+    has_zero_points: bool
+    is_packable: bool
+    has_packed8: bool
+    tokens: tuple[str, ...]  # that weights in this format can meet
+    natural_tokens: str  # that they do, unless a user chooses
+    # For codes that FP8 tensor cores take: "tensor", "row", "group" or "block" shares a scale.
+    fp8_scaling: str
 
     @property
     def is_float(self) -> bool:
@@ -31,17 +42,31 @@ class Format:
         return 2 if self.bits == 4 else 1
 
 
-def _read_formats() -> dict[str, Format]:
-    formats = {}
-    for fields in json.loads(query_op([], [], "", "formats")):
-        fields["data_dtype"] = _DTYPES[fields["data_dtype"]]
-        fields["scale_dtype"] = _DTYPES.get(fields["scale_dtype"])
-        formats[fields["name"]] = Format(**fields)
-    return formats
+def _read_format(fields: dict[str, Any]) -> Format:
+    fields["data_dtype"] = _DTYPES[fields["data_dtype"]]
+    fields["scale_dtype"] = _DTYPES.get(fields["scale_dtype"])
+    fields["tokens"] = tuple(fields["tokens"])
+    return Format(**fields)
 
 
-FORMATS = _read_formats()
-QUANTIZED = tuple(name for name, info in FORMATS.items() if not info.is_float)
+_LISTED = json.loads(query_op([], [], "", "formats"))
+FORMATS: dict[str, Format] = {each["name"]: _read_format(each) for each in _LISTED["formats"]}
+QUANTIZED = tuple(dict.fromkeys(each.family for each in FORMATS.values() if not each.is_float))
+FP8_FORMATS = {each.fp8_scaling: each.name for each in FORMATS.values() if each.fp8_scaling}
+PACKED8_TOKENS: str = _LISTED["packed8_tokens"]
+# For each packed layout, the last byte of a matrix, without its lowest bit.
+PACKED_MARKS: dict[str, int] = _LISTED["packed_marks"]
+# The most "rows", "columns", "batches", "experts", "top_k", "shared_experts" and "tile_rows".
+LIMITS: dict[str, int] = _LISTED["limits"]
+
+
+def check_size(function: str, argument: str, shape: Sequence[int]) -> None:
+    """Refuses [..., columns] past the limits. Call it before taking memory for that shape."""
+    if len(shape) and (math.prod(shape[:-1]) > LIMITS["rows"] or shape[-1] > LIMITS["columns"]):
+        raise ValueError(
+            f"{function}: {argument} has shape {list(shape)}, expected at most {LIMITS['rows']} "
+            f"rows in all and {LIMITS['columns']} columns"
+        )
 
 
 def quantized_format(function: str, argument: str, name: str) -> Format:

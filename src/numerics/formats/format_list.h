@@ -28,8 +28,8 @@ struct FormatList {
   }
 };
 
-using AllFormats =
-    FormatList<Fp32, Bf16, Fp16, Fp8, Fp8Row, Fp8Group, Fp8Block, Mxfp8, Mxfp4, Nvfp4, Int4>;
+using AllFormats = FormatList<Fp32, Bf16, Fp16, Fp8, Fp8Row, Fp8Group, Fp8Block, Mxfp8, Mxfp4,
+                              Nvfp4, Int4, Int4Fp16, Int4Fp32>;
 using PlainFormats = FormatList<Fp32, Bf16, Fp16>;
 
 // Formats are numbered from 0 without gaps.
@@ -60,35 +60,63 @@ using TraitOf = decltype(find_trait<kWanted>(AllFormats{}));
 // A trait's constants at run time.
 struct FormatInfo {
   const char* name;
+  const char* family;
+  NumberType element;
+  NumberType scale;
   int bits;
   int scale_bytes;  // 0 without block scales
   int group_size;   // columns per scale, or kWholeRow
   bool group_size_varies;
   int group_rows;
   bool has_global_scale;
-  int packed_scale_bytes;  // 0 if it is never packed
+  bool has_zero_points;
+  bool has_quantizer;
+  int packed_scale_bytes;  // with the zero points; 0 if it is never packed
   bool has_packed8;
+  FormatSet tokens;
+  Format natural_tokens;
+  Fp8Scaling fp8_scaling;
 
-  constexpr bool is_quantized() const { return scale_bytes != 0 || has_global_scale; }
+  constexpr bool has_scales() const { return scale != NumberType::kNone; }
+  constexpr bool is_quantized() const { return has_scales() || has_global_scale; }
+  constexpr bool is_packable() const { return packed_scale_bytes != 0; }
+  // Whether FP8 tensor cores can multiply its codes as they are.
+  constexpr bool runs_in_fp8() const { return fp8_scaling != Fp8Scaling::kNone; }
+  // Sparse tensor cores take codes as they are, under no scale that changes along a row.
+  constexpr bool has_sparse_mma() const { return group_size == kWholeRow; }
 };
 
 constexpr FormatInfo format_info(Format format) {
   return visit_format(format, [](auto trait) {
     using F = decltype(trait);
-    return FormatInfo{
-        F::kName,      F::kBits,           F::Scale::kBits / 8,  F::kGroupSize, F::kGroupSizeVaries,
-        F::kGroupRows, F::kHasGlobalScale, F::kPackedScaleBytes, F::kHasPacked8};
+    return FormatInfo{.name = F::kName,
+                      .family = F::kFamily != nullptr ? F::kFamily : F::kName,
+                      .element = F::Element::kType,
+                      .scale = F::Scale::kType,
+                      .bits = F::kBits,
+                      .scale_bytes = F::Scale::kBits / 8,
+                      .group_size = F::kGroupSize,
+                      .group_size_varies = F::kGroupSizeVaries,
+                      .group_rows = F::kGroupRows,
+                      .has_global_scale = F::kHasGlobalScale,
+                      .has_zero_points = F::kHasZeroPoints,
+                      .has_quantizer = F::kHasQuantizer,
+                      .packed_scale_bytes = F::kPackedScaleBytes,
+                      .has_packed8 = F::kHasPacked8,
+                      .tokens = F::kTokens,
+                      .natural_tokens = F::kNaturalTokens,
+                      .fp8_scaling = F::kFp8Scaling};
   });
 }
 
 constexpr int group_size(const Matrix& matrix) {
   const FormatInfo info = format_info(matrix.format);
-  return info.group_size_varies ? matrix.group_size : info.group_size;
+  return info.group_size_varies ? chosen_group_size(matrix) : info.group_size;
 }
 
 // How many scales a row touches, phase included; 0 without block scales.
 constexpr int64_t scale_columns(const Matrix& matrix) {
-  if (format_info(matrix.format).scale_bytes == 0) return 0;
+  if (!format_info(matrix.format).has_scales()) return 0;
   const int64_t group = group_size(matrix);
   return group == kWholeRow ? 1 : (matrix.columns + matrix.column_phase + group - 1) / group;
 }

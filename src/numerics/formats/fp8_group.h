@@ -8,6 +8,7 @@ namespace narrowmm::formats {
 struct Fp8Group : Fp8Trait<Float32> {
   static constexpr Format kFormat = Format::kFp8Group;
   static constexpr const char* kName = "fp8_group";
+  static constexpr Fp8Scaling kFp8Scaling = Fp8Scaling::kGroup;
   static constexpr int kGroupSize = 128;
 
   static BlockScale choose_scale(uint32_t extent, GlobalScale /*global*/) {

@@ -1,25 +1,17 @@
-// Two's complement INT4 with one BF16 scale per 1 x 32, 64 or 128, and no zero point.
+// Two's complement INT4 with one scale per 1 x 32, 64 or 128, or per row.
 #pragma once
 
 #include "numerics/packed_words.h"
 
 namespace narrowmm::formats {
 
-struct Int4 : Trait<Signed4, BFloat16>, UnchangedScales {
-  static constexpr Format kFormat = Format::kInt4;
-  static constexpr const char* kName = "int4";
+template <class ScaleType>
+struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
+  static constexpr const char* kFamily = "int4";
   static constexpr int kGroupSize = 32;  // the default, and always that of packed scales
   static constexpr bool kGroupSizeVaries = true;
-  static constexpr int kPackedScaleBytes = 4;
-
-  // The scale that this value alone needs: the codes reach 7 upwards and 8 downwards.
-  static uint32_t extent(float x) { return magnitude_bits(divide(x, x > 0 ? 7.0F : 8.0F)); }
-  // Codes come from the FP32 scale, which is rounded to BF16 afterwards.
-  static BlockScale choose_scale(uint32_t extent, GlobalScale /*global*/) {
-    if (extent == 0) return {0, 0};
-    const float scale = from_bits(extent < kInfinityBits ? extent : kNanBits);
-    return {BFloat16::encode(scale), at_most(divide(1.0F, scale), kLargestFloat)};
-  }
+  static constexpr bool kHasQuantizer = false;
+  static constexpr int kPackedScaleBytes = 2 * ScaleType::kBits / 8;
 
   // A word holds value + 8, with the two weights of an MMA register 16 bits apart:
   //
@@ -36,12 +28,30 @@ struct Int4 : Trait<Signed4, BFloat16>, UnchangedScales {
     for (int i = 0; i < 8; ++i) codes |= ((word >> code_bit(i)) & 15) << 4 * i;
     return codes ^ 0x88888888U;
   }
+
+  // BF16 holds any scale. For FP16 the row's largest is moved to 2^11, where nothing overflows.
+  // Scales that are FP16 already are only ever moved down.
+  static constexpr bool kFp16Scales = ScaleType::kType == NumberType::kFp16;
+  static constexpr uint32_t kUnmoved = E8M0::kOne + 11;
   static constexpr uint32_t exponent_key(uint32_t scale, bool /*has_values*/) {
-    return at_least((scale >> 7) & 255, 16U);
+    if constexpr (kFp16Scales) {
+      const uint32_t exponent = (scale >> 10) & 31;
+      return exponent == 31 ? E8M0::kNan : at_least(exponent + 112, kUnmoved);
+    } else {
+      return at_least((scale >> (ScaleType::kBits - 9)) & 255, 16U);
+    }
+  }
+  static float fp16_factor(uint32_t exponent) {
+    return power_of_two(static_cast<int>(kUnmoved) - static_cast<int>(exponent));
+  }
+  static constexpr bool kMaySpread = true;
+  static bool fits_fp16(uint32_t scale, bool /*has_values*/, uint32_t exponent) {
+    const float magnitude = from_bits(magnitude_bits(ScaleType::decode(scale)));
+    return magnitude == 0 || exponent == E8M0::kNan || (kFp16Scales && exponent == kUnmoved) ||
+           multiply(magnitude, fp16_factor(exponent)) >= 0x1p-14F;
   }
 
 #ifdef __CUDA_ARCH__
-  // BF16 holds any scale. For FP16 the row's largest is moved to 2^11, where nothing overflows.
   template <Format kElement>
   static constexpr bool kDecodeReadsExponent = kElement == Format::kFp16;
 
@@ -51,21 +61,70 @@ struct Int4 : Trait<Signed4, BFloat16>, UnchangedScales {
   }
 
   template <Format kElement>
-  static void decode_chunk(uint2 words, uint32_t scales, uint32_t exponent, uint32_t* out) {
+  static void decode_chunk(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
+    decode_about<kElement>(kIntegerAnchor<kElement> | 0x80088008U, words, stored, exponent, out);
+  }
+
+  // `offsets` is minus what a nibble of zero value reads as under kIntegerAnchor, for each group.
+  template <Format kElement>
+  static void decode_about(uint32_t offsets, uint2 words, ChunkScales stored, uint32_t exponent,
+                           uint32_t* out) {
     using P = Pair<kElement>;
-    constexpr uint32_t kAnchor = kIntegerAnchor<kElement>;
-    if constexpr (kDecodeReadsExponent<kElement>) {
-      const float inverse = power_of_two(138 - static_cast<int>(exponent));
-      scales = P::of(from_bits(scales << 16) * inverse, from_bits(scales & 0xFFFF0000U) * inverse);
+    // A scale with more bits than the MMA's type is a sum of two, so that only the weight rounds.
+    constexpr bool kHasRest = ScaleType::kBits == 32 || (kFp16Scales && P::kBf16);
+    const float factor = P::kBf16 ? 1.0F : fp16_factor(exponent);
+    uint32_t scales = stored.low;
+    uint32_t rests = 0;
+    if constexpr (kFp16Scales && !P::kBf16) {
+      scales = P::multiply(scales, P::of(factor, factor));
+    } else if constexpr (kHasRest || !P::kBf16) {
+      const float first = scale_of(stored, 0) * factor;
+      const float second = scale_of(stored, 1) * factor;
+      scales = P::of(first, second);
+      if (kHasRest) rests = P::of(first - P::half(scales, 0), second - P::half(scales, 1));
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t word = (i < 4 ? words.x : words.y) >> (i % 4 * 4);
-      const uint32_t value = P::add(mask_and_flip(word, 0xF000FU, kAnchor), kAnchor | 0x80088008U);
-      out[i] = P::multiply(value, both_halves(scales, i / 4));
+      const uint32_t value = P::add(mask_and_flip(word, 0xF000FU, kIntegerAnchor<kElement>),
+                                    both_halves(offsets, i / 4));
+      const uint32_t scale = both_halves(scales, i / 4);
+      out[i] = kHasRest
+                   ? P::multiply_add(value, scale, P::multiply(value, both_halves(rests, i / 4)))
+                   : P::multiply(value, scale);
     }
   }
+
+  static float scale_of(ChunkScales stored, int group) {
+    if constexpr (ScaleType::kBits == 32) return from_bits(group == 0 ? stored.low : stored.high);
+    return Pair < kFp16Scales ? Format::kFp16 : Format::kBf16 > ::half(stored.low, group);
+  }
 #endif
+};
+
+struct Int4 : Int4Trait<BFloat16> {
+  static constexpr Format kFormat = Format::kInt4;
+  static constexpr const char* kName = "int4";
+  static constexpr bool kHasQuantizer = true;
+
+  // The scale that this value alone needs: the codes reach 7 upwards and 8 downwards.
+  static uint32_t extent(float x) { return magnitude_bits(divide(x, x > 0 ? 7.0F : 8.0F)); }
+  // Codes come from the FP32 scale, which is rounded to BF16 afterwards.
+  static BlockScale choose_scale(uint32_t extent, GlobalScale /*global*/) {
+    if (extent == 0) return {0, 0};
+    const float scale = from_bits(extent < kInfinityBits ? extent : kNanBits);
+    return {BFloat16::encode(scale), at_most(divide(1.0F, scale), kLargestFloat)};
+  }
+};
+
+struct Int4Fp16 : Int4Trait<Float16> {
+  static constexpr Format kFormat = Format::kInt4Fp16;
+  static constexpr const char* kName = "int4_fp16";
+};
+
+struct Int4Fp32 : Int4Trait<Float32> {
+  static constexpr Format kFormat = Format::kInt4Fp32;
+  static constexpr const char* kName = "int4_fp32";
 };
 
 }  // namespace narrowmm::formats

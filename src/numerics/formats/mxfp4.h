@@ -8,6 +8,8 @@ namespace narrowmm::formats {
 struct Mxfp4 : MxTrait<E2M1>, E2M1Words {
   static constexpr Format kFormat = Format::kMxfp4;
   static constexpr const char* kName = "mxfp4";
+  static constexpr FormatSet kTokens =
+      kSixteenBitTokens.with(kPacked8Tokens, Format::kMxfp8, kFormat);
   static constexpr int kPackedScaleBytes = 2;
   static constexpr bool kHasPacked8 = true;
   // How far below the row exponent a block can be and still fit E4M3 exactly.
@@ -22,6 +24,11 @@ struct Mxfp4 : MxTrait<E2M1>, E2M1Words {
                                     Layout layout) {
     return layout != Layout::kPacked8 || !has_values || exponent == E8M0::kNan ||
            scale + kPacked8Range >= exponent;
+  }
+  // Half of 2^(1 - 24), see decode_chunk(), is the least FP16 number.
+  static constexpr bool kMaySpread = true;
+  static constexpr bool fits_fp16(uint32_t scale, bool has_values, uint32_t exponent) {
+    return !has_values || exponent == E8M0::kNan || scale + 24 >= exponent;
   }
   static constexpr uint32_t pack_scale(uint32_t scale, uint32_t exponent, Layout layout) {
     if (exponent == E8M0::kNan) return scale;
@@ -42,7 +49,8 @@ struct Mxfp4 : MxTrait<E2M1>, E2M1Words {
 
   // A block d below the row exponent decodes to code * 2^(1 - d), or 2^(6 - d) in E4M3.
   template <Format kElement>
-  static void decode_chunk(uint2 words, uint32_t scales, uint32_t /*exponent*/, uint32_t* out) {
+  static void decode_chunk(uint2 words, ChunkScales stored, uint32_t /*exponent*/, uint32_t* out) {
+    const uint32_t scales = stored.low;
     if constexpr (kElement == Format::kFp8) {
       decode_fp8(words.x, scales & 255, out);
       decode_fp8(words.y, scales >> 8, out + 2);

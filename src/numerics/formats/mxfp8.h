@@ -8,6 +8,7 @@ namespace narrowmm::formats {
 struct Mxfp8 : MxTrait<E4M3> {
   static constexpr Format kFormat = Format::kMxfp8;
   static constexpr const char* kName = "mxfp8";
+  static constexpr FormatSet kTokens = kSixteenBitTokens.with(kFormat);
 };
 
 }  // namespace narrowmm::formats

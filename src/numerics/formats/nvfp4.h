@@ -8,9 +8,11 @@ namespace narrowmm::formats {
 struct Nvfp4 : Trait<E2M1, E4M3>, E2M1Words {
   static constexpr Format kFormat = Format::kNvfp4;
   static constexpr const char* kName = "nvfp4";
+  static constexpr FormatSet kTokens = kSixteenBitTokens.with(kFormat);
   static constexpr bool kHasGlobalScale = true;
   static constexpr int kGroupSize = 16;
   static constexpr int kPackedScaleBytes = 4;
+  static constexpr bool kMaySpread = false;
 
   static GlobalScale measure_global_scale(uint32_t extent) {
     if (extent == 0) return {};
@@ -57,7 +59,8 @@ struct Nvfp4 : Trait<E2M1, E4M3>, E2M1Words {
 
   // Decodes to code * scale / row_factor, which is exact in both 16-bit types.
   template <Format kElement>
-  static void decode_chunk(uint2 words, uint32_t scales, uint32_t /*exponent*/, uint32_t* out) {
+  static void decode_chunk(uint2 words, ChunkScales stored, uint32_t /*exponent*/, uint32_t* out) {
+    const uint32_t scales = stored.low;
     using P = Pair<kElement>;
     constexpr int kShift = P::kMantissaBits - 3;
     constexpr uint32_t kMask = 0xFF00FFU << kShift;

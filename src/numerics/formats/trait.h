@@ -6,7 +6,7 @@
 //
 // Extents are unsigned integers, so the maxima are exact in any order, and 0 is their identity.
 // A NaN or Inf makes its block's scale NaN. Scales that several rows share ignore both, so that one
-// bad row spoils no other; there NaN stays in the code, and Inf saturates.
+// bad row spoils no other; there the value's own code becomes NaN.
 #pragma once
 
 #include "narrowmm/matrix.h"
@@ -16,6 +16,30 @@ namespace narrowmm::formats {
 
 // A group size that puts every column of a row under one scale.
 inline constexpr int kWholeRow = 1 << 30;
+
+// Stands for bare E4M3 codes where the type that the tensor cores multiply is given as a Format.
+inline constexpr Format kE4m3Element = Format::kFp8;
+// The tokens that Layout::kPacked8 serves.
+inline constexpr Format kPacked8Tokens = Format::kFp8Row;
+
+// FP8 tensor cores and cuBLASLt multiply E4M3 codes, and apply FP32 scales to the sums. This says
+// what shares a scale, or that a format is not of this kind.
+enum class Fp8Scaling : int32_t { kNone, kTensor, kRow, kGroup, kBlock };
+
+class FormatSet {
+ public:
+  template <class... Formats>
+  constexpr FormatSet with(Formats... formats) const {
+    FormatSet result = *this;
+    ((result.bits_ |= uint64_t{1} << static_cast<int>(formats)), ...);
+    return result;
+  }
+  constexpr bool has(Format format) const { return (bits_ >> static_cast<int>(format) & 1) != 0; }
+
+ private:
+  uint64_t bits_ = 0;
+};
+inline constexpr FormatSet kSixteenBitTokens = FormatSet().with(Format::kBf16, Format::kFp16);
 
 // Value = code * block scale * decode. Each is the other's reciprocal, up to rounding.
 struct GlobalScale {
@@ -43,11 +67,24 @@ struct Trait {
   static constexpr int kBits = Element::kBits;
   static constexpr bool kHasScales = Scale::kBits != 0;
   static constexpr bool kHasGlobalScale = false;
+  static constexpr bool kHasZeroPoints = false;
   static constexpr int kGroupSize = kWholeRow;     // columns per scale
   static constexpr bool kGroupSizeVaries = false;  // Matrix::group_size replaces kGroupSize
   static constexpr int kGroupRows = 1;             // rows per scale
-  static constexpr int kPackedScaleBytes = 0;      // per row and chunk; 0 if it is never packed
+  // Formats that differ only in their scales' type or in having zero points share a name for users.
+  static constexpr const char* kFamily = nullptr;
+  static constexpr bool kHasQuantizer = true;  // if not, values come only from checkpoints
+
+  // What a row takes in a packed chunk beside its codes; 0 if it is never packed. The second is the
+  // part of the first that holds zero points.
+  static constexpr int kPackedScaleBytes = 0;
+  static constexpr int kPackedZeroPointBytes = 0;
   static constexpr bool kHasPacked8 = false;
+
+  // As weights: the tokens that they can meet, and those that they do unless a user chooses.
+  static constexpr FormatSet kTokens = kSixteenBitTokens;
+  static constexpr Format kNaturalTokens = Format::kBf16;
+  static constexpr Fp8Scaling kFp8Scaling = Fp8Scaling::kNone;
 
   static float decode(uint32_t code) { return Element::decode(code); }
   static uint32_t extent(float x) { return magnitude_bits(x); }
@@ -73,7 +110,7 @@ struct MxTrait : Trait<Element, E8M0> {
 template <class Scale>
 struct Fp8Trait : Trait<E4M3, Scale> {
   static uint32_t encode(float x, BlockScale block) {
-    return E4M3::encode(divide(x, block.factor));
+    return E4M3::encode(divide(infinity_to_nan(x), block.factor));
   }
 
   // max(amax, least_amax) / 448, or 1 if that is zero.
@@ -85,15 +122,34 @@ struct Fp8Trait : Trait<E4M3, Scale> {
   }
 };
 
+// What a block's scale multiplies.
+template <class F>
+float unscaled(uint32_t code, uint32_t zero_point) {
+  if constexpr (F::kHasZeroPoints) {
+    return F::decode(code) - F::decode_zero_point(zero_point);
+  } else {
+    return F::decode(code);
+  }
+}
+
 // The definition of a stored value, in this order of products.
 template <class F>
-float dequantized(uint32_t code, uint32_t scale_code, float global_scale) {
-  return multiply(multiply(F::decode(code), F::Scale::decode(scale_code)), global_scale);
+float dequantized(uint32_t code, uint32_t scale_code, float global_scale, uint32_t zero_point = 0) {
+  return multiply(multiply(unscaled<F>(code, zero_point), F::Scale::decode(scale_code)),
+                  global_scale);
+}
+
+// Matrix::group_size, where it counts.
+constexpr int chosen_group_size(const Matrix& matrix) {
+  return matrix.group_size == 0 ? kWholeRow : matrix.group_size;
+}
+constexpr bool is_group_size(int columns) {
+  return columns == 32 || columns == 64 || columns == 128 || columns == kWholeRow;
 }
 
 template <class F>
 constexpr int group_size(const Matrix& matrix) {
-  return F::kGroupSizeVaries ? matrix.group_size : F::kGroupSize;
+  return F::kGroupSizeVaries ? chosen_group_size(matrix) : F::kGroupSize;
 }
 
 }  // namespace narrowmm::formats

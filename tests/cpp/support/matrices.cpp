@@ -21,7 +21,8 @@ Owned::Owned(Format wanted, Shape shape, Storage storage)
              .scale_layout = storage.scale_layout,
              .group_size = storage.group_size,
              .row_phase = storage.row_phase,
-             .column_phase = storage.column_phase} {
+             .column_phase = storage.column_phase,
+             .packed_version = packed::kVersion} {
   const formats::FormatInfo info = formats::format_info(format);
   const int64_t row_bytes = cpu::divide_up(columns * info.bits, 8);
   if (formats::is_packed(layout)) {
@@ -55,8 +56,11 @@ Owned::Owned(Format wanted, Shape shape, Storage storage)
 }
 
 std::vector<Format> all_formats() {
-  std::vector<Format> result(formats::kFormatCount);
-  for (int i = 0; i < formats::kFormatCount; ++i) result[i] = static_cast<Format>(i);
+  std::vector<Format> result;
+  for (int i = 0; i < formats::kFormatCount; ++i) {
+    const auto format = static_cast<Format>(i);
+    if (formats::format_info(format).has_quantizer) result.push_back(format);
+  }
   return result;
 }
 

@@ -25,7 +25,9 @@ inline constexpr int kMailboxBytes = 16 + (kMostHandTiles + 1) * 16;  // two bar
 inline constexpr int kFlippedBlockRows = 128;
 inline constexpr int kFlippedWarpgroupTokens = 64;
 
-constexpr int chunk_columns_of(Format element) { return element == Format::kFp8 ? 128 : 64; }
+constexpr int chunk_columns_of(Format element) {
+  return element == formats::kE4m3Element ? 128 : 64;
+}
 
 enum class WeightSource : int32_t { kStrided, kPacked, kSparse };
 
@@ -52,7 +54,7 @@ struct GemmKind {
   // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
   int side_alignment = 1;
   bool regroups_rows = false;      // see regrouped_row()
-  Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or kFp8
+  Format element = Format::kBf16;  // of the MMA: kBf16, kFp16 or formats::kE4m3Element
   bool fast_accum = false;
   bool batch_invariant = false;
   bool token_group_scales = false;
@@ -63,7 +65,7 @@ struct GemmKind {
   ActivationKind activation = ActivationKind::kNone;
   bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;
-  bool quantizes_groups = false;  // a flipped tile stores `out` as Fp8Group
+  bool quantizes_groups = false;  // a flipped tile stores `out` in the format of its tokens
   bool vector_loads = true;       // token rows are whole runs of 16 bytes
   bool vector_stores = true;      // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
@@ -153,12 +155,14 @@ struct GemmGeometry {
       row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
     } else if (kind.source == WeightSource::kSparse) {
       side_bytes = stage_columns / 8;
-    } else if (weights.scale_bytes != 0 && weights.group_size != formats::kWholeRow) {
+    } else if (weights.has_scales() && weights.group_size != formats::kWholeRow) {
       side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
       if (weights.group_rows > 1) side_sharing = 8;
-      // FP32 scales do not fit 16 bits, nor do E8M0 and BF16 scales fit FP16.
-      scales_after_mma =
-          weights.scale_bytes == 4 || (kind.element == Format::kFp16 && !weights.has_global_scale);
+      // A scale goes into the weights only if the MMA's type holds their product's whole range.
+      const bool within_fp16 = weights.scale == formats::NumberType::kE4m3;
+      const bool within_bf16 = within_fp16 || weights.scale == formats::NumberType::kE8m0 ||
+                               weights.scale == formats::NumberType::kBf16;
+      scales_after_mma = !(kind.element == Format::kFp16 ? within_fp16 : within_bf16);
     }
     if (side_bytes != 0) {
       const int spare = kind.side_alignment == 1 ? 4 - weights.scale_bytes : 0;
@@ -169,7 +173,7 @@ struct GemmGeometry {
     }
     weight_stage_bytes = rows * row_bytes;
     promotes = scales_after_mma || kind.token_group_scales ||
-               (kind.element == Format::kFp8 && !kind.fast_accum);
+               (kind.element == formats::kE4m3Element && !kind.fast_accum);
   }
 
   // A narrow tile's time is a warp's chain of instructions, and mma.sync makes that shorter. Hopper
@@ -177,7 +181,7 @@ struct GemmGeometry {
   constexpr void choose_instruction(const GemmKind& kind, const TileConfig& tile) {
     const bool widens = kind.source == WeightSource::kStrided && row_chunk_bytes < kChunkBytes;
     warp_mma = !kind.hopper ||
-               (tile.tokens <= (widens ? 16 : 8) && kind.element != Format::kFp8 &&
+               (tile.tokens <= (widens ? 16 : 8) && kind.element != formats::kE4m3Element &&
                 kind.source != WeightSource::kSparse && !promotes && !kind.batch_invariant);
   }
 
@@ -234,6 +238,8 @@ struct GemmGeometry {
     int held = tile.slabs * tile.tokens / 2 + 28;  // the sums, and addresses
     if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) held += 16;
     if (is_packed) held += row_chunk_bytes == 64 && (tile.tokens <= 32 || tile.chunks > 1) ? 20 : 8;
+    // Wider scales and zero points are fetched ahead like the codes.
+    if (is_packed && formats::format_info(kind.weights).packed_scale_bytes > 4) held += 4;
     if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
     if (tile.tokens > 32 && tile.chunks == 4) held += 24;
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;

@@ -66,10 +66,7 @@ void convert_scales(const Matrix& in, const Matrix& out) {
     const int64_t scale_column = item % columns;
     const int64_t column =
         at_least<int64_t>(scale_column * formats::group_size<F>(out) - out.column_phase, 0);
-    const int64_t offset =
-        formats::scale_offset(out, batch, formats::scale_row_of<F>(out, row), scale_column);
-    formats::store_code<typename F::Scale>(out.scales, offset,
-                                           formats::read_scale<F>(in, batch, row, column));
+    formats::copy_block_scale<F>(in, out, batch, row, column);
   }
   clear_scale_padding<F>(out);
 }

@@ -54,6 +54,7 @@ void pack_row(const MatrixPair& params, int64_t batch, int64_t row) {
   const uint32_t exponent = found < 0 ? formats::E8M0::kNan : found;
   if (lane_index() == 0) *target.exponent = static_cast<uint8_t>(exponent);
 
+  bool spread = false;
   for (int64_t chunk = lane_index(); chunk < target.chunks; chunk += kWarpLanes) {
     // Columns left of the matrix read as zeros.
     const int64_t column =
@@ -67,13 +68,10 @@ void pack_row(const MatrixPair& params, int64_t batch, int64_t row) {
     uint4* words = reinterpret_cast<uint4*>(target.word(2 * chunk, 0));
     words[0] = {first[0], second[0], first[1], second[1]};
     words[1] = {first[2], second[2], first[3], second[3]};
-#pragma unroll 1
-    for (int i = 0; i < target.kScalesPerChunk; ++i) {
-      const int64_t group = chunk * target.kScalesPerChunk + i;
-      *target.scale(group) =
-          padding ? 0 : formats::packed_scale<F>(in, batch, row, group, exponent, kLayout);
-    }
+    spread |= formats::pack_chunk_scales<F>(in, batch, row, chunk, exponent, kLayout, target);
   }
+  spread = __any_sync(kAllLanes, spread);
+  if (lane_index() == 0) *target.mark = packed::row_mark(kLayout == Layout::kPacked8, spread);
 }
 
 // Rows past the view's are the last panel's padding.

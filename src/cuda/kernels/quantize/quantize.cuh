@@ -17,7 +17,8 @@ struct Quantizer {
   using Raw = RawFloats<kIn, kChunkValues>;
   static constexpr int kThreadChunks = thread_chunks(kWholeRows);
   static constexpr bool kTiledScales = !kPlain;
-  static constexpr bool kRowScale = F::kHasScales && F::kGroupSize == formats::kWholeRow;
+  static constexpr bool kRowScale =
+      F::kHasScales && (F::kGroupSize == formats::kWholeRow || (F::kGroupSizeVaries && kWholeRows));
   static constexpr int kBlocksPerSm =
       kPlain && kIn != Format::kFp32 && kStored == kOut && F::kBits == 8 ? 4 : 2;
   static constexpr bool kNarrowScale = F::kHasScales && F::Scale::kBits < 32;

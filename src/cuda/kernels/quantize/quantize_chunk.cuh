@@ -47,7 +47,7 @@ Chunk<F::kBits> encode_quotients(const Values& values, float scale) {
 // F::encode on a chunk.
 template <class F, class Values>
 Chunk<F::kBits> encode_chunk(const Values& values, uint32_t largest, BlockScale block) {
-  if constexpr (requires { F::scale_for(0u, 0.0f); }) {
+  if constexpr (F::kFp8Scaling != formats::Fp8Scaling::kNone) {
     if (!divides_by_reciprocal(block.factor, largest)) return encode_out_of_line<F>(values, block);
     return encode_quotients<F>(values, block.factor);
   } else {

@@ -21,7 +21,7 @@ int64_t row_bytes(const Matrix& m) {
 
 bool scales_run_along_rows(const Matrix& m) {
   const formats::FormatInfo info = format_info(m.format);
-  return info.scale_bytes != 0 && info.group_size != formats::kWholeRow;
+  return info.has_scales() && info.group_size != formats::kWholeRow;
 }
 
 int32_t leading_columns(const Matrix& m) {
@@ -33,16 +33,18 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
   const formats::FormatInfo info = format_info(m.format);
   if (!is_aligned(m.data, 16) || m.batch_stride_bytes % 16 != 0) return false;
   if (formats::is_packed(m.layout)) {
-    return (m.layout == Layout::kPacked8) == (element == Format::kFp8) && m.row_map.step == 1 &&
-           m.row_map.shuffle == 0;
+    return (m.layout == Layout::kPacked8) == (element == formats::kE4m3Element) &&
+           m.row_map.step == 1 && m.row_map.shuffle == 0;
   }
+  // These are decoded only from the packed layout.
+  if (info.has_zero_points || (info.group_size_varies && m.group_size == 0)) return false;
   if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
       m.row_stride_bytes > kMostRowStrideBytes || m.batch_stride_bytes < 0 ||
       leading_columns(m) * info.bits % 128 != 0) {
     return false;
   }
   if (m.layout == Layout::kSparse) {
-    return card.hopper && info.bits == format_info(element).bits && !scales_run_along_rows(m) &&
+    return card.hopper && info.has_sparse_mma() && info.bits == format_info(element).bits &&
            row_bytes(m) % (kChunkBytes / 2) == 0 && is_aligned(m.metadata, 4);
   }
   if (m.layout == Layout::kBlockMajor &&
@@ -51,6 +53,7 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
     return false;
   }
   if (!scales_run_along_rows(m)) return true;
+  // A scale that fills one of the loader's 4-byte copies can have any stride, but not be in a tile.
   if (m.scale_layout != ScaleLayout::kLinear) {
     return info.scale_bytes != 4 && is_aligned(m.scales, 4) && m.scale_batch_stride % 4 == 0;
   }
@@ -78,8 +81,9 @@ Matrix plan_copy(Plan& plan, const Matrix& in, Format element) {
   out.row_map = {};
   out.scale_layout = ScaleLayout::kLinear;
   out.metadata = nullptr;
-  if (info.packed_scale_bytes != 0) {
-    out.layout = element == Format::kFp8 ? Layout::kPacked8 : Layout::kPacked16;
+  if (info.is_packable()) {
+    out.layout = element == formats::kE4m3Element ? Layout::kPacked8 : Layout::kPacked16;
+    out.packed_version = packed::kVersion;
     out.batch_stride_bytes =
         packed::matrix_bytes(packed::panels(in.rows), packed::chunks(in.columns, in.column_phase),
                              info.packed_scale_bytes);
@@ -170,9 +174,10 @@ TensorMapShape side_box_shape(const Matrix& m, const GemmGeometry& geometry) {
 Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
   if (!format_info(tokens).is_quantized()) return tokens;
   // FP8 arithmetic takes FP32 scales or none: others have to be multiplied into 16-bit values.
-  const bool fp8 = card.kernels_use_fp8() && is_plain_e4m3(tokens) &&
-                   (is_plain_e4m3(weights.format) || weights.layout == Layout::kPacked8);
-  return fp8 ? Format::kFp8 : Format::kBf16;
+  const bool fp8 =
+      card.kernels_use_fp8() && format_info(tokens).runs_in_fp8() &&
+      (format_info(weights.format).runs_in_fp8() || weights.layout == Layout::kPacked8);
+  return fp8 ? formats::kE4m3Element : Format::kBf16;
 }
 
 GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& up, Format element) {

@@ -70,11 +70,11 @@ std::optional<QuantizeJob> make_aligned_job(const QuantizeParams& params) {
   constexpr int kGroupBlockThreads = 128;
   const Matrix& in = params.in;
   const formats::FormatInfo info = formats::format_info(params.out.format);
-  const bool per_row = params.out.format == Format::kFp8Row;
+  const bool per_row = info.fp8_scaling == formats::Fp8Scaling::kRow;
   const int64_t chunks = in.columns / kChunkValues;
-  const bool fits =
-      per_row ? in.columns % kChunkValues == 0 && chunks <= kMostAlignedThreads
-              : params.out.format == Format::kFp8Group && in.columns % info.group_size == 0;
+  const bool fits = per_row ? in.columns % kChunkValues == 0 && chunks <= kMostAlignedThreads
+                            : info.fp8_scaling == formats::Fp8Scaling::kGroup &&
+                                  in.columns % info.group_size == 0;
   if (!fits || chunks == 0 || in.rows * chunks > INT32_MAX || in.format == Format::kFp32 ||
       !is_aligned_matrix(in) || !is_aligned_matrix(params.out) ||
       params.live.per_batch != nullptr || params.live.tiles.entries != nullptr) {
@@ -92,8 +92,9 @@ QuantizeJob support::make_quantize_job(const QuantizeParams& params, Format stor
     if (std::optional<QuantizeJob> job = make_aligned_job(params)) return *job;
   }
   const formats::FormatInfo info = formats::format_info(params.out.format);
-  const bool whole_rows = params.row_scales != nullptr ||
-                          (info.scale_bytes != 0 && info.group_size == formats::kWholeRow);
+  const bool whole_rows =
+      params.row_scales != nullptr ||
+      (info.has_scales() && formats::group_size(params.out) == formats::kWholeRow);
   // A few rows finish sooner with a thread for every chunk.
   const int64_t rows = candidate_rows(params.in, params.live);
   const int chunks = rows <= kFewRows ? 1 : thread_chunks(whole_rows);

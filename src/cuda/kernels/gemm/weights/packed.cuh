@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/gemm/ring.cuh"
 #include "cuda/kernels/gemm/schedule/schedule.cuh"
+#include "cuda/kernels/gemm/weights/chunk_scales.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
 #include "numerics/addressing.h"
 
@@ -14,8 +15,8 @@ namespace narrowmm {
 template <class G>
 struct PackedWeights {
   using F = typename G::Weights;
-  static constexpr int kScaleBytes = F::kPackedScaleBytes;
-  static constexpr int kBlockBytes = packed::block_bytes(kScaleBytes);
+  static constexpr int kScaleBytes = formats::PackedRow<F>::kScaleBytes;
+  static constexpr int kBlockBytes = formats::PackedRow<F>::kBlockBytes;
   static constexpr int kBlocksPerChunk = G::kGeometry.chunk_columns / packed::kChunkColumns;
   static constexpr int kPanelBytes = G::kChunks * kBlocksPerChunk * kBlockBytes;  // in a stage
   static constexpr int kPanels = G::kRows / packed::kPanelRows;
@@ -105,8 +106,11 @@ struct PackedWeights {
       const int panel = row / packed::kPanelRows * kPanelBytes;
       codes_ = panel + packed::word_offset(row % packed::kPanelRows, thread.lane % 4, 0);
       scales_ = panel + packed::scales_offset(row % packed::kPanelRows, kScaleBytes);
+      zero_points_ =
+          panel + packed::zero_points_offset(row % packed::kPanelRows, F::kPackedScaleBytes);
       ptx::keep(codes_);
       ptx::keep(scales_);
+      if constexpr (F::kHasZeroPoints) ptx::keep(zero_points_);
       if constexpr (F::template kDecodeReadsExponent<G::kElement>) {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
@@ -119,7 +123,7 @@ struct PackedWeights {
 
     struct Codes {
       uint2 words[2][kBlocksPerChunk];
-      uint32_t scales[2][kBlocksPerChunk];
+      formats::ChunkScales scales[2][kBlocksPerChunk];
     };
 
     // `chunk` counts from the stage's first, which is the row's `first_chunk`.
@@ -138,7 +142,8 @@ struct PackedWeights {
         codes.words[i % 2][block] =
             ptx::load_shared8(stage.weights() + codes_ + (at + line * packed::kRowCodeBytes));
         codes.scales[i % 2][block] =
-            ptx::load_shared<kScaleBytes>(stage.weights() + scales_ + (at + line * kScaleBytes));
+            load_chunk_scales<F>(stage.weights() + scales_ + (at + line * kScaleBytes),
+                                 stage.weights() + zero_points_ + (at + line));
       }
       return codes;
     }
@@ -161,6 +166,7 @@ struct PackedWeights {
     int row_blocks_;
     uint32_t codes_;
     uint32_t scales_;
+    uint32_t zero_points_;
     uint32_t exponents_[2 * G::kSlabs] = {};
   };
 };

@@ -260,7 +260,7 @@ struct StridedWeights {
     void read_metadata(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
                        int slab) const {
       const int column = chunk * kChunkColumns;
-      if constexpr (G::kElement == Format::kFp8) {
+      if constexpr (G::kElement == formats::kE4m3Element) {
         const uint32_t at =
             side_.address(stage, first_chunk, slab, lane() % 2, column) + lane() / 2 % 2 * 4;
         fragments.metadata[0] = ptx::load_shared<4>(at);
