@@ -14,10 +14,11 @@ Rows may be shuffled within runs of 16 or 32, and scales may be tiled as "128x4"
 from torch import Tensor
 
 from narrowmm._native.checks import check_choice, check_shape, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS, block_columns
+from narrowmm._native.formats import FORMATS, block_columns, member_of
 from narrowmm._tensor.arrangement import MATRIX_DIMS, SCALE_TILE_ROWS, Arrangement
 from narrowmm._tensor.packing import rearranged
-from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, checked_parts, unwrapped
+from narrowmm._tensor.parts import checked_parts
+from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, unwrapped
 from narrowmm._tensor.sparse import compress, prune
 
 __all__ = ["compress", "convert", "prune", "wrap"]
@@ -50,17 +51,18 @@ def wrap(
     scale_layout: str = "linear",
     shuffle: int = 0,
     metadata: Tensor | None = None,
+    zero_points: Tensor | None = None,
     group_size: int | None = None,
 ) -> QTensor:
-    """Like QTensor(), for tensors that are already in another layout. Copies nothing.
+    """Like QTensor(), for tensors that are already in another layout.
 
     `size` is (N, K). `format` may also be "bf16" or "fp16". Tiled scales may have any shape.
     """
-    check_choice("wrap", "format", format, list(FORMATS))
-    info = FORMATS[format]
+    check_choice("wrap", "format", format, list({each.family: None for each in FORMATS.values()}))
+    info = member_of(FORMATS[format], getattr(scales, "dtype", None), zero_points is not None)
     check_choice("wrap", "layout", layout, (*_DENSE, "sparse"))
     check_type("wrap", "data", data, Tensor)
-    base = Arrangement(format, block_columns("wrap", info, group_size))
+    base = Arrangement(info.name, block_columns("wrap", info, group_size))
     rows, columns = size
     arrangement = _arrange("wrap", base, layout, scale_layout, shuffle, (rows, columns))
     leading = data.shape[: -MATRIX_DIMS[layout]]
@@ -69,7 +71,9 @@ def wrap(
         expected = (*leading, *arrangement.scales_shape(rows, columns))
         if scales.numel() == leading.numel() * expected[-1]:
             scales = scales.reshape(expected)
-    parts = checked_parts("wrap", arrangement, data, scales, global_scale)
+        if isinstance(zero_points, Tensor) and zero_points.numel() == scales.numel():
+            zero_points = zero_points.reshape(scales.shape)
+    parts = checked_parts("wrap", arrangement, data, scales, global_scale, zero_points)
     if layout != "sparse":
         refuse_unused("wrap", "on dense weights", metadata=metadata)
     elif not isinstance(metadata, Tensor):
@@ -90,7 +94,7 @@ def _arrange(
     size: tuple[int, int],
 ) -> Arrangement:
     info = FORMATS[base.format]
-    tileable = info.scale_dtype is not None and info.block_rows == 1 and info.block_columns
+    tileable = info.scale_dtype is not None and info.block_rows == 1 and base.block_columns
     check_choice(
         function, "scale_layout", scale_layout, list(SCALE_TILE_ROWS) if tileable else ["linear"]
     )

@@ -14,7 +14,8 @@ from narrowmm._layers.module import PackedModule
 from narrowmm._native.call import Call
 from narrowmm._native.checks import check_device, check_int, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import FORMATS, float_format
-from narrowmm._tensor.qtensor import Operand, per_matrix
+from narrowmm._tensor.parts import per_matrix
+from narrowmm._tensor.qtensor import Operand
 from narrowmm._tensor.quantize import quantize_tokens
 
 _BIASES = ("gate_bias", "up_bias", "down_bias")

@@ -11,7 +11,8 @@ from narrowmm._native.call import Call
 from narrowmm._native.checks import check_device, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import FORMATS, float_format, quantized_format
 from narrowmm._native.library import refuse_backward
-from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, per_matrix
+from narrowmm._tensor.parts import per_matrix
+from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor
 from narrowmm._tensor.quantize import quantize_tokens
 
 

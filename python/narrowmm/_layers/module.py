@@ -11,7 +11,8 @@ from narrowmm._native.checks import check_shape, check_type
 from narrowmm._native.formats import FORMATS, float_format
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.packing import check_loadable, copy_into, packed, plain
-from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, checked_parts, unwrapped
+from narrowmm._tensor.parts import checked_parts
+from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, unwrapped
 
 _SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -11,6 +11,8 @@ import torch
 from narrowmm._native.library import FLOAT_DTYPES, FLOAT_FORMATS, query_op
 
 _DTYPES = {**FLOAT_DTYPES, "e4m3": torch.float8_e4m3fn, "byte": torch.uint8}
+WHOLE_ROW = -1  # as a group size, in the convention of GPTQ
+GROUP_SIZES = (32, 64, 128, WHOLE_ROW)
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,19 @@ def block_columns(function: str, info: Format, group_size: int | None) -> int:
             f"{function}: group_size is {group_size}, expected None: the scale blocks of "
             f"{info.name} have a fixed size"
         )
-    if group_size not in (32, 64, 128):
-        raise ValueError(f"{function}: group_size is {group_size!r}, expected 32, 64 or 128")
-    return int(group_size)
+    if group_size not in GROUP_SIZES:
+        raise ValueError(
+            f"{function}: group_size is {group_size!r}, expected 32, 64 or 128, or {WHOLE_ROW} for "
+            "a whole row"
+        )
+    return 0 if group_size == WHOLE_ROW else int(group_size)
+
+
+def member_of(family: Format, scale_dtype: torch.dtype | None, has_zero_points: bool) -> Format:
+    """The format of that family which keeps these scales as they are, or else the nearest."""
+    members = [each for each in FORMATS.values() if each.family == family.family]
+    members = [each for each in members if each.has_zero_points == has_zero_points] or members
+    return next((each for each in members if each.scale_dtype == scale_dtype), members[0])
 
 
 def ceil_div(count: int, size: int) -> int:

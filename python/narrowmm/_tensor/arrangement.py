@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from narrowmm._native.formats import FORMATS, ceil_div, round_up
 from narrowmm._native.library import literal
 
@@ -16,12 +18,15 @@ MATRIX_DIMS = {
 }
 SCALE_TILE_ROWS = {"linear": 1, "128x4": 128, "8x4": 8}
 
+# "data", then any of "scales", "global_scale", "zero_points" and "metadata".
+Parts = dict[str, Tensor]
+
 
 class Arrangement(NamedTuple):
     """The fields of the C++ `Matrix` that strides cannot tell."""
 
-    format: str
-    block_columns: int
+    format: str  # a key of FORMATS, which tells the types of all parts
+    block_columns: int  # 0 for a whole row
     layout: str = "row_major"
     scale_layout: str = "linear"
     size: tuple[int, int] | None = None  # rows and columns, unless plain data shows them
@@ -87,3 +92,9 @@ class Arrangement(NamedTuple):
         for name, number in numbers.items():
             text += "," + name + "=" + literal(number)
         return text
+
+
+def logical_shape(arrangement: Arrangement, data: Tensor) -> tuple[int, ...]:
+    if arrangement.size is None:
+        return (*data.shape[:-1], data.shape[-1] * FORMATS[arrangement.format].per_item)
+    return (*data.shape[: data.ndim - MATRIX_DIMS[arrangement.layout]], *arrangement.size)

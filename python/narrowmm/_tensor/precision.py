@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from narrowmm._native.checks import check_choice
-from narrowmm._native.formats import FORMATS, QUANTIZED
+from narrowmm._native.formats import FORMATS, GROUP_SIZES, QUANTIZED
 from narrowmm._tensor.qtensor import Operand, QTensor
 from narrowmm._tensor.quantize import quantize
 
 SIXTEEN_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
 AUTO = "auto"
-
-# FP8 weights meet FP8 tokens; all others keep their tokens in 16 bits.
-_OWN_ACTIVATIONS = {"fp8": "fp8", "fp8_row": "fp8_row", "fp8_block": "fp8_group"}
 
 
 @dataclass(frozen=True)
@@ -30,15 +27,16 @@ class Precision:
             check_choice(function, "act_format", self.act_format, (AUTO, *QUANTIZED))
         if self.group_size is not None:
             if self.weights is None or not FORMATS[self.weights].takes_group_size:
-                raise ValueError(f"{function}: group_size has no effect without {argument}='int4'")
-            check_choice(function, "group_size", self.group_size, (32, 64, 128))
+                names = " or ".join(repr(n) for n in QUANTIZED if FORMATS[n].takes_group_size)
+                raise ValueError(f"{function}: group_size has no effect without {argument}={names}")
+            check_choice(function, "group_size", self.group_size, GROUP_SIZES)
         return self
 
     @property
     def block(self) -> tuple[int, int]:
         """The rows and columns that are quantised together."""
         info = FORMATS[self.weights or "bf16"]
-        return info.block_rows, self.group_size or info.block_columns or 1
+        return info.block_rows, max(self.group_size or info.block_columns, 1)
 
     def apply(self, weights: Tensor) -> Operand:
         if self.weights in QUANTIZED:
@@ -51,7 +49,8 @@ class Precision:
         """The act_format for weights in these formats; None stands for 16 bits."""
         if self.act_format != AUTO:
             return self.act_format
-        return _OWN_ACTIVATIONS.get(formats[0] or "") if len(set(formats)) == 1 else None
+        natural = FORMATS[formats[0] or "bf16"].natural_tokens if len(set(formats)) == 1 else None
+        return natural if natural in QUANTIZED else None
 
 
 def format_of(weights: Operand) -> str | None:

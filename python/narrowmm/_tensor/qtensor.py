@@ -7,21 +7,28 @@ import torch
 from torch import Tensor
 
 from narrowmm._native import eager as _eager
-from narrowmm._native.checks import check_device, check_int, check_number, check_shape, check_type
-from narrowmm._native.formats import FORMATS, Format, block_columns, float_format, quantized_format
-from narrowmm._tensor.arrangement import MATRIX_DIMS, Arrangement
-
-# Other types in which checkpoints hold the same bytes.
-_SAME_BYTES = {
-    torch.uint8: (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu),
-    torch.float8_e4m3fn: (torch.uint8,),
-}
+from narrowmm._native.checks import check_device, check_int, check_shape, check_type
+from narrowmm._native.formats import (
+    FORMATS,
+    WHOLE_ROW,
+    Format,
+    block_columns,
+    check_size,
+    float_format,
+    member_of,
+    quantized_format,
+)
+from narrowmm._tensor.arrangement import MATRIX_DIMS, Arrangement, logical_shape
+from narrowmm._tensor.indexing import narrowed_index, select
+from narrowmm._tensor.parts import check_matrix, checked_parts
 
 
 class QTensor:
-    """Matrices [..., N, K] in a narrow format: value = code * block scale * global scale.
+    """Matrices [..., N, K] in a narrow format: (code - zero point) * block scale * global scale.
 
-    Wraps a checkpoint's tensors without copying them; docs/api.md lists each format's shapes.
+    Wraps a checkpoint's tensors without copying them; docs/api.md lists each format's shapes. If
+    one has to be converted, as 16-bit scales of an FP8 format are, all are copied. INT4 keeps its
+    scales in their own type, and takes int8 `zero_points` from -8 to 7, one for each scale.
     `row_phase` and `column_phase` say how far into its first scale block a shard starts.
     """
 
@@ -38,23 +45,23 @@ class QTensor:
         scales: Tensor | None = None,
         global_scale: Tensor | float | None = None,
         *,
+        zero_points: Tensor | None = None,
         group_size: int | None = None,
         row_phase: int = 0,
         column_phase: int = 0,
     ) -> None:
-        info = quantized_format("QTensor", "format", format)
+        family = quantized_format("QTensor", "format", format)
+        info = member_of(family, getattr(scales, "dtype", None), zero_points is not None)
         width = block_columns("QTensor", info, group_size)
         _check_phase("row_phase", row_phase, info.block_rows)
         _check_phase("column_phase", column_phase, width)
-        arrangement = Arrangement(format, width, row_phase=row_phase, column_phase=column_phase)
-        self._set(arrangement, checked_parts("QTensor", arrangement, data, scales, global_scale))
+        arrangement = Arrangement(info.name, width, row_phase=row_phase, column_phase=column_phase)
+        parts = checked_parts("QTensor", arrangement, data, scales, global_scale, zero_points)
+        self._set(arrangement, parts)
 
     @classmethod
     def _of(cls, arrangement: Arrangement, parts: dict[str, Tensor]) -> "QTensor":
-        """Any view that C++ can describe, unchecked until it is used.
-
-        `parts` holds "data", then any of "scales", "global_scale" and "metadata".
-        """
+        """Any view that C++ can describe, unchecked until it is used."""
         self = object.__new__(cls)
         self._set(arrangement, parts)
         return self
@@ -77,8 +84,12 @@ class QTensor:
         return QTensor._of(self._arrangement, parts)
 
     @property
+    def _info(self) -> Format:
+        return FORMATS[self._arrangement.format]
+
+    @property
     def format(self) -> str:
-        return self._arrangement.format
+        return self._info.family
 
     @property
     def data(self) -> Tensor:
@@ -94,13 +105,20 @@ class QTensor:
         return self._parts.get("global_scale")
 
     @property
+    def zero_points(self) -> Tensor | None:
+        """None if there are none, or if pack() put them into `data`."""
+        return self._parts.get("zero_points")
+
+    @property
     def metadata(self) -> Tensor | None:
         """The kept positions of sparse weights."""
         return self._parts.get("metadata")
 
     @property
     def group_size(self) -> int | None:
-        return self._arrangement.block_columns if FORMATS[self.format].takes_group_size else None
+        """None if the format fixes it, and -1 for a whole row."""
+        columns = self._arrangement.block_columns or WHOLE_ROW
+        return columns if self._info.takes_group_size else None
 
     @property
     def row_phase(self) -> int:
@@ -144,21 +162,18 @@ class QTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, rounded once to FP32, BF16 or FP16."""
         float_format("dequantize", "dtype", dtype)
+        check_size("dequantize", "the QTensor", self.shape)
         out = self.data.new_empty(self.shape, dtype=dtype)
         _eager.run("dequantize", self._tensors, (out,), "x:" + self._spec + " >out:data")
         return out
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of part of one dimension. It may cut a scale block."""
-        from narrowmm._tensor.indexing import narrow
-
-        return narrow(self, dim, start, length)
+        return self[narrowed_index(self.shape, dim, start, length)]
 
     def __getitem__(self, index: Any) -> "QTensor":
         """Selects matrices, and slices rows and columns. Never requantises."""
-        from narrowmm._tensor.indexing import select
-
-        return select(self, index)
+        return QTensor._of(*select(self._arrangement, self._parts, index))
 
     def __reduce__(self) -> tuple[Any, ...]:
         from narrowmm._tensor.packing import pickled
@@ -201,114 +216,16 @@ def as_qtensor(function: str, argument: str, operand: Operand) -> QTensor:
         return operand
     check_type(function, argument, operand, Tensor, QTensor)
     name = float_format(function, f"the type of {argument}", operand.dtype)
-    _check_matrix(function, argument, operand, 2)
+    check_matrix(function, argument, operand, 2)
     return QTensor._of(Arrangement(name, 0), {"data": operand})
 
 
 def unwrapped(q: QTensor) -> Operand:
     """The inverse of as_qtensor()."""
-    return q.data if FORMATS[q.format].is_float and q._arrangement.is_plain() else q
-
-
-def logical_shape(arrangement: Arrangement, data: Tensor) -> tuple[int, ...]:
-    if arrangement.size is None:
-        return (*data.shape[:-1], data.shape[-1] * FORMATS[arrangement.format].per_item)
-    return (*data.shape[: data.ndim - MATRIX_DIMS[arrangement.layout]], *arrangement.size)
-
-
-def checked_parts(
-    function: str,
-    arrangement: Arrangement,
-    data: Tensor,
-    scales: Tensor | None,
-    global_scale: Tensor | float | None,
-) -> dict[str, Tensor]:
-    info = FORMATS[arrangement.format]
-    data = _with_dtype(function, "data", data, info.data_dtype, info)
-    _check_matrix(function, "data", data, MATRIX_DIMS[arrangement.layout])
-    *leading, rows, columns = logical_shape(arrangement, data)
-    check_shape(function, "data", data.shape, (*leading, *arrangement.data_shape(rows, columns)))
-    parts = {"data": data}
-
-    if (scales is None) != (info.scale_dtype is None):
-        problem = "is missing" if scales is None else "has no effect"
-        has = "block scales" if scales is None else "no block scales"
-        raise ValueError(f"{function}: scales {problem}: {info.name} has {has}")
-    if scales is not None and info.scale_dtype is not None:
-        scales = _with_dtype(function, "scales", scales, info.scale_dtype, info)
-        check_device(function, "scales", scales, data.device)
-        expected = (*leading, *arrangement.scales_shape(rows, columns))
-        if tuple(scales.shape) != expected:
-            why = _explain_scales(arrangement, columns, scales)
-            check_shape(function, "scales", scales.shape, expected, why)
-        parts["scales"] = scales
-
-    if (global_scale is None) == info.has_global_scale:
-        problem = "is missing" if global_scale is None else "has no effect"
-        has = "one for each matrix" if global_scale is None else "none"
-        raise ValueError(f"{function}: global_scale {problem}: {info.name} has {has}")
-    if global_scale is not None:
-        parts["global_scale"] = per_matrix(function, "global_scale", global_scale, leading, data)
-    return parts
-
-
-def per_matrix(
-    function: str, argument: str, value: Tensor | float, leading: Sequence[int], like: Tensor
-) -> Tensor:
-    """A number, or one for each matrix, as an FP32 tensor of shape `leading`."""
-    if not isinstance(value, Tensor):
-        number = check_number(function, argument, value)
-        if not 0 < number < float("inf"):
-            raise ValueError(f"{function}: {argument} is {number}, expected a positive number")
-        return like.new_full(tuple(leading), number, dtype=torch.float32)
-    float_format(function, f"the type of {argument}", value.dtype)
-    check_device(function, argument, value, like.device)
-    if value.numel() == 1:
-        return value.float().reshape(()).expand(tuple(leading)).contiguous()
-    check_shape(function, argument, value.shape, leading, ": one for each matrix, or one for all")
-    return value.float()
+    return q.data if q._info.is_float and q._arrangement.is_plain() else q
 
 
 def _check_phase(argument: str, phase: int, block: int) -> None:
     check_int("QTensor", argument, phase, 0)
     if phase >= max(block, 1):
         raise ValueError(f"QTensor: {argument} is {phase}, expected less than {max(block, 1)}")
-
-
-def _check_matrix(function: str, argument: str, tensor: Tensor, dims: int) -> None:
-    if tensor.ndim < dims:
-        raise ValueError(
-            f"{function}: {argument} has shape {list(tensor.shape)}, expected at least {dims} "
-            "dimensions"
-        )
-
-
-def _with_dtype(
-    function: str, argument: str, tensor: Tensor, dtype: torch.dtype, info: Format
-) -> Tensor:
-    check_type(function, argument, tensor, Tensor)
-    if tensor.dtype == dtype:
-        return tensor
-    if tensor.dtype in _SAME_BYTES.get(dtype, ()):
-        return tensor.view(dtype)
-    if dtype == torch.float32 and tensor.dtype in (torch.bfloat16, torch.float16):
-        return tensor.float()
-    raise TypeError(f"{function}: {argument} is {tensor.dtype}, expected {dtype} for {info.name}")
-
-
-def _explain_scales(arrangement: Arrangement, columns: int, scales: Tensor) -> str:
-    info = FORMATS[arrangement.format]
-    width = arrangement.block_columns
-    block = f"{info.block_rows} x {width} values" if width else "row"
-    text = f": {info.name} takes one scale per {block} and K is {columns}."
-    count = scales.shape[-1] if scales.ndim > 1 else 0
-    if not count or columns % count or columns // count == width:
-        return text
-    yours = columns // count
-    text += f" Yours has one per {yours}"
-    if info.takes_group_size:
-        return f"{text}; pass group_size={yours}."
-    for other in FORMATS.values():
-        if (other.bits, other.block_columns) == (info.bits, yours):
-            return f"{text}; if that is right, pass format={other.name!r}."
-    return f"{text}."

@@ -9,13 +9,16 @@ from narrowmm._native.call import Call
 from narrowmm._native.checks import check_type, refuse_unused
 from narrowmm._native.formats import (
     FORMATS,
+    FP8_FORMATS,
     block_columns,
+    check_size,
     float_format,
     quantized_format,
     round_up,
 )
 from narrowmm._tensor.arrangement import Arrangement
-from narrowmm._tensor.qtensor import QTensor, per_matrix
+from narrowmm._tensor.parts import per_matrix
+from narrowmm._tensor.qtensor import QTensor
 
 
 def quantize(
@@ -32,7 +35,7 @@ def quantize(
         format: fp8, fp8_row, fp8_group, fp8_block, mxfp8, mxfp4, nvfp4 or int4.
         global_scale: for fp8 and nvfp4, the multiplier that decodes: one value, or one for each
             matrix. None measures one for each matrix.
-        group_size: for int4, the values under one scale: 32 (default), 64 or 128.
+        group_size: for int4, the values under one scale: 32 (default), 64, 128, or -1 for a row.
     """
     check_type("quantize", "x", x, Tensor)
     if x.ndim < 2:
@@ -40,6 +43,8 @@ def quantize(
     float_format("quantize", "the type of x", x.dtype)
     info = quantized_format("quantize", "format", format)
     arrangement = Arrangement(format, block_columns("quantize", info, group_size))
+    if isinstance(global_scale, Tensor):  # the codes belong to the value that it has now
+        global_scale = global_scale.detach().clone()
     return quantize_as(x, arrangement, global_scale)
 
 
@@ -77,10 +82,11 @@ def allocate(
 ) -> QTensor:
     """An uninitialised QTensor on the device of `like`, in a layout that is not packed."""
     info = FORMATS[arrangement.format]
+    check_size(function, "the result", shape)
     *leading, rows, columns = shape
     if columns % info.per_item:
         raise ValueError(
-            f"{function}: the last dimension is {columns}, expected an even one: {info.name} "
+            f"{function}: the last dimension is {columns}, expected an even one: {info.family} "
             "holds two values in each byte"
         )
     # Other layouts have padding, which holds zeros.
@@ -89,12 +95,14 @@ def allocate(
     parts = {"data": new((*leading, *arrangement.data_shape(rows, columns)), dtype=info.data_dtype)}
     if info.scale_dtype is not None:
         size = (*leading, *arrangement.scales_shape(rows, columns))
-        if info.name == "fp8_group" and not leading and is_plain:
+        if info.fp8_scaling == "group" and not leading and is_plain:
             # cuBLASLt takes these scales only with the row index contiguous.
             strides = (1, round_up(rows, 4))
             parts["scales"] = like.new_empty_strided(size, strides, dtype=info.scale_dtype)
         else:
             parts["scales"] = new(size, dtype=info.scale_dtype)
+    if info.has_zero_points:
+        parts["zero_points"] = new(size, dtype=torch.int8)
     if not info.has_global_scale:
         refuse_unused(function, "on a format that has none", global_scale=global_scale)
     elif global_scale is None:
@@ -117,7 +125,7 @@ def quantize_tokens(
     if not info.has_global_scale or scale is not None:
         return quantize_as(x, arrangement, scale), None
     if info.scale_dtype is None:
-        rows = quantize(x, "fp8_row")
+        rows = quantize(x, FP8_FORMATS["row"])
         return QTensor._of(arrangement, {"data": rows.data}), rows._parts["scales"].squeeze(-1)
     rows = quantize_as(x.unsqueeze(-2), arrangement)
     parts = {name: rows._parts[name].squeeze(-2) for name in ("data", "scales")}

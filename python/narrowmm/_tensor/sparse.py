@@ -9,7 +9,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from narrowmm._native.formats import FORMATS
+from narrowmm._native.formats import check_size
 from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, unwrapped
 
 _BITS_AS = {1: torch.uint8, 2: torch.int16}
@@ -61,9 +61,14 @@ def _checked(function: str, w: Operand) -> QTensor:
     q = as_qtensor(function, "w", w)
     if q.format == "fp32":
         raise TypeError(f"{function}: w is torch.float32, expected BF16, FP16 or a QTensor")
+    check_size(function, "w", q.shape)
+    if q._info.has_zero_points:
+        raise ValueError(
+            f"{function}: w has zero points, expected none: a dropped code is not zero"
+        )
     if not q._arrangement.is_plain():
         raise ValueError(f"{function}: w is {q._arrangement.spec()}, expected row-major weights")
-    multiple = 8 * FORMATS[q.format].per_item
+    multiple = 8 * q._info.per_item
     if q.shape[-1] % multiple:
         raise ValueError(f"{function}: K is {q.shape[-1]}, expected a multiple of {multiple}")
     return q
@@ -79,7 +84,7 @@ def _units(q: QTensor) -> Tensor:
 
 
 def _magnitudes(q: QTensor) -> Tensor:
-    per_item = FORMATS[q.format].per_item
+    per_item = q._info.per_item
     return q.dequantize().abs_().unflatten(-1, (-1, 4, per_item)).sum(-1)
 
 
