@@ -6,6 +6,7 @@
 #include "core/limits.h"
 #include "narrowmm/system.h"
 #include "numerics/formats/format_list.h"
+#include "numerics/packed_layout.h"
 #include "torch/call.h"
 
 namespace narrowmm::pytorch {

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <functional>
 #include <set>
+#include <string_view>
 #include <thread>
 
 #include "cuda/runtime/kernel.h"
@@ -46,7 +47,8 @@ Matrix placed(Matrix matrix) {
   const formats::FormatInfo info = formats::format_info(matrix.format);
   const bool is_packed = matrix.layout == Layout::kPacked16 || matrix.layout == Layout::kPacked8;
   matrix.data = nowhere;
-  if (info.scale_bytes != 0 && !is_packed) matrix.scales = nowhere;
+  if (info.has_scales() && !is_packed) matrix.scales = nowhere;
+  if (info.has_zero_points && !is_packed) matrix.zero_points = reinterpret_cast<int8_t*>(nowhere);
   if (info.has_global_scale) matrix.global_scale = reinterpret_cast<float*>(nowhere);
   return matrix;
 }
@@ -62,20 +64,23 @@ Matrix sparse(Matrix weights) {
 }
 
 // Every pair that the library accepts, so a new format needs no entry here. FP16 tokens differ from
-// BF16 only in decoding, which is the same on every card.
-std::vector<Pair> format_pairs(bool with_fp16) {
+// BF16 only in decoding, which is the same on every card, and so do the formats of one family.
+std::vector<Pair> format_pairs(bool with_every_decoder) {
   std::vector<Pair> pairs;
   for (int w = 0; w < formats::kFormatCount; ++w) {
     const Matrix weights = weights_in(static_cast<Format>(w));
+    const formats::FormatInfo info = formats::format_info(weights.format);
+    if (std::string_view(info.name) != info.family && !with_every_decoder) continue;
     for (int t = 0; t < formats::kFormatCount; ++t) {
       const auto tokens = static_cast<Format>(t);
-      if (tokens == Format::kFp16 && weights.format != tokens && !with_fp16) continue;
+      if (tokens == Format::kFp16 && weights.format != tokens && !with_every_decoder) continue;
       try {
         pairs.push_back({tokens, placed(packed_view(kOffline, weights, tokens))});
       } catch (const std::invalid_argument&) {
         continue;
       }
-      if (tokens == Format::kBf16 && pairs.back().weights.layout != weights.layout) {
+      if (tokens == Format::kBf16 && pairs.back().weights.layout != weights.layout &&
+          !info.has_zero_points) {
         pairs.push_back({tokens, weights});
       }
     }
