@@ -13,6 +13,7 @@
 #include "cuda/kernels/gemm/schedule/handover.cuh"
 #include "cuda/kernels/gemm/tokens.cuh"
 #include "cuda/kernels/gemm/weights/packed.cuh"
+#include "cuda/kernels/gemm/weights/spread_rows.cuh"
 #include "cuda/kernels/gemm/weights/strided.cuh"
 #include "cuda/kernels/ptx/dependent_launch.cuh"
 
@@ -99,6 +100,7 @@ void multiply_tile(const GemmParams& params, const Work& work, Stage<G>& stage) 
   const ChunkRange<G> range(params);
   const Epilogue<G, Source> epilogue(params, work);
   const typename Source::Reader weights(params, work);
+  const SpreadRows<G> spread_rows(params, work);
   Sums<G> sums;
   if constexpr (G::kGeometry.promotes) {
     accumulate_promoting(sums, stage, weights, range, work.tokens);
@@ -107,6 +109,7 @@ void multiply_tile(const GemmParams& params, const Work& work, Stage<G>& stage) 
   } else {
     accumulate_by_warpgroup(sums, stage, weights, range, work.tokens);
   }
+  spread_rows.mend(sums, params, work);
   epilogue.finish(sums);
 }
 
