@@ -19,6 +19,9 @@ enum class Format : int32_t {
   kInt4,      // two's complement; a BF16 scale per 1 x group_size
   kInt4Fp16,  // the same with FP16 scales
   kInt4Fp32,  // and with FP32 scales
+  kInt4Zp,    // those three with a zero point, from -8 to 7, for each scale
+  kInt4ZpFp16,
+  kInt4ZpFp32,
 };
 
 enum class Layout : int32_t {
