@@ -22,9 +22,15 @@ struct ActivationNumbers {
   float input_scale = 1;
 };
 
+// kNoLimit is finite, and a clamp to it would turn Inf into an ordinary number.
+inline float limit_or_infinity(float limit) {
+  return limit == kNoLimit ? from_bits(kInfinityBits) : limit;
+}
+
 inline ActivationNumbers read_activation(const Activation& activation, int64_t batch) {
   return {read_per_batch(activation.alpha, batch), read_per_batch(activation.beta, batch),
-          read_per_batch(activation.limit, batch), read_per_batch(activation.input_scale, batch)};
+          limit_or_infinity(read_per_batch(activation.limit, batch)),
+          read_per_batch(activation.input_scale, batch)};
 }
 
 // The values that an activation takes for one of its constants.

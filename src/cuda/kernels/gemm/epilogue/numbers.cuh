@@ -24,7 +24,8 @@ class BatchNumbers {
 
   formats::ActivationNumbers activation() const {
     const BatchNumbers& numbers = *this;
-    return {numbers[kAlpha], numbers[kBeta], numbers[kLimit], numbers[kActivationScale]};
+    return {numbers[kAlpha], numbers[kBeta], formats::limit_or_infinity(numbers[kLimit]),
+            numbers[kActivationScale]};
   }
 
  private:
