@@ -7,6 +7,7 @@
 #include "numerics/activations/gelu_tanh.h"
 #include "numerics/activations/identity.h"
 #include "numerics/activations/relu2.h"
+#include "numerics/activations/situ.h"
 #include "numerics/activations/swiglu.h"
 
 namespace narrowmm::formats {
@@ -34,7 +35,8 @@ struct ActivationList {
 };
 
 // An ActivationKind is a place in this list, so new ones go at its end.
-using AllActivations = ActivationList<Identity, Swiglu, Geglu, GegluTanh, Gelu, GeluTanh, Relu2>;
+using AllActivations =
+    ActivationList<Identity, Swiglu, Geglu, GegluTanh, Gelu, GeluTanh, Relu2, Situ>;
 
 inline constexpr int kActivationCount = AllActivations::kCount;
 
