@@ -9,6 +9,7 @@
 #include "numerics/activations/relu2.h"
 #include "numerics/activations/situ.h"
 #include "numerics/activations/swiglu.h"
+#include "numerics/activations/swiglu_step.h"
 
 namespace narrowmm::formats {
 
@@ -36,7 +37,7 @@ struct ActivationList {
 
 // An ActivationKind is a place in this list, so new ones go at its end.
 using AllActivations =
-    ActivationList<Identity, Swiglu, Geglu, GegluTanh, Gelu, GeluTanh, Relu2, Situ>;
+    ActivationList<Identity, Swiglu, Geglu, GegluTanh, Gelu, GeluTanh, Relu2, Situ, SwigluStep>;
 
 inline constexpr int kActivationCount = AllActivations::kCount;
 

@@ -23,6 +23,9 @@ def activate(name, gate, up, alpha=1.0, beta=0.0, limit=None):
     """`gate` is None for an ungated activation."""
     if name in _UNGATED:
         return up * _UNGATED[name](up)
+    if name == "swiglu_step":
+        bound = math.inf if limit is None else limit
+        return torch.nn.functional.silu(gate).clamp(max=bound) * up.clamp(-bound, bound)
     if name == "situ":
         linear = up if limit is None else limit * torch.tanh(up / limit)
         return alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * linear
