@@ -117,7 +117,7 @@ CASES = {
     "method is 'best'...softmax": lambda: nm.Routing("best", top_k=1),
     "top_k is 2.0...int": lambda: nm.Routing("softmax", top_k=2.0),
     "top_k is 2, expected 1 for llama4": lambda: nm.Routing("llama4", top_k=2),
-    "bias has no effect on method softmax": lambda: nm.Routing("softmax", top_k=1, bias=ones(E)),
+    "bias has no effect on method topk": lambda: nm.Routing("topk", top_k=1, bias=ones(E)),
     "groups has no effect": lambda: nm.Routing("minimax2", top_k=1, groups=2),
     "top_k is 5, expected 1 to 4": lambda: nm.route(LOGITS, nm.Routing("topk", top_k=5)),
     "groups is 3...4 experts": lambda: nm.route(

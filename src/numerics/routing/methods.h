@@ -43,15 +43,15 @@ struct MethodInfo {
 #ifndef __CUDACC_RTC__
 // A RoutingMethod is a place in this table, so new ones go at its end.
 inline constexpr MethodInfo kMethods[] = {
-    {"softmax", Score::kSoftmax, Selection::kPlain, Normalisation::kNone},
-    {"renormalize", Score::kSoftmax, Selection::kPlain, Normalisation::kSum},
+    {"softmax", Score::kSoftmax, Selection::kAsGiven, Normalisation::kNone},
+    {"renormalize", Score::kSoftmax, Selection::kAsGiven, Normalisation::kSum},
     {"deepseek_v3", Score::kSigmoid, Selection::kGrouped, Normalisation::kSum},
     {"llama4", Score::kSigmoid, Selection::kPlain, Normalisation::kNone, true},
-    {"renormalize_naive", Score::kSoftmax, Selection::kPlain, Normalisation::kSum},
+    {"renormalize_naive", Score::kSoftmax, Selection::kAsGiven, Normalisation::kSum},
     {"topk", Score::kLogit, Selection::kPlain, Normalisation::kNone},
-    {"sigmoid_renormalize", Score::kSigmoid, Selection::kPlain, Normalisation::kClampedSum},
+    {"sigmoid_renormalize", Score::kSigmoid, Selection::kAsGiven, Normalisation::kClampedSum},
     {"minimax2", Score::kSigmoid, Selection::kBiased, Normalisation::kSum},
-    {"sigmoid", Score::kSigmoid, Selection::kPlain, Normalisation::kNone},
+    {"sigmoid", Score::kSigmoid, Selection::kAsGiven, Normalisation::kNone},
     {"topk_sigmoid", Score::kSigmoid, Selection::kPlain, Normalisation::kNone},
 };
 

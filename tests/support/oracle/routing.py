@@ -17,14 +17,20 @@ ROUTING_METHODS = (
     "topk_sigmoid",
 )
 
+_SCORES = {
+    **dict.fromkeys(ROUTING_METHODS, torch.sigmoid),
+    **dict.fromkeys(("softmax", "renormalize", "renormalize_naive"), lambda x: x.softmax(-1)),
+    "topk": lambda x: x,
+}
+
 
 def _best(scores, count):
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
-def _keep_groups(scores, groups, top_groups):
+def _keep_groups(scores, groups, top_groups, rated_by):
     grouped = scores.unflatten(-1, (groups, -1))
-    group_scores = grouped.gather(-1, _best(grouped, 2)).sum(-1)
+    group_scores = grouped.gather(-1, _best(grouped, rated_by)).sum(-1)
     kept = torch.zeros_like(group_scores).scatter(-1, _best(group_scores, top_groups), 1)
     return grouped.masked_fill(kept[..., None] == 0, -math.inf).flatten(-2)
 
@@ -32,26 +38,20 @@ def _keep_groups(scores, groups, top_groups):
 def route(logits, method, top_k, bias=None, groups=1, top_groups=1, scale=1.0):
     """Int32 ids and float64 weights, [T, top_k], best first."""
     logits = logits.double()
-    sigmoid = logits.sigmoid()
-    scores = logits  # the softmax and the sigmoid keep the order
-    if method in ("deepseek_v3", "minimax2"):
-        scores = sigmoid if bias is None else sigmoid + bias.double()
-        if groups > 1:
-            scores = _keep_groups(scores, groups, top_groups)
-    ids = _best(scores, top_k)
+    scores = _SCORES[method](logits)
+    biased = bias is not None or method in ("deepseek_v3", "minimax2")
+    ranked = scores if biased else logits  # every score keeps the order of the logits
+    if bias is not None:
+        ranked = ranked + bias.double()
+    if groups > 1:
+        ranked = _keep_groups(ranked, groups, top_groups, rated_by=2 if biased else 1)
+    ids = _best(ranked, top_k)
 
-    chosen = sigmoid.gather(-1, ids)
-    if method == "softmax":
-        weights = logits.softmax(-1).gather(-1, ids)
-    elif method in ("renormalize", "renormalize_naive"):
+    weights = scores.gather(-1, ids)
+    if method in ("renormalize", "renormalize_naive"):
         weights = logits.gather(-1, ids).softmax(-1)
     elif method in ("deepseek_v3", "minimax2"):
-        weights = scale * chosen / (chosen.sum(-1, keepdim=True) + 1e-20)
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     elif method == "sigmoid_renormalize":
-        weights = chosen / chosen.sum(-1, keepdim=True).clamp_min(1e-20)
-    elif method == "topk":
-        weights = logits.gather(-1, ids)
-    else:
-        assert method in ("llama4", "sigmoid", "topk_sigmoid"), method
-        weights = chosen
-    return ids.int(), weights
+        weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-20)
+    return ids.int(), scale * weights
