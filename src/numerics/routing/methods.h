@@ -53,6 +53,7 @@ inline constexpr MethodInfo kMethods[] = {
     {"minimax2", Score::kSigmoid, Selection::kBiased, Normalisation::kSum},
     {"sigmoid", Score::kSigmoid, Selection::kAsGiven, Normalisation::kNone},
     {"topk_sigmoid", Score::kSigmoid, Selection::kPlain, Normalisation::kNone},
+    {"sqrtsoftplus", Score::kSqrtSoftplus, Selection::kAsGiven, Normalisation::kSum},
 };
 
 inline constexpr int kMethodCount = sizeof(kMethods) / sizeof(MethodInfo);

@@ -5,7 +5,26 @@
 
 namespace narrowmm::formats {
 
-enum class Score : int32_t { kLogit, kSoftmax, kSigmoid };
+enum class Score : int32_t { kLogit, kSoftmax, kSigmoid, kSqrtSoftplus };
+
+// sqrt(log(1 + e^x)). The logarithm is max(x, 0) + 2 atanh(s), where s = t / (2 + t) for t = e^-|x|
+// is at most 1/3, so that a short series gives it.
+inline float sqrt_softplus(float x) {
+  const float t = exponential(-from_bits(magnitude_bits(x)));
+  const float s = divide(t, add(2.0F, t));
+  const float square = multiply(s, s);
+  float series = 2.0F / 13;
+#pragma unroll
+  for (int odd = 11; odd > 0; odd -= 2) {
+    series = multiply_add(series, square, 2.0F / static_cast<float>(odd));
+  }
+  const float softplus = multiply_add(s, series, at_least(x, 0.0F));
+#ifdef __CUDA_ARCH__
+  return __fsqrt_rn(softplus);
+#else
+  return __builtin_sqrtf(softplus);
+#endif
+}
 
 // Whether the score is its term's share of the sum over all experts. Otherwise it is the term.
 constexpr bool is_share(Score score) { return score == Score::kSoftmax; }
@@ -19,6 +38,8 @@ inline float score_term(Score score, float logit, float largest) {
       return exponential(logit - largest);
     case Score::kSigmoid:
       return sigmoid(logit);
+    case Score::kSqrtSoftplus:
+      return sqrt_softplus(logit);
   }
   __builtin_unreachable();
 }

@@ -21,6 +21,7 @@ _SCORES = {
     **dict.fromkeys(ROUTING_METHODS, torch.sigmoid),
     **dict.fromkeys(("softmax", "renormalize", "renormalize_naive"), lambda x: x.softmax(-1)),
     "topk": lambda x: x,
+    "sqrtsoftplus": lambda x: torch.nn.functional.softplus(x).sqrt(),
 }
 
 
@@ -50,7 +51,7 @@ def route(logits, method, top_k, bias=None, groups=1, top_groups=1, scale=1.0):
     weights = scores.gather(-1, ids)
     if method in ("renormalize", "renormalize_naive"):
         weights = logits.gather(-1, ids).softmax(-1)
-    elif method in ("deepseek_v3", "minimax2"):
+    elif method in ("deepseek_v3", "minimax2", "sqrtsoftplus"):
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     elif method == "sigmoid_renormalize":
         weights = weights / weights.sum(-1, keepdim=True).clamp_min(1e-20)
