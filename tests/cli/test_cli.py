@@ -4,14 +4,16 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+import narrowmm as nm
 import oracle
 from checks import assert_rows_close
 from narrowmm._bench import RECIPES, GemmShape, MoeShape, build, reference, runner, select, shapes
-from narrowmm._bench.cells import BYTES_PER_SECOND, Cell
+from narrowmm._bench.cells import BYTES_PER_SECOND, SETS, Cell
 from narrowmm._bench.report import summary
 from narrowmm._bench.results import Result, Run
 from narrowmm._cli import main
@@ -27,6 +29,62 @@ def test_info_runs_as_a_module():
     assert result.returncode == 0, result.stderr
     for word in ("narrowmm", "PyTorch", "driver", "compiler", "GPU", "cache"):
         assert word in result.stdout
+
+
+def test_the_command_tells_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"narrowmm {nm.__version__}\n"
+
+
+@pytest.mark.parametrize("traffic", ["routed", "hot"])
+def test_other_traffic_is_timed_and_checked(device, traffic):
+    cell = Cell(MoeShape("tiny", 16, 8, 2, 128, 128), RECIPES["int4_w4a16"], 9, traffic)
+    (result,) = runner.run([cell], runner.Settings(device))
+    assert result.failure is None and 0 < result.error <= result.bound
+    first, second = build(cell.shape, cell.recipe, device).case(9, traffic).calls()[:2]
+    assert len(first.args) == (1 if traffic == "routed" else 2)
+    assert not torch.equal(first.args[-1], second.args[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--set routed,hot", ["1 routed", "8 routed", "64 routed", "512 hot", "4096 hot"]),
+        ("--tokens 2,3,512", ["2 few", "3 ", "512 moe", "512 skewed", "512 hot"]),
+        ("--set hot --tokens 3", ["3 hot"]),
+    ],
+)
+def test_bench_picks_cells_by_set(monkeypatch, options, expected):
+    chosen = []
+    monkeypatch.setattr(runner, "run", lambda cells, settings: chosen.extend(cells) or [])
+    assert main(["bench", "--workload", "kimi-k2-tp8", *options.split()]) == 0
+    assert [f"{cell.tokens} {cell.set}" for cell in chosen] == expected
+
+
+def test_a_run_that_the_first_release_saved_opens(tmp_path):
+    cell = {"kind": "moe", "workload": "w", "recipe": "bf16", "variant": "", "tokens": 1}
+    cell |= {"target_us": 2.0, "us": 3.0, "live": [], "kernels": []}
+    run = {"version": 1, "card": "", "commit": None, "narrowmm": "0.1.0", "torch": "", "date": ""}
+    (tmp_path / "run.json").write_text(json.dumps({**run, "results": [cell]}))
+    assert Run.load(tmp_path / "run.json").results[0].us == 3
+
+
+def test_two_builds_are_compared_by_their_median_runs(tmp_path):
+    def save(name, slowdown):
+        run = Run.start("cpu")
+        for cell in select():
+            factor = slowdown if cell.tokens == 1 else 1
+            run.results.append(replace(Result.of(cell), us=cell.floor_us * factor))
+        run.save(tmp_path / name)
+        return tmp_path / name
+
+    new = [save(f"{slowdown}.json", slowdown) for slowdown in (1, 2, 9)]
+    script = Path(__file__).parents[2] / "bench" / "compare.py"
+    command = [sys.executable, script, "report", *new, "--against", save("old.json", 2.5)]
+    out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert " 1.250  1.17  met    layers, 1 token (17)" in out
+    assert " 1.000  1.10  SHORT  layers, 4096 tokens (17)" in out
 
 
 def test_bench_times_and_checks_a_layer(device, tmp_path, capsys):
@@ -113,11 +171,13 @@ def test_the_benchmarks_reference_decodes_like_the_oracle(format):
 
 def test_the_method_reproduces_the_tables_floors():
     """Floors depend on which experts the logits reach, so this checks the draws as well."""
-    assert len(select()) == 115
-    for cell in select(workloads=["qwen3-30b-a3b", "deepseek-v3-ep8"], tokens=[1, 8, 64]):
-        if cell.recipe.name == "nvfp4_w4a16":
+    assert len(select()) == 304
+    assert {cell.set for cell in select()} == set(SETS)
+    layers = select(workloads=["qwen3-30b-a3b", "deepseek-v3-ep8"], recipes=["nvfp4_w4a16"])
+    for cell in select(layers, sets=["moe", "few", "skewed", "hot"], tokens=[1, 4, 64, 512]):
+        if cell.tokens < 512 or cell.shape.local_experts == 32:  # else arithmetic sets the floor
             tiny = replace(cell.shape, hidden=32, intermediate=16)
-            case = build(tiny, cell.recipe, "cpu").case(cell.tokens)
+            case = build(tiny, cell.recipe, "cpu").case(cell.tokens, cell.traffic)
             experts = (case.bytes - 2 * case.x.nbytes) / (3 * (32 * 16 * 9 / 16) + 8)
             weight_bytes = experts * cell.shape.weight_count / cell.shape.local_experts * 9 / 16
             floor_us = (weight_bytes + 4 * cell.tokens * cell.shape.hidden) / BYTES_PER_SECOND * 1e6
@@ -129,16 +189,17 @@ def test_reports_from_saved_runs(tmp_path, capsys):
     paths = []
     for index, speedup in enumerate((1.0, 2.0, 4.0)):
         run = Run.start("cpu")
-        run.results = [replace(Result.of(cell), us=cell.peer_us / speedup) for cell in select()]
+        for cell in select():
+            run.results.append(replace(Result.of(cell), us=(cell.peer_us or 100) / speedup))
         paths.append(str(tmp_path / f"{index}.json"))
         run.save(tmp_path / f"{index}.json")
     table, picture = tmp_path / "speed.md", tmp_path / "speed.png"
     assert main(["bench", "--load", *paths, "--markdown", str(table), "--plot", str(picture)]) == 0
     out = capsys.readouterr().out
-    assert "2.00  peer time / ours: all MoE cells (55)" in out
-    assert "2.00  peer time / ours: MoE, 4-bit weights (25)" in out
-    assert "4.00  the worst MoE cell, best of 3" in out
-    assert table.read_text().count("| llama8b-o |") == 20
+    assert "2.00  peer time / ours: all MoE cells (76)" in out
+    assert "2.00  peer time / ours: MoE, 4-bit weights (35)" in out
+    assert "2.00  the worst MoE cell" in out
+    assert table.read_text().count("| llama8b-o |") == 40
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 

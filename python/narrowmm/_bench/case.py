@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import QTensor, quantize
+from narrowmm import QTensor, quantize
+
 from .cells import Recipe
 from .timing import Call
 
@@ -51,9 +52,10 @@ class Case(ABC):
 
 
 def random_tensor(*shape: int, device: torch.device, seed: int, std: float = 1) -> torch.Tensor:
-    generator = torch.Generator(device).manual_seed(seed)
     values = torch.empty(shape, dtype=torch.bfloat16, device=device)
-    return values.normal_(std=std, generator=generator)
+    if values.is_meta:
+        return values
+    return values.normal_(std=std, generator=torch.Generator(device).manual_seed(seed))
 
 
 def random_weights(*shape: int, recipe: Recipe, device: torch.device, seed: int) -> Operand:

@@ -1,9 +1,9 @@
-"""What the benchmark runs. A cell is a shape, a recipe and a token count."""
+"""What the benchmark runs. A cell is a shape, a recipe, a token count and a kind of traffic."""
 
 import csv
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
+from pathlib import Path
 from typing import ClassVar
 
 
@@ -74,23 +74,39 @@ RECIPES = {
 }
 
 
+SETS = ("moe", "recent", "few", "routed", "skewed", "hot", "gemm", "between")
+
+# How a layer's tokens spread over its experts, by the name of the set. Each expert's logits get
+# this many times a normal number of its own. In the set "routed" the layer computes the logits.
+SKEWS = {"routed": 0.0, "skewed": 0.5, "hot": 1.0}
+
+
+def traffic_of(set_name: str) -> str:
+    """Empty for given logits that favour no expert."""
+    return set_name if set_name in SKEWS else ""
+
+
 @dataclass(frozen=True)
 class Cell:
     shape: MoeShape | GemmShape
     recipe: Recipe
     tokens: int
-    # From targets.tsv, for an H100.
+    set: str = ""  # empty for a cell with even traffic that is not in cells.tsv
+    # From cells.tsv, for an H100.
     floor_us: float | None = None
-    target_us: float | None = None
     peer_us: float | None = None
     peer: str | None = None
 
+    @property
+    def traffic(self) -> str:
+        return traffic_of(self.set)
+
     def with_variant(self, variant: str) -> "Cell":
-        return Cell(self.shape, replace(self.recipe, variant=variant), self.tokens)
+        return Cell(self.shape, replace(self.recipe, variant=variant), self.tokens, self.traffic)
 
 
 def _read(name: str) -> list[dict[str, str]]:
-    text = resources.files(__package__).joinpath("data", name).read_text(encoding="utf-8")
+    text = (Path(__file__).parent / "data" / name).read_text(encoding="utf-8")
     return list(csv.DictReader(text.splitlines(), delimiter="\t"))
 
 
@@ -108,19 +124,19 @@ def shapes() -> dict[str, MoeShape | GemmShape]:
     return found
 
 
-def target_cells() -> list[Cell]:
+def table_cells() -> list[Cell]:
     known = shapes()
     return [
         Cell(
             known[row["workload"]],
             RECIPES[row["recipe"]],
             int(row["tokens"]),
+            row["set"],
             float(row["floor_us"]),
-            float(row["target_us"]),
-            float(row["peer_us"]),
+            float(row["peer_us"]) if row["peer"] else None,
             row["peer"],
         )
-        for row in _read("targets.tsv")
+        for row in _read("cells.tsv")
     ]
 
 
@@ -141,16 +157,18 @@ def format_cells() -> list[Cell]:
 def select(
     cells: Sequence[Cell] | None = None,
     *,
+    sets: Collection[str] = (),
     kinds: Collection[str] = (),
     workloads: Collection[str] = (),
     recipes: Collection[str] = (),
     tokens: Collection[int] = (),
 ) -> list[Cell]:
-    """Filters `cells`, by default those of targets.tsv. An empty filter keeps everything."""
+    """Filters `cells`, by default those of cells.tsv. An empty filter keeps everything."""
     return [
         cell
-        for cell in (target_cells() if cells is None else cells)
-        if (not kinds or cell.shape.kind in kinds)
+        for cell in (table_cells() if cells is None else cells)
+        if (not sets or cell.set in sets)
+        and (not kinds or cell.shape.kind in kinds)
         and (not workloads or cell.shape.name in workloads)
         and (not recipes or cell.recipe.name in recipes)
         and (not tokens or cell.tokens in tokens)

@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from .. import gemm, layouts, pack, quantize, stages
+from narrowmm import gemm, layouts, pack, quantize, stages
+
 from . import reference
 from .case import Case, Check, Operand, gemm_options, random_tensor, random_weights, sample
 from .cells import GemmShape, Recipe
@@ -37,8 +38,12 @@ class GemmProblem:
             weights = layouts.compress(weights)
         return pack(weights, act_format=self.recipe.act_format)
 
-    def case(self, tokens: int) -> "GemmCase":
+    def case(self, tokens: int, traffic: str = "") -> "GemmCase":
+        """`traffic` is a layer's: a dense GEMM has one kind."""
         return GemmCase(self, tokens)
+
+    def compile(self, tokens: int, traffic: str = "") -> None:
+        stages.prepare_gemm(self.case(tokens).x, self.operands[0], **gemm_options(self.recipe))
 
 
 class GemmCase(Case):

@@ -1,14 +1,18 @@
-"""Layer cells: timed whole, from BF16 tokens and FP32 logits to BF16 output."""
+"""Layer cells: timed whole, from BF16 tokens and FP32 logits to BF16 output.
 
-from functools import partial
+With the traffic "routed" there are no logits: the layer has a BF16 router.
+"""
+
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from .. import Activation, MoE, Routing
+from narrowmm import Activation, MoE, Routing
+
 from . import reference
 from .case import Case, Check, gemm_options, random_tensor, random_weights, sample
-from .cells import MoeShape, Recipe
+from .cells import SKEWS, MoeShape, Recipe
 from .timing import Call
 
 
@@ -19,6 +23,14 @@ def _routing(shape: MoeShape, device: torch.device) -> Routing:
     if shape.routing == "deepseek_v3":
         options.update(groups=reference.DEEPSEEK_GROUPS, top_groups=reference.DEEPSEEK_TOP_GROUPS)
     return Routing("deepseek_v3", top_k=shape.top_k, **options)
+
+
+def _draw_logits(sets: int, tokens: int, experts: int, traffic: str) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(1000 + tokens)
+    logits = torch.stack([torch.randn(tokens, experts, generator=generator) for _ in range(sets)])
+    if traffic:
+        logits += SKEWS[traffic] * torch.randn(experts, generator=generator.manual_seed(7))
+    return logits
 
 
 class MoeProblem:
@@ -52,18 +64,31 @@ class MoeProblem:
             # Tokens are standard normal; the activation multiplies two such numbers.
             largest = 448 if recipe.act_format == "fp8" else 2688
             options.update(input_scale=6 / largest, intermediate_scale=36 / largest)
-        self.layer = MoE(
-            self.weights[0].narrow(1, 0, width),
-            self.weights[0].narrow(1, width, width),
-            self.weights[1],
+        self._make_layer = partial(
+            MoE,
             routing=_routing(shape, device),
             act_format=recipe.act_format,
             num_experts=shape.experts,
             **options,
         )
+        first, down = self.weights
+        self.layer = self._make_layer(
+            first.narrow(1, 0, width), first.narrow(1, width, width), down
+        )
+        self.router = random_tensor(shape.experts, hidden, device=device, seed=3, std=hidden**-0.5)
 
-    def case(self, tokens: int) -> "MoeCase":
-        return MoeCase(self, tokens)
+    @cached_property
+    def _routed_layer(self) -> MoE:
+        return self._make_layer(*self.layer.weights(), router=self.router)
+
+    def layer_for(self, traffic: str) -> MoE:
+        return self._routed_layer if traffic == "routed" else self.layer
+
+    def case(self, tokens: int, traffic: str = "") -> "MoeCase":
+        return MoeCase(self, tokens, traffic)
+
+    def compile(self, tokens: int, traffic: str = "") -> None:
+        self.layer_for(traffic).warmup(tokens)
 
     def project(self, index: int, expert: int, rows: torch.Tensor) -> torch.Tensor:
         """The reference for one expert's first (0) or second (1) GEMM."""
@@ -72,34 +97,38 @@ class MoeProblem:
 
 
 class MoeCase(Case):
-    def __init__(self, problem: MoeProblem, tokens: int) -> None:
+    def __init__(self, problem: MoeProblem, tokens: int, traffic: str) -> None:
         self.problem, shape = problem, problem.shape
-        self.x = random_tensor(tokens, shape.hidden, device=problem.device, seed=1000 + tokens)
-        generator = torch.Generator().manual_seed(1000 + tokens)
+        self._layer, routed = problem.layer_for(traffic), traffic == "routed"
         sets = 32 if tokens <= 8 else 8 if tokens <= 512 else 3
-        drawn = [torch.randn(tokens, shape.experts, generator=generator) for _ in range(sets)]
-        logits = torch.stack(drawn).to(problem.device)
+        size = (sets if routed else 1, tokens, shape.hidden)
+        xs = random_tensor(*size, device=problem.device, seed=1000 + tokens)
+        if routed:
+            logits = xs.float() @ problem.router.float().T
+        else:
+            logits = _draw_logits(sets, tokens, shape.experts, traffic).to(problem.device)
         ids, weights = reference.route(shape, logits)
 
         used = torch.zeros(sets, shape.experts, device=ids.device).scatter_(1, ids.flatten(1), 1)
         experts_read = used[:, : shape.local_experts].sum().item() / sets
         slots = (ids < shape.local_experts).sum((1, 2))
         expert_bytes = sum(matrices.nbytes for matrices in problem.weights) / shape.local_experts
-        self.bytes = experts_read * expert_bytes + 2 * self.x.nbytes
+        self.bytes = experts_read * expert_bytes + 2 * xs[0].nbytes
         self.flops = 6 * shape.hidden * shape.intermediate * slots.sum().item() / sets
 
         # The last call is the one checked, so start the cycle where that one has most to do.
         shift = sets - 1 - int(slots.argmax())
-        self.logits, self.ids, self.weights = (t.roll(shift, 0) for t in (logits, ids, weights))
+        xs, logits, self.ids, self.weights = (t.roll(shift, 0) for t in (xs, logits, ids, weights))
+        self.x = xs[-1]
+        self._inputs = [(x,) for x in xs] if routed else [(self.x, given) for given in logits]
         self._expected: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
 
     def calls(self, config: str | None = None) -> list[Call]:
-        layer = self.problem.layer
         options = {} if config is None else {"config": config}
-        return [partial(layer, self.x, logits, **options) for logits in self.logits]
+        return [partial(self._layer, *inputs, **options) for inputs in self._inputs]
 
     def configs(self) -> list[str]:
-        return self.problem.layer.configs(len(self.x))
+        return self._layer.configs(len(self.x))
 
     def _reference(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """A few tokens, their exact outputs, and the error that each may have."""

@@ -21,7 +21,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
             panel = curves.setdefault(f"{result.workload} ({result.kind})", {})
             panel.setdefault(result.recipe, {})[result.tokens] = result.peer_us / result.us
     if not curves:
-        raise ValueError("--plot needs cells of targets.tsv that ran on a GPU; there are none")
+        raise ValueError("--plot needs cells of cells.tsv that ran on a GPU; there are none")
 
     recipes = sorted({recipe for panel in curves.values() for recipe in panel})
     columns = min(len(curves), _PANELS_PER_ROW)

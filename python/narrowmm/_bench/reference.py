@@ -5,7 +5,8 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from .. import QTensor
+from narrowmm import QTensor
+
 from .cells import MoeShape
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)

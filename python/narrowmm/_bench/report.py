@@ -3,18 +3,19 @@
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
+from .cells import SETS
 from .results import Result, Run
 
 # Title and width; a negative width aligns to the left.
 _COLUMNS = (
-    ("workload", -15),
+    ("workload", -23),
+    ("set", -7),
     ("recipe", -11),
     ("tokens", 6),
     ("µs", 7),
     ("TB/s", 5),
     ("TFLOP/s", 7),
     ("µs/floor", 8),
-    ("µs/target", 9),
     ("peer/µs", 7),
     ("host µs", 7),
     ("error", 7),
@@ -45,20 +46,20 @@ def _ratio(above: float | None, below: float | None, format: str = ".2f") -> str
 
 
 def _name(result: Result) -> str:
-    return f"{result.workload} {result.recipe}, {result.tokens} tokens"
+    return f"{result.workload} {result.recipe}, {result.tokens} tokens {result.traffic}".strip()
 
 
 def _fields(result: Result) -> list[str]:
     live = (f"{peer.name} {_number(peer.us, '.1f') or 'failed'}" for peer in result.live)
     return [
         result.workload,
+        result.set,
         f"{result.recipe} {result.variant}".strip(),
         str(result.tokens),
         "FAILED" if result.failure else _number(result.us, ".1f"),
         _ratio(result.bytes / 1e6, result.us, ".3f" if result.floor_us is None else ".2f"),
         _ratio(result.flops / 1e6, result.us, ".3f" if result.floor_us is None else ".0f"),
         _ratio(result.us, result.floor_us),
-        _ratio(result.us, result.target_us),
         _ratio(result.peer_us, result.us),
         _number(result.host_us, ".0f"),
         _number(result.error, ".1e"),
@@ -71,8 +72,8 @@ def _aligned(fields: Sequence[str]) -> str:
     return " ".join(f.rjust(w) if w > 0 else f.ljust(-w) for f, (_, w) in pairs).rstrip()
 
 
-def title(run: Run) -> str:
-    commit = f" ({run.commit})" if run.commit else ""
+def title(run: Run, *, with_commit: bool = True) -> str:
+    commit = f" ({run.commit})" if with_commit and run.commit else ""
     return f"{run.card}, narrowmm {run.narrowmm}{commit}, PyTorch {run.torch}, {run.date[:10]}"
 
 
@@ -91,8 +92,8 @@ def lines(result: Result) -> Iterator[str]:
         yield f"    at {kernel.start_us:7.1f} for {kernel.duration_us:7.1f} µs  {name[:100]}"
 
 
-def merge(runs: Sequence[Run], pick: Callable[[list[float]], float]) -> list[Result]:
-    """One result per cell: a failure if any run had one, else the one whose time `pick` takes."""
+def merge(runs: Sequence[Run]) -> list[Result]:
+    """One result per cell: a failure if any run had one, else the median run's."""
     by_cell: dict[object, list[Result]] = {}
     for run in runs:
         for result in run.results:
@@ -101,7 +102,7 @@ def merge(runs: Sequence[Run], pick: Callable[[list[float]], float]) -> list[Res
     for results in by_cell.values():
         failed = [result for result in results if result.failure]
         times = [result.us or 0 for result in results]
-        merged.append(failed[0] if failed else results[times.index(pick(times))])
+        merged.append(failed[0] if failed else results[times.index(statistics.median_high(times))])
     return merged
 
 
@@ -109,11 +110,19 @@ def _speedups(results: Sequence[Result]) -> list[tuple[float, Result]]:
     return [(r.peer_us / r.us, r) for r in results if r.peer_us and r.us and not r.failure]
 
 
+def _floor_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
+    for name in SETS:
+        timed = (r for r in results if r.set == name and not r.failure and not r.variant)
+        if values := [r.us / r.floor_us for r in timed if r.us and r.floor_us]:
+            mean = statistics.geometric_mean(values)
+            yield f"our time / floor: set {name} ({len(values)})", f"{mean:.2f}"
+
+
 def _variant_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
     times = {result.key: result.us for result in results if result.us and not result.failure}
     ratios: dict[str, list[float]] = {}
     for result in results:
-        plain = times.get((*result.key[:3], ""))
+        plain = times.get((*result.key[:-1], ""))
         if result.variant and plain and result.key in times:
             scope = result.kind if result.variant == "batch_invariant" else result.recipe
             label = f"{result.variant} time / default time, {scope}"
@@ -135,15 +144,16 @@ def _host_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
 
 
 def summary(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
-    """Rows of a label and a figure. Means are geometric."""
-    results = merge(runs, statistics.median_high)
+    """Rows of a label and a figure. Each cell counts with its median run; means are geometric."""
+    results = merge(runs)
     for label, belongs in _GROUPS.items():
         if values := [speedup for speedup, result in _speedups(results) if belongs(result)]:
             mean = statistics.geometric_mean(values)
             yield f"peer time / ours: {label} ({len(values)})", f"{mean:.2f}"
-    if layers := [pair for pair in _speedups(merge(runs, min)) if pair[1].kind == "moe"]:
+    if layers := [pair for pair in _speedups(results) if pair[1].kind == "moe"]:
         speedup, result = min(layers, key=lambda pair: pair[0])
-        yield f"the worst MoE cell, best of {len(runs)}: {_name(result)}", f"{speedup:.2f}"
+        yield f"the worst MoE cell: {_name(result)}", f"{speedup:.2f}"
+    yield from _floor_rows(results)
     yield from _variant_rows(results)
     yield from _host_rows(results)
     if failures := sum(result.failure is not None for result in results):
@@ -153,7 +163,7 @@ def summary(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
 def notes(runs: Sequence[Run]) -> Iterator[str]:
     results = [result for run in runs for result in run.results]
     if any(result.floor_us for result in results) and "H100 80GB HBM3" not in runs[0].card:
-        yield "Floors, targets and recorded peers are for an H100 80GB HBM3, not for this card."
+        yield "Floors and recorded peers are for an H100 80GB HBM3, not for this card."
     if any(result.live and result.kind == "moe" for result in results):
         yield "For a layer, a live peer's time is that of its two GEMMs alone; ours is the whole."
     failures = {p.name: p.failure for result in results for p in result.live if p.failure}
@@ -167,7 +177,7 @@ def _markdown_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str
 
 
 def markdown(runs: Sequence[Run]) -> str:
-    results = merge(runs, statistics.median_high)
+    results = merge(runs)
     rows = [[*_fields(result), result.peer or ""] for result in results]
     parts = (
         title(runs[0]),

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from .. import __version__
-from .cells import Cell
+import narrowmm
+
+from .cells import Cell, traffic_of
 from .peers import PeerTime
 from .timing import KernelTime
 
@@ -25,9 +26,9 @@ class Result:
     recipe: str
     variant: str
     tokens: int
+    set: str = ""
     floor_us: float | None = None
-    target_us: float | None = None
-    peer_us: float | None = None  # with `peer`, from targets.tsv
+    peer_us: float | None = None  # with `peer`, from cells.tsv
     peer: str | None = None
     us: float | None = None
     host_us: float | None = None
@@ -44,16 +45,20 @@ class Result:
     @staticmethod
     def of(cell: Cell) -> "Result":
         name = (cell.shape.kind, cell.shape.name, cell.recipe.name, cell.recipe.variant)
-        return Result(*name, cell.tokens, cell.floor_us, cell.target_us, cell.peer_us, cell.peer)
+        return Result(*name, cell.tokens, cell.set, cell.floor_us, cell.peer_us, cell.peer)
 
     @property
-    def key(self) -> tuple[str, str, int, str]:
-        return self.workload, self.recipe, self.tokens, self.variant
+    def traffic(self) -> str:
+        return traffic_of(self.set)
+
+    @property
+    def key(self) -> tuple[str, str, int, str, str]:
+        return self.workload, self.recipe, self.tokens, self.traffic, self.variant
 
 
 def _commit() -> str | None:
     """The checkout's commit, if this package runs from one."""
-    root = Path(__file__).parents[3]
+    root = Path(narrowmm.__file__).parents[2]
     if not (root / ".git").exists():
         return None
     command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
@@ -76,7 +81,7 @@ class Run:
     def start(device: str) -> "Run":
         date = datetime.now(UTC).isoformat(timespec="seconds")
         card = f"CPU ({platform.machine()})" if device == "cpu" else torch.cuda.get_device_name()
-        return Run(card, _commit(), __version__, torch.__version__, date)
+        return Run(card, _commit(), narrowmm.__version__, torch.__version__, date)
 
     def save(self, path: Path) -> None:
         contents = {"version": FILE_VERSION, **asdict(self)}
@@ -93,6 +98,7 @@ class Run:
                 raise ValueError(f"its version is {version}, expected {FILE_VERSION}")
             results = contents.pop("results")
             for result in results:
+                result.pop("target_us", None)  # in the files of narrowmm 0.1
                 result["live"] = [PeerTime(**peer) for peer in result["live"]]
                 result["kernels"] = [KernelTime(**kernel) for kernel in result["kernels"]]
             return Run(**contents, results=[Result(**result) for result in results])

@@ -32,6 +32,7 @@ class Settings:
     kernels: bool = False
     config: str | None = None
     compile_ahead: bool = True
+    host_times: bool = True
 
 
 def build(shape: MoeShape | GemmShape, recipe: Recipe, device: str = "cuda") -> Problem:
@@ -55,12 +56,12 @@ def measure(cell: Cell, case: Case, settings: Settings) -> Result:
     if not check.passed:
         result.failure = f"wrong result: error {check.error:.3g}, bound {check.bound:.3g}"
     if settings.device == "cpu":
-        result.floor_us = result.target_us = result.peer_us = result.peer = None
+        result.floor_us = result.peer_us = result.peer = None
         return result
     floor_seconds = max(case.bytes / BYTES_PER_SECOND, case.flops / cell.recipe.flops_per_second)
     result.floor_us = cell.floor_us or floor_seconds * 1e6
     result.config = settings.config or next(iter(case.configs()), None)
-    if result.us < _HOST_TIMED_BELOW_US:
+    if settings.host_times and result.us < _HOST_TIMED_BELOW_US:
         result.add_host_us, result.host_us = host_us(calls[-1])
     if settings.kernels:
         result.kernels = replay.kernels()
@@ -100,15 +101,15 @@ def _batches(cells: Sequence[Cell], settings: Settings) -> Iterator[dict[_Key, l
 def _build_and_compile(
     batch: dict[_Key, list[Cell]], settings: Settings
 ) -> dict[_Key, Future[Problem]]:
-    def first_call(problem: Future[Problem], tokens: int) -> None:
-        problem.result().case(tokens).calls(settings.config)[0]()
+    def first_call(problem: Future[Problem], cell: Cell) -> None:
+        problem.result().case(cell.tokens, cell.traffic).calls(settings.config)[0]()
 
     # Errors stay in the futures: measuring meets them again, one cell at a time.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         problems = {key: pool.submit(build, *key, settings.device) for key in batch}
         for key, cells in batch.items():
             for cell in cells if settings.compile_ahead else ():
-                pool.submit(first_call, problems[key], cell.tokens)
+                pool.submit(first_call, problems[key], cell)
     return problems
 
 
@@ -143,7 +144,7 @@ def _measure_all(cells: Sequence[Cell], settings: Settings) -> Iterator[tuple[Ce
                     _make_room()
             for cell in group:
                 try:
-                    case = future.result().case(cell.tokens)
+                    case = future.result().case(cell.tokens, cell.traffic)
                     result = measure(cell, case, settings)
                     if not cell.recipe.variant:
                         result.live = [*_time_peers(future.result(), case, settings.peers, peers)]

@@ -3,13 +3,14 @@
 With a GPU and no options, runs every cell of the built-in table; with no GPU, one small layer.
 
   narrowmm bench --kind moe --tokens 1,64 --json run.json
+  narrowmm bench --set routed,hot --workload gpt-oss-120b
   narrowmm bench --moe 64,6,2048,1408 --recipe nvfp4_w4a16 --tokens 3,200
   narrowmm bench --load run.json --plot speed.png --markdown speed.md
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from .._bench import cells, report, runner
-from .._bench.cells import RECIPES, Cell, GemmShape, MoeShape
+from .._bench.cells import RECIPES, SETS, Cell, GemmShape, MoeShape
 from .._bench.peers import humming
 from .._bench.plot import plot
 from .._bench.results import Run
@@ -46,8 +47,8 @@ def _names(known: list[str]) -> Callable[[str], list[str]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("cells (lists take commas)").add_argument
     add("--kind", type=_names(["moe", "gemm"]), default=[], help="moe or gemm")
-    for flag, known in (("--workload", list(cells.shapes())), ("--recipe", list(RECIPES))):
-        add(flag, type=_names(known), default=[], help=", ".join(known))
+    for flag, known in (("--set", SETS), ("--workload", cells.shapes()), ("--recipe", RECIPES)):
+        add(flag, type=_names(list(known)), default=[], help=", ".join(known))
     add("--tokens", type=_counts, default=[], help="any counts; some have recorded peers")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--moe", type=_counts, metavar="E,TOP_K,H,I", help="a layer of your own")
@@ -79,28 +80,36 @@ def _own_shape(arguments: argparse.Namespace) -> MoeShape | GemmShape | None:
     flag, expected = ("--moe", "E,TOP_K,H,I") if arguments.moe else ("--gemm", "N,K")
     if len(sizes) != len(expected.split(",")):
         raise ValueError(f"{flag} has {len(sizes)} numbers, expected {expected}")
-    if arguments.kind or arguments.workload:
-        raise ValueError(f"{flag} gives the shape, so --kind and --workload have no effect")
+    if arguments.kind or arguments.workload or arguments.set:
+        raise ValueError(f"{flag} gives the shape, so --kind, --set and --workload have no effect")
     name = "x".join(map(str, sizes))
     return MoeShape(name, sizes[0], *sizes) if arguments.moe else GemmShape(name, *sizes)
 
 
 def _table_cells(arguments: argparse.Namespace) -> list[Cell]:
     """The table's cells that match, and cells without peers for other recipes and token counts."""
-    table = cells.format_cells() if arguments.formats else cells.target_cells()
-    table = cells.select(table, kinds=arguments.kind, workloads=arguments.workload)
+    table = cells.format_cells() if arguments.formats else cells.table_cells()
+    known = {(cell.shape, cell.recipe, cell.tokens, cell.traffic): cell for cell in table}
+    table = cells.select(
+        table, sets=arguments.set, kinds=arguments.kind, workloads=arguments.workload
+    )
     chosen = cells.select(table, recipes=arguments.recipe)
     if not chosen and not arguments.formats:
-        recipes = [RECIPES[name] for name in arguments.recipe]
-        chosen = [Cell(cell.shape, recipe, cell.tokens) for recipe in recipes for cell in table]
-    known = {(cell.shape, cell.recipe, cell.tokens): cell for cell in chosen}
-    keys = ((*key[:2], tokens) for key in known for tokens in arguments.tokens or key[2:])
-    return [known.get(key) or Cell(*key) for key in dict.fromkeys(keys)]
+        chosen = [replace(c, recipe=RECIPES[name]) for name in arguments.recipe for c in table]
+    keys = dict.fromkeys(
+        (cell.shape, cell.recipe, tokens, cell.traffic)
+        for cell in chosen
+        for tokens in arguments.tokens or [cell.tokens]
+    )
+    # Cells that the table lacks have even traffic, unless --set asks for another.
+    wanted = (key for key in keys if key in known or arguments.set or not key[-1])
+    return [known.get(key) or Cell(*key) for key in wanted]
 
 
 def _choose_cells(arguments: argparse.Namespace, device: str) -> list[Cell]:
     shape = _own_shape(arguments)
-    if shape is None and device == "cpu" and not (arguments.workload or arguments.formats):
+    from_table = arguments.workload or arguments.set or arguments.formats
+    if shape is None and device == "cpu" and not from_table:
         shape = GemmShape("small", 1024, 1024) if arguments.kind == ["gemm"] else _SMALL_LAYER
     if shape is None:
         chosen = _table_cells(arguments)
@@ -109,7 +118,7 @@ def _choose_cells(arguments: argparse.Namespace, device: str) -> list[Cell]:
         recipes = arguments.recipe or _DEFAULT_RECIPES
         chosen = [Cell(shape, RECIPES[name], tokens) for name in recipes for tokens in counts]
     if not chosen:
-        raise ValueError("no cell matches --kind, --workload and --recipe together")
+        raise ValueError("no cell matches --kind, --set, --workload and --recipe together")
     if arguments.batch_invariant:
         chosen += [c.with_variant("batch_invariant") for c in chosen if not c.recipe.variant]
     return list(dict.fromkeys(chosen))
@@ -155,7 +164,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(cards := {run.card for run in runs}) > 1:
         raise ValueError(f"--load has runs from different cards: {', '.join(sorted(cards))}")
 
-    results = report.merge(runs, statistics.median_high)
+    results = report.merge(runs)
     if arguments.load:
         table = (line for result in results for line in report.lines(result))
         console.print(report.title(runs[0]), report.header(), *table, sep="\n")
@@ -164,5 +173,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.markdown:
         arguments.markdown.write_text(report.markdown(runs), encoding="utf-8")
     if arguments.plot:
-        plot(results, report.title(runs[0]), arguments.plot)
+        plot(results, report.title(runs[0], with_commit=False), arguments.plot)
     return 1 if any(result.failure for result in results) else 0

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recipe", type=_names(list(RECIPES)), help=f"for the others: {', '.join(RECIPES)}")
     add("--tokens", type=_counts, default=[1, 8, 64, 512, 4096], help="default: 1,8,64,512,4096")
     add("--file", type=Path, help="default: NARROWMM_TUNING_FILE, or the cache's tuning.json")
-    parser.set_defaults(kind=None, workload=None)
+    parser.set_defaults(kind=None, set=None, workload=None)
 
 
 def _model_calls(arguments: argparse.Namespace) -> Iterator[Callable[[], object]]:

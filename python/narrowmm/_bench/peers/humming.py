@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from ... import QTensor, quantize
+from narrowmm import QTensor, quantize
+
 from ..case import Operand
 from ..cells import Recipe
 from ..timing import Call

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from ... import QTensor, quantize
+from narrowmm import QTensor, quantize
+
 from .. import reference
 from ..case import Operand
 from ..cells import Recipe
