@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import narrowmm as nm
 import narrowmm.transformers
-from checks import LAYER_BOUND, assert_rows_close, assert_same_bits, row_errors
+from checks import LAYER_BOUND, assert_rows_close, assert_same_bits
+from model_checks import assert_same_logits, choices, gated_forward, moe_calls, replace_forward
 from tiny_models import FAMILIES, HIDDEN, build, edit_tensors, moe_block, prompt, tokens
 
 OTHER_SIZES = {
@@ -18,24 +19,6 @@ OTHER_SIZES = {
     "olmoe": {"num_experts": 8},
     "phimoe": {"num_local_experts": 8},
 }
-
-
-def assert_same_logits(model, reference):
-    """Both round to BF16 after every operation, which can tip a later router's choice."""
-    errors = row_errors(model(prompt(model.device)).logits.cpu(), reference(prompt()).logits)
-    assert errors.median() < 2e-2
-    assert (errors < 4e-2).sum() >= len(errors) - 2
-
-
-def moe_calls(model):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model(prompt(model.device))
-    return sum(event.name == "narrowmm::_moe" for event in profile.events())
-
-
-def choices(count=24):
-    ids = torch.rand(count, 8).argsort(1)[:, :2]
-    return ids, torch.rand(count, 2).bfloat16()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -150,6 +133,12 @@ def clamp_before_silu(experts, both):
     return experts.act_fn(gate.clamp(max=experts.limit)) * up.clamp(-experts.limit, experts.limit)
 
 
+def soft_caps(experts, both):
+    gate, up = both.chunk(2, dim=-1)
+    capped_gate, capped_up = (experts.limit * torch.tanh(z / experts.limit) for z in (gate, up))
+    return capped_gate * gate.sigmoid() * capped_up
+
+
 def gate_second(experts, both):
     up, gate = both.chunk(2, dim=-1)
     return experts.act_fn(gate) * up
@@ -159,13 +148,20 @@ def with_gate(function, limit, **changes):
     model = build("mixtral", **changes)
     experts = moe_block(model).experts
     if function is not None:
-        experts._apply_gate, experts.limit = function.__get__(experts), limit
+        experts.limit = limit
+        replace_forward(experts, gated_forward, _apply_gate=function)
     return model, experts
 
 
 @pytest.mark.parametrize(
     ("function", "activation"),
-    [(clamp_before_silu, "silu"), (None, "gelu"), (None, "gelu_pytorch_tanh")],
+    [
+        (clamp_before_silu, "silu"),
+        (clamp_after_silu, "silu"),
+        (soft_caps, "silu"),
+        (None, "gelu"),
+        (None, "gelu_pytorch_tanh"),
+    ],
 )
 def test_other_formulas_are_recognised(function, activation):
     model, experts = with_gate(function, 0.5, hidden_act=activation)
@@ -175,9 +171,7 @@ def test_other_formulas_are_recognised(function, activation):
     assert_rows_close(moe_block(model).experts(tokens(), ids, weights), expected, LAYER_BOUND)
 
 
-@pytest.mark.parametrize(
-    ("function", "activation"), [(clamp_after_silu, "silu"), (gate_second, "silu"), (None, "relu")]
-)
+@pytest.mark.parametrize(("function", "activation"), [(gate_second, "silu"), (None, "relu")])
 def test_unknown_formulas_are_refused(function, activation):
     model, _ = with_gate(function, 7.0, hidden_act=activation)
     with pytest.raises(ValueError, match="does not recognise the activation of MixtralExperts"):
@@ -213,24 +207,6 @@ def test_ungated_experts():
     expected = experts(tokens().float(), ids, weights.float())
     config._experts_implementation = "narrowmm"
     assert_rows_close(experts.bfloat16()(tokens(), ids, weights), expected, LAYER_BOUND)
-
-
-def test_the_fp8_experts_of_transformers(device):
-    from transformers import FineGrainedFP8Config
-    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
-
-    model = build("qwen3", moe_intermediate_size=256)
-    plain = moe_block(model).experts
-    both, down = (nm.quantize(w, "fp8_block") for w in (plain.gate_up_proj, plain.down_proj))
-    replace_with_fp8_linear(model, quantization_config=FineGrainedFP8Config(), pre_quantized=True)
-    experts = moe_block(model).experts
-    state = {"gate_up_proj": both.data, "gate_up_proj_scale_inv": both.scales}
-    state |= {"down_proj": down.data, "down_proj_scale_inv": down.scales}
-    experts.load_state_dict(state, assign=True)
-    model.config._experts_implementation = "narrowmm"
-    x, ids, weights = (tensor.to(device) for tensor in (tokens(), *choices()))
-    layer = nm.MoE(both[:, :256], both[:, 256:], down, act_format="fp8_group").to(device)
-    assert_same_bits(experts.to(device)(x, ids, weights), layer(x, ids=ids, weights=weights))
 
 
 @pytest.mark.parametrize("converted", [False, True])

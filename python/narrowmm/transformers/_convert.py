@@ -1,79 +1,89 @@
 """Swaps the experts and linear layers of a loaded model."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 from transformers.pytorch_utils import Conv1D
 
 from narrowmm._layers.moe import MoE
-from narrowmm._tensor.precision import Precision, format_of
+from narrowmm._tensor.precision import format_of
 from narrowmm._tensor.qtensor import QTensor
-from narrowmm.transformers._modules import (
-    ModelLinear,
+from narrowmm.transformers._formula import Formula
+from narrowmm.transformers._modules import ModelLinear
+from narrowmm.transformers._options import Options, naming
+from narrowmm.transformers._probe import has_hooks, is_plain_linear, probe_experts
+from narrowmm.transformers._swap import (
     find_experts,
+    find_linears,
     holder_of,
     put_experts,
-    refuse_saving,
+    put_linear,
 )
 from narrowmm.transformers._weights import layer_arguments
 
-# A router's rounding changes which experts run, and it is small: it stays as it is.
-_ROUTER_WORDS = {"gate", "router", "shared_expert_gate"}
-
 
 @torch.no_grad()
-def convert_model(model: Any, precision: Precision, linear: bool) -> None:
-    swaps = dict.fromkeys(find_experts(model), _layer)
-    if linear:
-        swaps |= dict.fromkeys(find_linears(model), converted_linear)
-    if not swaps:
-        advice = "" if linear else "; linear=True converts its linear layers"
+def convert_model(model: Any, options: Options) -> None:
+    with naming("convert"):
+        experts = find_experts(model)
+    linears = find_linears(model) if options.linear else []
+    if not experts and not linears:
+        advice = "" if options.linear else "; linear=True converts its linear layers"
         raise ValueError(f"convert: {type(model).__name__} has no experts to convert{advice}")
+    options.check_skip(experts + linears)
+    linears = plain_linears(model, linears, options)
     # Trying a sliver of each first leaves the model whole if any is refused.
-    for name, build in swaps.items():
-        try:
-            _check_loaded(model.get_submodule(name))
-            build(model, name, precision, trial=True)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"convert: {name}: {error}") from None
-    for name, build in swaps.items():
-        module = build(model, name, precision)
-        if isinstance(module, MoE):
-            put_experts(model, name, module)
-        else:
-            model.set_submodule(name, module)
-    model.save_pretrained = refuse_saving
+    formulas = {}
+    for name in experts + linears:
+        with naming("convert", name):
+            _check_replaceable(model, name)
+            if name in experts:
+                formulas[name] = probe_experts(model.get_submodule(name))
+                _layer(model, name, formulas[name], options, trial=True)
+            else:
+                converted_linear(model.get_submodule(name), options, trial=True)
+    for name in experts:
+        with naming("convert", name):
+            put_experts(model, name, _layer(model, name, formulas[name], options))
+    for name in linears:
+        with naming("convert", name):
+            put_linear(model, name, converted_linear(model.get_submodule(name), options))
 
 
-def find_linears(model: Any) -> list[str]:
-    """All plain linear layers but the routers and the output embedding."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return [
-        name
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D)
-        and module is not head
-        and not _ROUTER_WORDS & set(name.split("."))
-    ]
+def plain_linears(model: Any, names: list[str], options: Options) -> list[str]:
+    """Those to convert. The others compute what they did before."""
+    names = [name for name in names if not options.skips(name)]
+    others = [name for name in names if not is_plain_linear(model.get_submodule(name))]
+    if others:
+        warnings.warn(
+            f"{options.function}: linear layers that have hooks, or do more than multiply by their "
+            f"weight, stay as they are: {', '.join(others[:3])} ({len(others)} in all)",
+            stacklevel=2,
+        )
+    return [name for name in names if name not in others]
 
 
-def converted_linear(model: Any, name: str, precision: Precision, trial: bool = False) -> nn.Module:
-    module = model.get_submodule(name)
-    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+def converted_linear(
+    module: Any, options: Options, device: Any = None, trial: bool = False
+) -> ModelLinear:
     rows = slice(16 if trial else None)
-    weight = precision.apply(weight[rows].contiguous())
-    bias = None if module.bias is None else module.bias[rows]
-    linear = ModelLinear(weight, bias, act_format=precision.activations(format_of(weight)))
-    return linear.train(module.training)
+    weight = (module.weight.T if isinstance(module, Conv1D) else module.weight)[rows]
+    tensors = {"weight": options.precision.apply(weight.to(device).contiguous())}
+    if module.bias is not None:
+        tensors["bias"] = module.bias[rows].to(device)
+    act_format = options.precision.activations(format_of(tensors["weight"]))
+    arguments = _all_shared_or_none(tensors, module)
+    return ModelLinear(**arguments, act_format=act_format, **options.linear_options())
 
 
-def _layer(model: Any, name: str, precision: Precision, trial: bool = False) -> nn.Module:
-    arguments = layer_arguments(model.get_submodule(name))
+def _layer(model: Any, name: str, formula: Formula, options: Options, trial: bool = False) -> MoE:
+    experts, precision = model.get_submodule(name), options.precision_of(name)
+    arguments = layer_arguments(experts, formula)
     if trial:
-        tensors = {k: v for k, v in arguments.items() if isinstance(v, Tensor | QTensor)}
-        arguments |= {key: value[:1] for key, value in tensors.items()}
+        arguments |= {k: v[:1] for k, v in arguments.items() if isinstance(v, Tensor | QTensor)}
     roles = [role for role in ("gate", "up", "down") if arguments[role] is not None]
     for role in roles:
         weights = arguments[role]
@@ -82,15 +92,46 @@ def _layer(model: Any, name: str, precision: Precision, trial: bool = False) -> 
             arguments[role] = precision.apply(weights.contiguous() if rows_apart else weights)
         elif precision.weights not in (None, weights.format):
             raise ValueError(
-                f"weights is {precision.weights!r}, expected None: they are in {weights.format}"
+                f"{options.argument} is {precision.weights!r}, expected None: the weights are in "
+                f"{weights.format}"
             )
     arguments["act_format"] = precision.activations(*(format_of(arguments[r]) for r in roles))
-    if isinstance(holder_of(model, name), Llama4TextMoe):
+    if isinstance(experts, Llama4TextExperts):
         arguments["scale_on_input"] = True
-    return MoE(**arguments)
+    return MoE(**_all_shared_or_none(arguments, experts), **options.run_options(name))
 
 
-def _check_loaded(module: nn.Module) -> None:
+def _all_shared_or_none(arguments: dict[str, Any], original: nn.Module) -> dict[str, Any]:
+    """Whoever still holds the original's tensors must not be able to change half of the result."""
+    theirs = {parameter.untyped_storage().data_ptr() for parameter in original.parameters()}
+    shared = {
+        name: [part.untyped_storage().data_ptr() in theirs for part in _tensors(value)]
+        for name, value in arguments.items()
+    }
+    # The layer makes a copy of what it packs.
+    packed = any(isinstance(v, QTensor) and v.data.dtype == torch.uint8 for v in arguments.values())
+    if not packed and all(all(parts) for parts in shared.values()):
+        return arguments
+    return {name: v.clone() if any(shared[name]) else v for name, v in arguments.items()}
+
+
+def _tensors(value: object) -> tuple[Tensor, ...]:
+    if isinstance(value, QTensor):
+        return value._tensors
+    return (value,) if isinstance(value, Tensor) else ()
+
+
+def _check_replaceable(model: nn.Module, name: str) -> None:
+    module = model.get_submodule(name)
+    if not name:
+        raise ValueError(f"a {type(module).__name__} cannot replace itself; pass what holds it")
+    if has_hooks(module):
+        raise ValueError("it has a hook or a forward of its own, which would be lost; remove that")
+    holder = holder_of(model, name)
+    if hasattr(holder, "parameter_name"):
+        raise ValueError("an adapter changes its weights on each call; merge the adapter first")
+    if isinstance(module, Llama4TextExperts) and not isinstance(holder, Llama4TextMoe):
+        raise ValueError("it is not in a Llama4TextMoe, whose forward narrowmm replaces too")
     for parameter in module.parameters():
         if parameter.is_meta or type(parameter.data) is not Tensor:
             raise ValueError("its weights are offloaded or distributed, expected plain tensors")

@@ -13,7 +13,8 @@ from narrowmm._checkpoint.reader import Reader
 from narrowmm._native.checks import check_choice
 from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT, Precision
 from narrowmm._tensor.qtensor import QTensor
-from narrowmm.transformers._modules import ModelLinear, find_experts, put_experts, refuse_saving
+from narrowmm.transformers._modules import ModelLinear
+from narrowmm.transformers._swap import find_experts, put_experts, put_linear
 
 _MODEL_TYPES = {"kimi_k2": "deepseek_v3", "llama4": "llama4_text"}
 _EXPERT_NAMES = (".experts.", ".input_linear.", ".output_linear.")
@@ -76,14 +77,13 @@ def load(
         missing = sorted(report["missing_keys"])
         raise ValueError(f"{name}: {len(missing)} tensors are missing: {', '.join(missing[:5])}")
     for key, stored in linears.items():
-        model.set_submodule(key, _linear(reader, stored, model.get_submodule(key).bias))
+        put_linear(model, key, _linear(reader, stored, model.get_submodule(key).bias))
     for key in experts:
         layer = reader.routed(reader.block(int(key.split(".")[2])))
         put_experts(model, key, layer.to(dtype))
     if generation := reader.files.json("generation_config.json", required=False):
         model.generation_config = GenerationConfig.from_dict(generation)
     model.config.name_or_path = model.name_or_path = os.fspath(name)
-    model.save_pretrained = refuse_saving
     return model.to(reader.device).eval()
 
 
@@ -147,7 +147,7 @@ def _whole(stored: Stored) -> QTensor:
     return weight
 
 
-def _linear(reader: Reader, stored: Stored, bias: Tensor | None) -> nn.Module:
+def _linear(reader: Reader, stored: Stored, bias: Tensor | None) -> ModelLinear:
     precision = Precision(act_format=reader.precision.act_format)
     act_format = reader.activations(precision, stored.format)
     scale = stored.read_input_scale(None) if act_format == stored.format else None

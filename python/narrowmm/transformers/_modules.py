@@ -1,53 +1,107 @@
-"""The modules that stand in for transformers' own, and where a model has those."""
+"""The modules that stand in for transformers' own. Pickles of converted models name them."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
+from narrowmm._native.formats import FORMATS
+from narrowmm._tensor.qtensor import QTensor
+from narrowmm.transformers._calls import llama4_forward, run_with_norm
+from narrowmm.transformers._decoded import Decoded
 
 
-def _tokens_for(weight: Tensor, x: Tensor) -> Tensor:
+def _tokens_for(weight: QTensor, x: Tensor) -> Tensor:
     """`x` in a type that these weights can meet."""
-    if weight.itemsize == 2:
-        return x if x.dtype == weight.dtype else x.to(weight.dtype)
+    if FORMATS[weight.format].is_float:
+        return x if x.dtype == weight.data.dtype else x.to(weight.data.dtype)
     return x if x.itemsize == 2 else x.bfloat16()
 
 
-class Experts(nn.Module):
-    """A layer, with the call of transformers' experts modules."""
+def refuse_adapter(keys: list[str]) -> None:
+    """PEFT passes over modules that it cannot adapt, and then over their adapters' tensors."""
+    if keys:
+        raise ValueError(
+            f"{keys[0]} belongs to an adapter for a module that runs on narrowmm, and would be "
+            "left out. Merge the adapter into the model before converting it, or use "
+            'experts_implementation="narrowmm".'
+        )
 
-    def __init__(self, layer: MoE) -> None:
+
+class _StandIn(nn.Module):
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        inner = [key for key in state_dict if key.startswith(prefix) and "." in key[len(prefix) :]]
+        children = tuple(f"{prefix}{name}." for name in self._modules)
+        refuse_adapter([key for key in inner if not key.startswith(children)])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class Experts(_StandIn):
+    """A layer, with the call of the transformers experts module that it replaces."""
+
+    _apply_norm: Callable[..., Tensor] | None = None
+
+    def __init__(self, layer: MoE, original: Any) -> None:
         super().__init__()
         self.layer = layer
         self.num_experts = layer.num_experts
+        if getattr(original, "has_post_expert_norm", False):
+            self.post_expert_norm = original.post_expert_norm
+            self._apply_norm = type(original)._apply_post_expert_norm
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        layer = self.layer
-        x = _tokens_for(layer._buffers["up"], hidden_states)
+        routed = (hidden_states, top_k_index, top_k_weights)
+        if self._apply_norm is None:
+            return self._run(*routed)
+        norm = functools.partial(self._apply_norm, self)
+        return run_with_norm(self._run, norm, self.num_experts, *routed)
+
+    def _run(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        x = _tokens_for(self.layer._weight("up"), hidden_states)
         out_dtype = None if x is hidden_states else hidden_states.dtype
-        return layer(x, ids=top_k_index, weights=top_k_weights, out_dtype=out_dtype)
+        return self.layer(x, ids=ids, weights=weights, out_dtype=out_dtype)
+
+    def replaced_parameters(self) -> int:
+        weights = sum(w.shape.numel() for w in self.layer.weights() if w is not None)
+        return weights + sum(b.numel() for n, b in self.layer.named_buffers() if n.endswith("bias"))
 
 
-class ModelLinear(Linear):
-    """Takes and returns the model's own type, FP32 included."""
+class ModelLinear(_StandIn, Linear):
+    """Takes and returns the model's own type, FP32 included, and shows its weight in that type."""
+
+    _dtype = torch.bfloat16
+    _flipped = False  # the replaced module held [in_features, out_features]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and "weight" in vars(self).get("_weights", ()):
+            if torch.compiler.is_compiling():
+                return self._decoded()
+            like = torch.empty(self._weight(name).shape, dtype=self._dtype, device="meta")
+            device = self._weight(name).device
+            return Decoded(self._decoded, like.T if self._flipped else like, device)
+        if name == "bias" and "_options" in vars(self):  # once the constructor has held any bias
+            return self._buffers.get(name)
+        return super().__getattr__(name)
+
+    def _decoded(self) -> Tensor:
+        values = self._weight("weight").dequantize(self._dtype)
+        return values.T if self._flipped else values
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(self._weight("weight").data.new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        tokens = _tokens_for(self._buffers["weight"], x)
+        tokens = _tokens_for(self._weight("weight"), x)
         return super().forward(tokens, out_dtype=None if tokens is x else x.dtype)
 
-
-def llama4_forward(
-    block: Any, experts: Callable[[Tensor, Tensor, Tensor], Tensor], hidden_states: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Sends each token to its own experts, where the original sends it to all of them."""
-    x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    scores, logits = block.router(x)
-    ids = logits.topk(block.router.top_k, dim=1).indices
-    return block.shared_expert(x) + experts(x, ids, scores.gather(1, ids)), logits
+    def replaced_parameters(self) -> int:
+        return self.out_features * (self.in_features + (self.bias is not None))
 
 
 class Llama4Block(Llama4TextMoe):  # type: ignore[misc]
@@ -55,37 +109,11 @@ class Llama4Block(Llama4TextMoe):  # type: ignore[misc]
         return llama4_forward(self, self.experts, hidden_states)
 
 
-def find_experts(model: nn.Module) -> list[str]:
-    """The names of the experts modules. Raises if one has a call that we do not know."""
-    names = []
-    for name, module in model.named_modules():
-        kind = type(module)
-        # transformers' decorator wraps the forward of every class that keeps to its interface.
-        registered = hasattr(module, "is_transposed") and hasattr(kind.forward, "__wrapped__")
-        if registered or kind.__name__ == "Llama4TextExperts":
-            names.append(name)
-        elif isinstance(module, Experts):
-            raise ValueError(f"{name} already runs on narrowmm; load the model anew to change it")
-        elif kind.__name__.endswith("Experts") or name.endswith(".experts"):
-            raise ValueError(
-                f"narrowmm does not recognise {name}, a {kind.__name__}: expected experts that use "
-                "transformers' experts interface, or Llama 4's"
-            )
-    return names
+def stand_ins(model: nn.Module) -> dict[str, Experts | ModelLinear]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, Experts | ModelLinear)}
 
 
-def holder_of(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
-
-
-def put_experts(model: nn.Module, name: str, layer: MoE) -> None:
-    block = holder_of(model, name)
-    model.set_submodule(name, Experts(layer).train(block.training))
-    if isinstance(block, Llama4TextMoe):
-        block.__class__ = Llama4Block
-
-
-def refuse_saving(*arguments: Any, **options: Any) -> NoReturn:
+def refuse_saving(*arguments: Any, **options: Any) -> None:
     raise RuntimeError(
         "save_pretrained: this model holds narrowmm layers, which from_pretrained would take for "
         "missing weights. Keep the original checkpoint, or save model.state_dict()."

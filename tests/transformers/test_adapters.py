@@ -1,0 +1,53 @@
+"""A PEFT adapter is applied whole, or refused."""
+
+import pytest
+import torch
+
+import narrowmm as nm
+import narrowmm.transformers
+from model_checks import assert_same_logits, moe_calls
+from tiny_models import build
+
+peft = pytest.importorskip("peft")
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def adapted(folder, **targets):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, **targets)
+    model = peft.get_peft_model(build("qwen3"), config).eval().requires_grad_(False)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters")
+def test_an_adapter_of_converted_experts_is_refused(tmp_path):
+    model = adapted(tmp_path, target_parameters=EXPERTS)
+    with pytest.raises(ValueError, match=r"experts\..*lora_A.* belongs to an adapter"):
+        peft.PeftModel.from_pretrained(nm.convert(build("qwen3")), tmp_path)
+    with pytest.raises(ValueError, match=r"experts\..*lora_A.* belongs to an adapter"):
+        nm.convert(build("qwen3")).load_adapter(str(tmp_path))
+    with pytest.raises(ValueError, match="merge the adapter first"):
+        nm.convert(model)
+
+
+@torch.no_grad()
+def test_an_adapter_of_experts_that_run_in_place_is_applied(tmp_path):
+    reference = adapted(tmp_path, target_parameters=EXPERTS)
+    base = build("qwen3")
+    base.set_experts_implementation("narrowmm")
+    model = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert_same_logits(model, reference)
+    assert moe_calls(model) == 2
+
+
+@torch.no_grad()
+def test_an_adapter_of_linear_layers_is_applied_or_refused(tmp_path):
+    reference = adapted(tmp_path)
+    model = peft.PeftModel.from_pretrained(nm.convert(build("qwen3")), tmp_path)
+    assert_same_logits(model, reference)
+    model = nm.convert(peft.PeftModel.from_pretrained(build("qwen3"), tmp_path), linear=True)
+    assert_same_logits(model, reference)
+    with pytest.raises(ValueError, match="cannot be changed in place"):
+        model.merge_and_unload()
+    with pytest.raises(ValueError, match="not supported"):
+        peft.PeftModel.from_pretrained(nm.convert(build("qwen3"), linear=True), tmp_path)
