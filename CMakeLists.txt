@@ -49,8 +49,7 @@ endfunction()
 function(narrowmm_shared_library target)
   set(exports "${PROJECT_SOURCE_DIR}/cmake/exports.map")
   narrowmm_internal(${target})
-  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}"
-                                        LINKER:--as-needed,--no-undefined)
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${exports}" LINKER:--as-needed)
   set_target_properties(${target} PROPERTIES LINK_DEPENDS "${exports}" INSTALL_RPATH "$ORIGIN")
 endfunction()
 
@@ -77,6 +76,7 @@ endif()
 add_library(narrowmm SHARED ${sources} ${cpu_sources} "${embedded}")
 add_library(narrowmm::narrowmm ALIAS narrowmm)
 narrowmm_shared_library(narrowmm)
+target_link_options(narrowmm PRIVATE LINKER:--no-undefined)
 target_compile_features(narrowmm PUBLIC cxx_std_20)
 target_compile_definitions(narrowmm PRIVATE NARROWMM_VERSION="${PROJECT_VERSION}")
 target_include_directories(narrowmm PUBLIC
@@ -86,14 +86,17 @@ target_link_libraries(narrowmm PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMA
 
 file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
 if(NARROWMM_TORCH AND torch_sources)
-  add_library(narrowmm_torch SHARED ${torch_sources})
+  add_library(narrowmm_torch MODULE ${torch_sources})
   narrowmm_shared_library(narrowmm_torch)
-  target_include_directories(narrowmm_torch SYSTEM PRIVATE "${NARROWMM_TORCH_DIR}/include")
-  # Only the stable C ABI, as of PyTorch 2.11.
-  target_compile_definitions(narrowmm_torch PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
+  target_include_directories(narrowmm_torch SYSTEM PRIVATE
+    "${NARROWMM_TORCH_DIR}/include" ${Python_INCLUDE_DIRS})
+  # Only the stable ABIs, as of PyTorch 2.11 and Python 3.11.
+  target_compile_definitions(narrowmm_torch PRIVATE
+    TORCH_TARGET_VERSION=0x020b000000000000 Py_LIMITED_API=0x030b0000)
   target_link_libraries(narrowmm_torch PRIVATE
     narrowmm "${NARROWMM_TORCH_DIR}/lib/libtorch_cpu.so" ${CMAKE_DL_LIBS})
-  set_target_properties(narrowmm_torch PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+  set_target_properties(narrowmm_torch PROPERTIES
+    BUILD_WITH_INSTALL_RPATH ON PREFIX "" OUTPUT_NAME extension SUFFIX .abi3.so)
   install(TARGETS narrowmm_torch LIBRARY DESTINATION lib)
 endif()
 

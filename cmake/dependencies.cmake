@@ -22,7 +22,7 @@ function(narrowmm_find_header variable header remedy)
 endfunction()
 
 if(NARROWMM_TORCH)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   narrowmm_python_package(NARROWMM_TORCH_DIR torch)
   narrowmm_python_package(json_package nlohmann_json)
   narrowmm_python_package(nvidia_package nvidia)

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.gemm import grouped_gemm
-from narrowmm._functions.gemm_call import Rows, Tiles, check_out_dtype, describe
+from narrowmm._functions.gemm_arguments import Rows, Tiles, ask_gemm
 from narrowmm._functions.routing import route
 from narrowmm._layers.moe import MoE
-from narrowmm._native.call import Call, default_dtype, storage_of
+from narrowmm._native.call import run
 from narrowmm._native.checks import check_int, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS
-from narrowmm._native.library import refuse_backward
-from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._native.formats import FORMATS, LIMITS, check_size
+from narrowmm._tensor.qtensor import Operand, QTensor, default_dtype, storage_of
 from narrowmm._tensor.quantize import quantize_tokens
 
 __all__ = [
@@ -65,17 +64,23 @@ def sort(
 ) -> SortedSlots:
     """Sorts ids [..., top_k] by expert; each expert's rows start at a multiple of `tile_rows`."""
     check_type("sort", "ids", ids, Tensor)
-    call = Call("sort").read("ids", ids).read("expert_map", expert_map)
-    call.count("local_experts", local_experts).count("tile_rows", tile_rows, 1)
-    call.count("num_experts", num_experts, 1).count("expert_offset", expert_offset)
-    call.count("shared_experts", shared_experts)
+    arguments: dict[str, Any] = {
+        "local_experts": local_experts,
+        "shared_experts": shared_experts,
+        "tile_rows": tile_rows,
+    }
+    for name, limit in zip(arguments, ("experts", "shared_experts", "tile_rows"), strict=True):
+        least = 0 if name == "shared_experts" else 1
+        check_int("sort", name, arguments[name], least, LIMITS[limit])
     if ids.ndim < 2:
         raise ValueError(f"sort: ids has shape {list(ids.shape)}, expected [tokens, top_k]")
-    tokens = ids.numel() // max(ids.shape[-1], 1)
+    check_int("sort", "top_k, the last dimension of ids,", ids.shape[-1], 1, LIMITS["top_k"])
+    tokens = ids.numel() // ids.shape[-1]
     per_token = ids.shape[-1] + shared_experts
     batches = local_experts + shared_experts
     filled = min(batches, tokens * per_token)
     tiles = filled + (tokens * per_token - filled) // tile_rows
+    check_size("sort", "the padded rows", (tiles * tile_rows, 1))
     shapes = {
         "tile_batch": (tiles,),
         "tile_limit": (tiles,),
@@ -86,10 +91,11 @@ def sort(
         "counts": (batches,),
         "padded_rows": (1,),
     }
-    for role, shape in shapes.items():
-        call.write(role, ids.new_empty(shape, dtype=torch.int32))
-    call.run("sort")
-    return SortedSlots(Tiles(tile_rows, *call.outputs[:3]), *call.outputs[3:])
+    outputs = {name: ids.new_empty(shape, dtype=torch.int32) for name, shape in shapes.items()}
+    arguments |= {"num_experts": num_experts, "expert_offset": expert_offset}
+    run("sort", arguments | {"ids": ids, "expert_map": expert_map} | outputs)
+    tile_batch, tile_limit, live_tiles, *others = outputs.values()
+    return SortedSlots(Tiles(tile_rows, tile_batch, tile_limit, live_tiles), *others)
 
 
 def finalize(
@@ -108,15 +114,18 @@ def finalize(
     check_type("finalize", "rows", rows, Tensor)
     check_type("finalize", "slot_to_row", slot_to_row, Tensor)
     if out is not None:
-        check_out_dtype("finalize", out, out_dtype)
+        check_type("finalize", "out", out, Tensor)
+        if out_dtype not in (None, out.dtype):
+            raise TypeError(f"finalize: out is {out.dtype}, expected out_dtype, {out_dtype}")
         refuse_unused("finalize", "with out, whose width counts", out_features=out_features)
     else:
         columns = rows.shape[-1] if out_features is None else out_features
         check_int("finalize", "out_features", columns, 0)
-        out = rows.new_empty((*slot_to_row.shape[:-1], columns), dtype=out_dtype)
-    call = Call("finalize").read("x", rows).read("slot_to_row", slot_to_row)
-    call.read("weights", weights).write("out", out).run("finalize")
-    return refuse_backward(out, call.inputs)
+        shape = (*slot_to_row.shape[:-1], columns)
+        check_size("finalize", "the output", shape)
+        out = rows.new_empty(shape, dtype=out_dtype)
+    arguments = {"rows": rows, "slot_to_row": slot_to_row, "weights": weights, "out": out}
+    return run("finalize", arguments)
 
 
 def experts(
@@ -212,31 +221,25 @@ def _repeat_rows(x: Operand, times: int) -> Operand:
     return x._map(lambda part: part.repeat_interleave(times, dim=0) if part.ndim else part)
 
 
-def _ask(question: str, x: Operand, w: Operand, rows: Rows | None, options: Any) -> Any:
-    call = Call(question)
-    describe(call, x, w, rows, shapes_only=True, **options)
-    return call.query(question)
-
-
 def gemm_configs(x: Operand, w: Operand, rows: Rows | None = None, **options: Any) -> list[str]:
     """The valid values of `config`, best first by the cost model.
 
     This and the next three take the arguments of gemm(), or with `rows` those of grouped_gemm().
     Meta tensors stand for their shapes; if all are meta, the answer is for an H100.
     """
-    return _ask("gemm_configs", x, w, rows, options)
+    return ask_gemm("gemm_configs", x, w, rows, **options)
 
 
 def gemm_workspace_bytes(x: Operand, w: Operand, rows: Rows | None = None, **options: Any) -> int:
     """Enough scratch for any config and any row counts on the device."""
-    return _ask("gemm_workspace_bytes", x, w, rows, options)
+    return ask_gemm("gemm_workspace_bytes", x, w, rows, **options)
 
 
 def gemm_grid_blocks(x: Operand, w: Operand, rows: Rows | None = None, **options: Any) -> int:
     """The thread blocks that the main kernel launches; 0 on the CPU."""
-    return _ask("gemm_grid_blocks", x, w, rows, options)
+    return ask_gemm("gemm_grid_blocks", x, w, rows, **options)
 
 
 def prepare_gemm(x: Operand, w: Operand, rows: Rows | None = None, **options: Any) -> None:
     """Compiles and loads the call's kernels, and runs none."""
-    _ask("prepare_gemm", x, w, rows, options)
+    ask_gemm("prepare_gemm", x, w, rows, **options)

@@ -24,13 +24,9 @@ bool is_gated(ActivationKind kind) {
 }
 
 void ops::check_activation(const char* function, const Activation& activation) {
-  check_range({function, "the activation's kind"}, static_cast<int>(activation.kind), 0,
-              formats::kActivationCount - 1);
-  check_per_batch({function, "the activation's input_scale"}, activation.input_scale);
   const formats::ActivationInfo info = formats::activation_info(activation.kind);
   const auto check = [&](const char* name, const PerBatch& number, formats::Takes takes,
                          float usual) {
-    check_per_batch({function, name}, number);
     if (takes == formats::Takes::kNothing && (number.values != nullptr || number.value != usual)) {
       refuse(function, "{} has no effect on the activation {}", name, info.name);
     }

@@ -3,6 +3,9 @@
 #include "core/limits.h"
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
+#include "cuda/plan/gemm/kernel_name.h"
+#include "ops/options.h"
+#include "ops/plans.h"
 #include "ops/projection.h"
 #include "tuning/backend.h"
 
@@ -20,7 +23,6 @@ void check_batch_fields(const Batches& batches) {
   const BatchKind kind = batches.kind;
   check_range({kFunction, "the batch kind"}, static_cast<int>(kind), 0,
               static_cast<int>(BatchKind::kTiles));
-  check_range({kFunction, "row_alignment"}, batches.row_alignment, 1, kMaxTileRows);
   if (kind != BatchKind::kRagged &&
       (batches.row_alignment != 1 || batches.shared_x || batches.zero_spare_rows)) {
     refuse(kFunction,
@@ -92,14 +94,13 @@ void check_shapes(const GemmArgs& args) {
 bool check_gemm(const Context& context, const GemmArgs& args) {
   check_context(kFunction, context);
   const Format tokens = args.x.format;
+  check_values(kFunction, table_of(args));
   check_row_major({kFunction, "x"}, args.x);
   check_row_major({kFunction, "out"}, args.out);
   check_quantizable({kFunction, "out"}, args.out.format);
   check_projection({kFunction, "w"}, args.up, tokens);
   check_gate({kFunction, "w"}, args.gate, args.up, args.activation, tokens);
   check_token_phase(kFunction, args.x, args.up.weights);
-  check_vector({kFunction, "token_scale"}, args.token_scale);
-  check_per_batch({kFunction, "output_scale"}, args.output_scale);
   check_options(kFunction, context, args.options, tokens);
   if (is_empty(args.out) && args.up.weights.batches == 0) return false;
   check_batch_fields(args.batches);
@@ -108,54 +109,58 @@ bool check_gemm(const Context& context, const GemmArgs& args) {
   return !is_empty(args.out) && !no_tiles;
 }
 
-void check_memory(const GemmArgs& args, Workspace workspace) {
-  const Written written = Written::checked(kFunction, args.x, args.out, workspace);
-  written.check_spares("x", memory_of(args.x));
-  written.check_spares("token_scale", memory_of(args.token_scale, args.x.batches, args.x.rows));
-  written.check_spares("w", args.up);
-  written.check_spares("gate", args.gate);
+// The same, for a call that will run.
+bool check_call(const Context& context, const GemmArgs& args, Workspace workspace) {
+  check_runnable(kFunction, context);
+  if (!check_gemm(context, args)) return false;
+  check_memory(kFunction, table_of(args), workspace);
   if (args.batches.kind == BatchKind::kTiles) {
     check_pointer({kFunction, "tile_batch"}, args.batches.tile_batch, 4);
     check_pointer({kFunction, "tile_limit"}, args.batches.tile_limit, 4);
     check_pointer({kFunction, "live_tiles"}, args.batches.live_tiles, 4);
   }
+  return true;
 }
 
 }  // namespace
 
+cuda::Plan ops::plan_gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
+  return check_call(context, args, workspace) ? tuning::plan(context, args) : cuda::Plan(context);
+}
+
 int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
   if (!check_gemm(context, args)) return 0;
   return context.backend == Backend::kCpu ? cpu::gemm_workspace_bytes(context, args)
-                                          : cuda::gemm_workspace_bytes(context, args);
+                                          : cuda::workspace_bytes(context, args);
 }
 
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
-  check_runnable(kFunction, context);
-  if (!check_gemm(context, args)) return;
-  check_memory(args, workspace);
-  if (context.backend == Backend::kCuda) {
-    tuning::gemm(context, args, workspace);
-  } else {
-    check_workspace_size(kFunction, workspace, cpu::gemm_workspace_bytes(context, args));
-    cpu::gemm(context, args, workspace);
-  }
+  if (!check_call(context, args, workspace)) return;
+  if (context.backend == Backend::kCuda) return tuning::run(context, args, workspace);
+  check_workspace_size(kFunction, workspace, cpu::gemm_workspace_bytes(context, args));
+  cpu::gemm(context, args, workspace);
 }
 
 void prepare_gemm(const Context& context, const GemmArgs& args) {
   if (check_gemm(context, args) && context.backend == Backend::kCuda) {
-    tuning::prepare_gemm(context, args);
+    tuning::prepare(context, std::vector{args});
   }
 }
 
 std::vector<std::string> gemm_configs(const Context& context, const GemmArgs& args) {
   if (!check_gemm(context, args)) return {};
   if (context.backend == Backend::kCpu) return {kCpuConfig};
-  return cuda::gemm_configs(context, args);
+  return cuda::list_configs(context, args);
 }
 
 int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
   if (!check_gemm(context, args) || context.backend == Backend::kCpu) return 0;
-  return tuning::gemm_grid_blocks(context, args);
+  const int64_t blocks = tuning::plan(context, args).blocks_of(cuda::kGemmHeader);
+  if (blocks == 0) {
+    refuse(kFunction,
+           "this call goes to cuBLASLt, whose grid is unknown; expected a config of our own");
+  }
+  return blocks;
 }
 
 }  // namespace narrowmm

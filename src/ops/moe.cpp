@@ -10,6 +10,8 @@
 #include "ops/buckets.h"
 #include "ops/experts.h"
 #include "ops/layer_extras.h"
+#include "ops/options.h"
+#include "ops/plans.h"
 #include "ops/projection.h"
 #include "tuning/backend.h"
 
@@ -54,11 +56,6 @@ Format check_tokens(const MoeArgs& args) {
   if (args.intermediate_scale && !args.quantize_intermediate) {
     refuse(kFunction, "intermediate_scale has no effect on an intermediate that stays in 16 bits");
   }
-  check_vector({kFunction, "token_scale"}, args.token_scale);
-  if (args.input_scale) check_per_batch({kFunction, "input_scale"}, *args.input_scale);
-  if (args.intermediate_scale) {
-    check_per_batch({kFunction, "intermediate_scale"}, *args.intermediate_scale);
-  }
   return tokens;
 }
 
@@ -72,8 +69,6 @@ void check_weights(const MoeArgs& args, Format tokens) {
                    widens ? formats::intermediate_format(tokens) : tokens);
   check_shape({kFunction, "down"}, down, up.batches, up.columns, up.rows,
               "up is [E, I, H] and down is [E, H, I]");
-  check_per_batch({kFunction, "up_output_scale"}, args.up_output_scale);
-  check_per_batch({kFunction, "down_output_scale"}, args.down_output_scale);
   check_token_phase(kFunction, args.x, up);
 }
 
@@ -107,6 +102,7 @@ void check_choice_of_experts(const MoeArgs& args) {
 // Returns whether there is anything to do.
 bool check_moe(const Context& context, const MoeArgs& args) {
   check_context(kFunction, context);
+  check_values(kFunction, table_of(args));
   const Format tokens = check_tokens(args);
   check_weights(args, tokens);
   const Matrix& up = args.up.weights;
@@ -120,31 +116,25 @@ bool check_moe(const Context& context, const MoeArgs& args) {
   return !is_empty(args.out);
 }
 
-void check_memory(const MoeArgs& args, Workspace workspace) {
-  const Written written = Written::checked(kFunction, args.x, args.out, workspace);
-  const bool in_place =
-      args.out.data == args.x.data && args.out.format == args.x.format &&
-      args.out.row_stride_bytes == args.x.row_stride_bytes &&
-      (args.x.batches == 1 || args.out.batch_stride_bytes == args.x.batch_stride_bytes);
-  if (!in_place) written.check_spares("x without being x itself", memory_of(args.x));
-  written.check_spares("gate", args.gate);
-  written.check_spares("up", args.up);
-  written.check_spares("down", args.down);
-
-  if (args.has_logits()) {
-    check_readable({kFunction, "logits"}, args.logits);
-    written.check_spares("logits", memory_of(args.logits));
-  } else if (args.masked_rows == nullptr) {
-    const Choices& choices = args.choices;
-    if (choices.ids == nullptr || (choices.weights.data == nullptr && !choices.packed)) {
-      refuse(kFunction, "there is no routing, expected logits, or ids and weights, or rows");
-    }
-    const int64_t slots = args.x.rows * args.routing.top_k;
-    const int id_bytes = choices.wide_ids ? 8 : 4;
-    check_pointer({kFunction, "ids"}, choices.ids, id_bytes);
-    written.check_spares("ids", memory_of(choices.ids, slots * id_bytes));
-    written.check_spares("weights", memory_of(choices.weights, 1, slots));
+// The same, for a call that will run.
+bool check_call(const Context& context, const MoeArgs& args, Workspace workspace) {
+  check_runnable(kFunction, context);
+  if (!check_moe(context, args)) return false;
+  const Choices& choices = args.choices;
+  const bool chosen = choices.ids != nullptr && (choices.weights.data != nullptr || choices.packed);
+  if (!args.has_logits() && args.masked_rows == nullptr && !args.uses_router() && !chosen) {
+    refuse(kFunction, "there is no routing, expected logits, or ids and weights, or rows");
   }
+  const Matrix& x = args.x;
+  const Matrix& out = args.out;
+  const bool in_place = out.data == x.data && args.last_stage == LastStage::kSum &&
+                        out.format == x.format && out.row_stride_bytes == x.row_stride_bytes &&
+                        (x.batches == 1 || out.batch_stride_bytes == x.batch_stride_bytes);
+  if (!in_place) {
+    check_apart({kFunction, "out"}, memory_of(out), "x without being x itself", memory_of(x));
+  }
+  check_memory(kFunction, table_of(args), workspace, in_place);
+  return true;
 }
 
 MoeArgs with_logits(MoeArgs args, Format format) {
@@ -180,23 +170,22 @@ int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args) {
   if (!check_moe(context, args)) return 0;
   int64_t bytes = 0;
   for (const MoeArgs& call : with_any_routing(args, false)) {
-    bytes = std::max(bytes, context.backend == Backend::kCpu
-                                ? cpu::moe_workspace_bytes(context, call)
-                                : cuda::moe_workspace_bytes(context, call));
+    bytes =
+        std::max(bytes, context.backend == Backend::kCpu ? cpu::moe_workspace_bytes(context, call)
+                                                         : cuda::workspace_bytes(context, call));
   }
   return bytes;
 }
 
+cuda::Plan ops::plan_moe(const Context& context, const MoeArgs& args, Workspace workspace) {
+  return check_call(context, args, workspace) ? tuning::plan(context, args) : cuda::Plan(context);
+}
+
 void moe(const Context& context, const MoeArgs& args, Workspace workspace) {
-  check_runnable(kFunction, context);
-  if (!check_moe(context, args)) return;
-  check_memory(args, workspace);
-  if (context.backend == Backend::kCuda) {
-    tuning::moe(context, args, workspace);
-  } else {
-    check_workspace_size(kFunction, workspace, cpu::moe_workspace_bytes(context, args));
-    cpu::moe(context, args, workspace);
-  }
+  if (!check_call(context, args, workspace)) return;
+  if (context.backend == Backend::kCuda) return tuning::run(context, args, workspace);
+  check_workspace_size(kFunction, workspace, cpu::moe_workspace_bytes(context, args));
+  cpu::moe(context, args, workspace);
 }
 
 void prepare_moe(const Context& context, const MoeArgs& args) {
@@ -208,14 +197,14 @@ void prepare_moe(const Context& context, const MoeArgs& args) {
     fewer.out.rows = tokens;
     std::ranges::move(with_any_routing(fewer, true), std::back_inserter(calls));
   }
-  tuning::prepare_moe(context, calls);
+  tuning::prepare(context, calls);
 }
 
 std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args) {
   if (!check_moe(context, args)) return {};
   if (context.backend == Backend::kCpu) return {kCpuConfig};
   const bool routed = args.has_logits() || args.choices.ids != nullptr;
-  return cuda::moe_configs(context, routed ? args : with_any_routing(args, false).front());
+  return cuda::list_configs(context, routed ? args : with_any_routing(args, false).front());
 }
 
 }  // namespace narrowmm

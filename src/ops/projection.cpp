@@ -61,8 +61,6 @@ void check_projection(Name name, const Projection& projection, Format tokens) {
            "{} starts {} rows and {} columns into a scale block, expected multiples of 8 and {}",
            argument, weights.row_phase, weights.column_phase, multiple);
   }
-  check_vector({function, "bias"}, projection.bias);
-  check_vector({function, "channel_scale"}, projection.channel_scale);
 }
 
 void check_gate(Name up_name, const Projection& gate, const Projection& up,
@@ -119,31 +117,6 @@ void check_options(const char* function, const Context& context, const GemmOptio
     refuse(function, "config is \"{}\", expected \"{}\": the others need CUDA tensors",
            options.config, kCpuConfig);
   }
-}
-
-Written Written::checked(const char* function, const Matrix& x, const Matrix& out,
-                         Workspace workspace) {
-  check_readable({function, "x"}, x);
-  check_writable({function, "out"}, out);
-  const Written written{function, memory_of(out), memory_of(workspace.data, workspace.bytes)};
-  check_apart({function, "workspace"}, written.scratch, "x", memory_of(x));
-  check_apart({function, "workspace"}, written.scratch, "out", written.out);
-  return written;
-}
-
-void Written::check_spares(const char* argument, const Memory& memory) const {
-  check_apart({function, "out"}, out, argument, memory);
-  check_apart({function, "workspace"}, scratch, argument, memory);
-}
-
-void Written::check_spares(const char* argument, const Projection& projection) const {
-  const Matrix& weights = projection.weights;
-  if (weights.columns == 0) return;
-  check_readable({function, argument}, weights);
-  const int64_t rows = formats::stored_rows(weights);
-  check_spares(argument, memory_of(weights));
-  check_spares("bias", memory_of(projection.bias, weights.batches, rows));
-  check_spares("channel_scale", memory_of(projection.channel_scale, weights.batches, rows));
 }
 
 }  // namespace narrowmm::ops

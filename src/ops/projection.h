@@ -18,21 +18,6 @@ void check_token_phase(const char* function, const Matrix& x, const Matrix& weig
 void check_options(const char* function, const Context& context, const GemmOptions& options,
                    Format tokens);
 
-// The memory that a call writes.
-struct Written {
-  const char* function;
-  Memory out;
-  Memory scratch;
-
-  // Checks that x and out are there, and that the workspace is apart from both.
-  static Written checked(const char* function, const Matrix& x, const Matrix& out,
-                         Workspace workspace);
-  // Neither out nor the workspace lies in `memory`.
-  void check_spares(const char* argument, const Memory& memory) const;
-  // The weights are there, and are not written. Does nothing for an absent gate.
-  void check_spares(const char* argument, const Projection& projection) const;
-};
-
 // The one config of the CPU backend.
 inline constexpr const char* kCpuConfig = "cpu";
 

@@ -9,6 +9,7 @@
 #include "cuda/plan/backend.h"
 #include "numerics/routing/methods.h"
 #include "ops/experts.h"
+#include "ops/options.h"
 #include "ops/views.h"
 
 namespace narrowmm {
@@ -117,12 +118,15 @@ void route(const Context& context, const Routing& routing, const Matrix& logits,
   check_runnable(kFunction, context);
   check_routing(kFunction, routing, logits);
   if (logits.rows == 0) return;
-  check_readable({kFunction, "logits"}, logits);
   check_pointer({kFunction, "ids"}, ids, 4);
   check_pointer({kFunction, "weights"}, weights, 4);
-  const int64_t bytes = logits.rows * routing.top_k * 4;
-  check_apart({kFunction, "ids"}, memory_of(ids, bytes), "logits", memory_of(logits));
-  check_apart({kFunction, "weights"}, memory_of(weights, bytes), "logits", memory_of(logits));
+  check_memory(kFunction, [&](Options& options) {
+    auto [own_routing, own_logits] = std::pair(routing, logits);
+    options.matrix("logits", own_logits, Leading::kRows, Access::kRead);
+    walk_routing_bias(own_routing, logits.columns, options);
+    options.array("ids", ids, logits.rows * routing.top_k);
+    options.array("weights", weights, logits.rows * routing.top_k);
+  });
   (context.backend == Backend::kCpu ? cpu::route : cuda::route)(context, routing, logits, ids,
                                                                 weights);
 }
@@ -156,6 +160,7 @@ void sort_slots(const Context& context, const SortArgs& args, Workspace workspac
   check_pointer({kSort, "counts"}, out.counts, 4);
   check_pointer({kSort, "live_tiles"}, out.live_tiles, 4);
   check_pointer({kSort, "padded_rows"}, out.padded_rows, 4);
+  check_memory(kSort, table_of(args), workspace);
   check_workspace_size(kSort, workspace, sort_workspace_bytes(context, args));
   (context.backend == Backend::kCpu ? cpu::sort_slots : cuda::sort_slots)(context, args, workspace);
 }
@@ -176,9 +181,7 @@ void finalize(const Context& context, const FinalizeArgs& args) {
   }
   if (is_empty(args.out)) return;
   check_pointer({kFunction, "slot_to_row"}, args.slot_to_row, 4);
-  check_readable({kFunction, "rows"}, args.rows);
-  check_writable({kFunction, "out"}, args.out);
-  check_apart({kFunction, "out"}, memory_of(args.out), "rows", memory_of(args.rows));
+  check_memory(kFunction, table_of(args));
   (context.backend == Backend::kCpu ? cpu::finalize : cuda::finalize)(context, args);
 }
 

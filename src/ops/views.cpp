@@ -113,6 +113,17 @@ void check_scales(Name name, const Matrix& matrix, const FormatInfo& info) {
   }
 }
 
+Memory strided_memory(const void* data, Lines lines, int64_t stride, int64_t batches,
+                      int64_t batch_stride) {
+  const int64_t last_line = (batches - 1) * batch_stride + (lines.count - 1) * stride;
+  Memory memory = memory_of(data, last_line + lines.bytes);
+  if (stride > lines.bytes && (batches == 1 || batch_stride % stride == 0)) {
+    memory.width = lines.bytes;
+    memory.stride = stride;
+  }
+  return memory;
+}
+
 bool overlap(const Memory& first, const Memory& second) {
   if (first.begin >= second.end || second.begin >= first.end) return false;
   if (first.stride == 0 || first.stride != second.stride) return true;
@@ -249,10 +260,6 @@ void check_vector(Name name, const Vector& vector) {
   }
 }
 
-void check_per_batch(Name name, const PerBatch& number) {
-  check_vector(name, {number.values, Format::kFp32, number.stride});
-}
-
 void check_pointer(Name name, const void* pointer, int alignment_bytes) {
   const uintptr_t excess = reinterpret_cast<uintptr_t>(pointer) % alignment_bytes;
   if (pointer == nullptr || excess != 0) {
@@ -304,15 +311,28 @@ void check_workspace_size(const char* function, Workspace workspace, int64_t nee
 
 Memory memory_of(const Matrix& matrix) {
   if (is_empty(matrix)) return {};
-  const Lines lines = lines_of(matrix);
-  const int64_t stride = matrix.row_stride_bytes;
-  const int64_t last_batch = (matrix.batches - 1) * matrix.batch_stride_bytes;
-  Memory memory = memory_of(matrix.data, last_batch + (lines.count - 1) * stride + lines.bytes);
-  if (stride > lines.bytes && (matrix.batches == 1 || matrix.batch_stride_bytes % stride == 0)) {
-    memory.width = lines.bytes;
-    memory.stride = stride;
-  }
-  return memory;
+  return strided_memory(matrix.data, lines_of(matrix), matrix.row_stride_bytes, matrix.batches,
+                        matrix.batch_stride_bytes);
+}
+
+std::array<Memory, 3> side_memory_of(const Matrix& matrix) {
+  const FormatInfo info = format_info(matrix.format);
+  const auto like_scales = [&](const void* data, int64_t bytes) {
+    if (bytes == 0 || formats::is_packed(matrix.layout)) return Memory{};
+    int64_t rows = formats::scale_rows(matrix);
+    int64_t width = (formats::scale_columns(matrix) - 1) * matrix.scale_column_stride + 1;
+    if (matrix.scale_layout != ScaleLayout::kLinear) {
+      const int tile = formats::scale_tile_rows(matrix.scale_layout);
+      rows = (rows + tile - 1) / tile * tile;
+      width = matrix.scale_row_stride;
+    }
+    return strided_memory(data, {rows, width * bytes}, matrix.scale_row_stride * bytes,
+                          matrix.batches, matrix.scale_batch_stride * bytes);
+  };
+  const int64_t metadata_bytes =
+      matrix.batches * formats::stored_rows(matrix) * matrix.columns / (info.bits == 4 ? 16 : 8);
+  return {like_scales(matrix.scales, info.scale_bytes), like_scales(matrix.zero_points, 1),
+          memory_of(matrix.metadata, metadata_bytes)};
 }
 
 Memory memory_of(const void* data, int64_t bytes) {
@@ -323,8 +343,8 @@ Memory memory_of(const void* data, int64_t bytes) {
 
 Memory memory_of(const Vector& vector, int64_t batches, int64_t length) {
   if (vector.data == nullptr) return {};
-  return memory_of(vector.data,
-                   ((batches - 1) * vector.batch_stride + length) * value_bytes(vector.format));
+  const int bytes = value_bytes(vector.format);
+  return strided_memory(vector.data, {batches, length * bytes}, vector.batch_stride * bytes, 1, 0);
 }
 
 void check_apart(Name written, const Memory& memory, const char* other, const Memory& others) {

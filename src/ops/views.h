@@ -1,6 +1,8 @@
 // Checks of single views, and of views against each other's memory.
 #pragma once
 
+#include <array>
+
 #include "core/error.h"
 #include "narrowmm/context.h"
 #include "narrowmm/matrix.h"
@@ -41,8 +43,6 @@ void check_float_view(Name name, const Matrix& matrix);
 void check_shape(Name name, const Matrix& matrix, int64_t batches, int64_t rows, int64_t columns,
                  const char* why);
 void check_vector(Name name, const Vector& vector);
-void check_per_batch(Name name, const PerBatch& number);
-
 void check_pointer(Name name, const void* pointer, int alignment_bytes);
 void check_readable(Name name, const Matrix& matrix);
 void check_writable(Name name, const Matrix& matrix);
@@ -57,6 +57,8 @@ struct Memory {
 };
 
 Memory memory_of(const Matrix& matrix);
+// Its block scales, zero points and metadata.
+std::array<Memory, 3> side_memory_of(const Matrix& matrix);
 Memory memory_of(const void* data, int64_t bytes);
 Memory memory_of(const Vector& vector, int64_t batches, int64_t length);
 void check_apart(Name written, const Memory& memory, const char* other, const Memory& others);

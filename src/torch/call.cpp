@@ -1,179 +1,255 @@
 #include "torch/call.h"
 
 #include <algorithm>
+#include <charconv>
 
-#include "core/error.h"
+#include "ops/views.h"
+#include "torch/regions.h"
 
 namespace narrowmm::pytorch {
-namespace {
 
-const Role kWorkspace{"workspace"};
-const Role kMaxSms{"max_sms"};
-const Role kDependentLaunch{"dependent_launch"};
-
-}  // namespace
-
-Call::Call(const char* function_name, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
-           std::string_view spec, bool plans_only)
+Call::Call(const char* function_name, const Described& described, Mode call_mode)
     : function(function_name),
-      inputs_(std::move(inputs)),
-      outputs_(std::move(outputs)),
-      spec_(Spec::of(spec)),
-      plans_only_(plans_only) {
-  if (std::ssize(inputs_) != spec_->inputs || std::ssize(outputs_) != spec_->outputs) {
-    refuse(function, "there are {} inputs and {} outputs, expected {} and {} by the spec",
-           inputs_.size(), outputs_.size(), spec_->inputs, spec_->outputs);
+      mode(call_mode),
+      described_(described),
+      entries_(read_description(described)),
+      device_(device_of(described.inputs)),
+      context_(context_of(device_)) {}
+
+const Entry* Call::find(const char* name) const {
+  const auto found = std::find_if(entries_.rbegin(), entries_.rend(),
+                                  [&](const Entry& entry) { return entry.name == name; });
+  return found == entries_.rend() ? nullptr : &*found;
+}
+
+const Entry* Call::row(const char* name, const char* kind, Access access) {
+  if (mode == Mode::kList) listed.push_back({name, kind, scope, access});
+  const Entry* entry = find(name);
+  if (entry != nullptr && access == Access::kWritten && !entry->written) {
+    refuse(function, "{} is an input, expected an output", name);
   }
-  const auto real =
-      std::ranges::find_if(inputs_, [](const Tensor& tensor) { return !tensor.device.is_meta(); });
-  device_ = real != inputs_.end() ? real->device : Device{aoti_torch_device_type_meta(), -1};
-  context_ = context_of(device_);
-  context_.max_sms = count(kMaxSms, 0);
-  context_.dependent_launch = flag(kDependentLaunch, true);
+  return entry;
 }
 
-const char* Call::label(const char* role) const {
-  // A GEMM's weights have the role of a layer's first.
-  return role == std::string_view("up") && function == std::string_view("gemm") ? "w" : role;
-}
-
-const Entry& Call::entry(const Role& role) const {
-  const Entry* found = spec_->find(role);
-  if (found == nullptr) refuse(function, "{} is missing", label(role));
-  return *found;
-}
-
-const std::string& Call::text(const Role& role) const {
-  static const std::string none;
-  const Entry* found = spec_->find(role);
-  return found == nullptr ? none : found->text;
-}
-
-double Call::number(const Role& role, double if_absent) const {
-  const Entry* found = spec_->find(role);
-  return found == nullptr ? if_absent : found->number;
-}
-
-int32_t Call::count(const Role& role, int32_t if_absent) const {
-  return static_cast<int32_t>(std::clamp<double>(number(role, if_absent), INT32_MIN, INT32_MAX));
-}
-
-const Tensor& Call::tensor(const Role& role, Part part) const {
-  const Entry& found = entry(role);
-  if (found.parts[part] < 0) {
-    constexpr std::array kNames = {"data", "scales", "global_scale", "metadata"};
-    refuse(function, "{} has no {}", label(role), kNames[part]);
+const Entry* Call::value_row(const char* name, const char* kind) {
+  const Entry* entry = row(name, kind);
+  if (entry != nullptr && entry->parts[kData] != nullptr) {
+    refuse(function, "{} is a Tensor, expected a {}", name, kind);
   }
-  const Tensor& tensor = (found.written ? outputs_ : inputs_)[found.parts[part]];
-  if (tensor.device != device_ && !(plans_only_ && tensor.device.is_meta())) {
-    const auto first = std::ranges::find_if(spec_->entries, [this](const Entry& each) {
-      return !each.written && each.parts[kData] >= 0 &&
-             inputs_[each.parts[kData]].device == device_;
+  return entry;
+}
+
+const Tensor* Call::tensor_row(const char* name, Access access) {
+  const Entry* entry = row(name, "tensor", access);
+  if (entry == nullptr) return nullptr;
+  if (entry->has_format) refuse(function, "{} is a QTensor, expected a Tensor", name);
+  return &tensor(name);
+}
+
+void Call::require(std::initializer_list<const char*> names) const {
+  for (const char* name : names) {
+    if (!sets(name)) refuse(function, "{} is missing", name);
+  }
+}
+
+const Tensor& Call::tensor(const char* name, Part part) const {
+  const Entry* entry = find(name);
+  const Tensor* given = entry == nullptr ? nullptr : entry->parts[part];
+  if (given == nullptr) refuse(function, "{} has no {}", name, kPartNames[part]);
+  if (given->device != device_ && !(mode == Mode::kPlan && given->device.is_meta())) {
+    const auto first = std::ranges::find_if(entries_, [this](const Entry& each) {
+      return each.parts[kData] != nullptr && each.parts[kData]->device == device_;
     });
-    refuse(
-        function, "{} is on {}, expected the device of {}, {}", label(role), tensor.device.name(),
-        first == spec_->entries.end() ? "the others" : label(first->role.c_str()), device_.name());
+    refuse(function, "{} is on {}, expected the device of {}, {}", name, given->device.name(),
+           first == entries_.end() ? "the others" : first->name, device_.name());
   }
-  return tensor;
+  return *given;
 }
 
-const Tensor& Call::contiguous(const Role& role, Part part) {
-  const Tensor& given = tensor(role, part);
-  if (given.is_contiguous()) return given;
-  if (entry(role).written) refuse(function, "{} is strided, expected it contiguous", label(role));
-  return keep(given.contiguous_copy(given.dtype));
+void Call::flag(const char* name, bool& value) {
+  if (const Entry* entry = value_row(name, "flag")) value = entry->number != 0;
 }
 
-Vector Call::vector(const Role& role, int64_t batches, int64_t length) {
-  if (!has(role)) return {};
-  const Tensor* values = &tensor(role);
-  const std::optional<Format> format = float_format(values->dtype);
-  if (!format) {
-    refuse(function, "{} is {}, expected torch.float32, torch.bfloat16 or torch.float16", role.name,
-           dtype_name(values->dtype));
+void Call::count(const char* name, int32_t& value, ops::Range range) {
+  const Entry* entry = value_row(name, "count");
+  if (entry == nullptr) return;
+  if (entry->number < static_cast<double>(range.least) ||
+      entry->number > static_cast<double>(range.most)) {
+    refuse(function, "{} is {}, expected {} to {}", name, entry->text, range.least, range.most);
   }
-  const int last = values->dims() - 1;
-  if (last < 0 || values->sizes[last] != length ||
-      (values->numel() != length && values->numel() != batches * length)) {
-    refuse(function, "{} has shape {}, expected [{}]{}", role.name, values->shape(), length,
+  value = static_cast<int32_t>(entry->number);
+}
+
+void Call::number(const char* name, float& value) {
+  if (const Entry* entry = value_row(name, "number")) value = static_cast<float>(entry->number);
+}
+
+void Call::text(const char* name, std::string& value) {
+  if (const Entry* entry = value_row(name, "text")) value = entry->text;
+}
+
+void Call::named(const char* name, int32_t& value, ops::Names names) {
+  const Entry* entry = value_row(name, "text");
+  if (entry == nullptr) return;
+  std::string known;
+  for (value = 0; value < names.count; ++value) {
+    if (entry->text == names.name_of(value)) return;
+    known += std::string(value == 0 ? "" : ", ") + names.name_of(value);
+  }
+  refuse(function, "{} is '{}', expected one of {}", name, entry->text, known);
+}
+
+void Call::counts(const char* name, std::vector<int32_t>& values) {
+  const Entry* entry = value_row(name, "counts");
+  if (entry == nullptr) return;
+  const char* end = entry->text.data() + entry->text.size();
+  for (const char* next = entry->text.data(); next < end;) {
+    next = std::from_chars(next, end, values.emplace_back()).ptr + 1;
+  }
+}
+
+void Call::numbers(const char* name, PerBatch& value, int64_t batches) {
+  const Entry* entry = row(name, "numbers");
+  if (entry == nullptr) return;
+  value = entry->parts[kData] == nullptr ? PerBatch{static_cast<float>(entry->number)}
+                                         : floats(name, kData, batches);
+}
+
+void Call::vector(const char* name, Vector& value, int64_t batches, int64_t length) {
+  const Tensor* given = tensor_row(name);
+  if (given == nullptr) return;
+  const Format format = float_format_of(name, *given);
+  const int last = given->dims() - 1;
+  if (last < 0 || given->sizes[last] != length ||
+      (given->numel() != length && given->numel() != batches * length)) {
+    refuse(function, "{} has shape {}, expected [{}]{}", name, given->shape(), length,
            batches == 1 ? "" : fmt::format(" or [{}, {}]", batches, length));
   }
-  if (!values->fold(0, last) || (length > 1 && values->strides[last] != 1)) {
-    values = &contiguous(role);
-  }
-  const Folded leading = values->fold(0, last).value_or(Folded{});
-  return {values->data, *format, leading.size == 1 ? 0 : leading.stride};
+  if (!given->fold(0, last) || (length > 1 && given->strides[last] != 1)) given = &contiguous(name);
+  const Folded leading = given->fold(0, last).value_or(Folded{});
+  value = {given->data, format, leading.size == 1 ? 0 : leading.stride};
 }
 
-PerBatch Call::floats(const Role& role, Part part, int64_t batches) {
-  const Tensor* values = &tensor(role, part);
+void Call::values(const char* name, Vector& value, int64_t count) {
+  const Tensor* given = tensor_row(name);
+  if (given == nullptr) return;
+  const Format format = float_format_of(name, *given);
+  if (given->numel() != count) {
+    refuse(function, "{} has shape {}, expected [{}]", name, given->shape(), count);
+  }
+  value = {contiguous(name).data, format};
+}
+
+void Call::items(const char* name, const void*& data, ops::Item item, int64_t count,
+                 Access access) {
+  const Tensor* given = tensor_row(name, access);
+  if (given == nullptr) return;
+  const int32_t int64 = aoti_torch_dtype_int64();
+  const int32_t wanted = std::array{aoti_torch_dtype_bool(), aoti_torch_dtype_int32(), int64,
+                                    aoti_torch_dtype_float32()}[static_cast<int>(item)];
+  const bool narrows =
+      item == ops::Item::kInt32 && given->dtype == int64 && access == Access::kRead;
+  const bool bytes = item == ops::Item::kByte && given->dtype == aoti_torch_dtype_uint8();
+  if (given->dtype != wanted && !narrows && !bytes) {
+    refuse(function, "{} is {}, expected {}", name, dtype_name(given->dtype), dtype_name(wanted));
+  }
+  if (given->numel() != count) {
+    refuse(function, "{} has shape {}, expected {} values", name, given->shape(), count);
+  }
+  data = narrows ? copy_of(name, *given, wanted).data : contiguous(name).data;
+}
+
+const Tensor& Call::contiguous(const char* name, Part part) {
+  const Tensor& given = tensor(name, part);
+  if (given.is_contiguous()) return given;
+  if (find(name)->written) refuse(function, "{} is strided, expected it contiguous", name);
+  return copy_of(name, given, given.dtype);
+}
+
+const Tensor& Call::copy_of(const char* name, const Tensor& input, int32_t dtype) {
+  // The later checks see only the copy.
+  for (const Entry& entry : entries_) {
+    const Tensor* written = entry.written ? entry.parts[kData] : nullptr;
+    if (written == nullptr || written->device != input.device || input.device.is_meta()) continue;
+    if (input.spanned_bytes() > input.numel() * input.item_bytes()) continue;  // it has gaps
+    ops::check_apart({function, std::string(entry.name).c_str()},
+                     ops::memory_of(written->data, written->spanned_bytes()), name,
+                     ops::memory_of(input.data, input.spanned_bytes()));
+  }
+  if (mode == Mode::kRun) return temporaries_.emplace_back(input.contiguous_copy(dtype));
+  Tensor& copy = temporaries_.emplace_back(Tensor::empty(input.sizes, dtype, meta_device()));
+  copy.data = pointer_to(cuda::Binding::slot(kFirstCopyRegion + needs_.copies.size()));
+  needs_.copies.push_back({static_cast<size_t>(&input - described_.inputs.data()), dtype});
+  return copy;
+}
+
+Format Call::float_format_of(const char* name, const Tensor& values) const {
+  if (const std::optional<Format> format = float_format(values.dtype)) return *format;
+  refuse(function, "{} is {}, expected torch.float32, torch.bfloat16 or torch.float16", name,
+         dtype_name(values.dtype));
+}
+
+PerBatch Call::floats(const char* name, Part part, int64_t batches) {
+  const Tensor* given = &tensor(name, part);
   const char* whose = part == kGlobalScale ? "the global_scale of " : "";
-  if (values->numel() != 1 && values->numel() != batches) {
-    refuse(function, "{}{} has shape {}, expected one value{}", whose, label(role), values->shape(),
+  if (given->numel() != 1 && given->numel() != batches) {
+    refuse(function, "{}{} has shape {}, expected one value{}", whose, name, given->shape(),
            batches == 1 ? "" : fmt::format(" or {}", batches));
   }
   const int32_t fp32 = aoti_torch_dtype_float32();
-  if (values->dtype != fp32 || !values->fold(0, values->dims())) {
-    if (entry(role).written || !float_format(values->dtype)) {
-      refuse(function, "{}{} is {}, expected contiguous torch.float32", whose, label(role),
-             dtype_name(values->dtype));
+  if (given->dtype != fp32 || !given->fold(0, given->dims())) {
+    if (find(name)->written || !float_format(given->dtype)) {
+      refuse(function, "{}{} is {}, expected contiguous torch.float32", whose, name,
+             dtype_name(given->dtype));
     }
-    values = &keep(values->contiguous_copy(fp32));
+    given = &copy_of(name, *given, fp32);
   }
-  const Folded all = values->fold(0, values->dims()).value_or(Folded{});
-  return {1, static_cast<const float*>(values->data), all.size == 1 ? 0 : all.stride};
+  const Folded all = given->fold(0, given->dims()).value_or(Folded{});
+  return {1, static_cast<const float*>(given->data), all.size == 1 ? 0 : all.stride};
 }
 
-PerBatch Call::per_batch(const Role& role, int64_t batches, float if_absent) {
-  const Entry* found = spec_->find(role);
-  if (found == nullptr) return {if_absent};
-  return found->parts[kData] < 0 ? PerBatch{static_cast<float>(found->number)}
-                                 : floats(role, kData, batches);
+void Call::read_context() {
+  scope = Scope::kSetting;
+  count("max_sms", context_.max_sms, {1, INT32_MAX});
+  flag("dependent_launch", context_.dependent_launch);
+  scope = Scope::kInternal;
 }
 
-int32_t* Call::integers(const Role& role, int64_t count) {
-  if (!has(role)) return nullptr;
-  const Tensor& values = tensor(role);
-  if (values.numel() != count) {
-    refuse(function, "{} has shape {}, expected {} values", role.name, values.shape(), count);
+void Call::read_workspace() {
+  scope = Scope::kCall;
+  if (tensor_row("workspace", Access::kWritten) != nullptr) {
+    needs_.workspace = &contiguous("workspace") - described_.outputs.data();
   }
-  const int32_t int32 = aoti_torch_dtype_int32();
-  if (values.dtype == int32) return static_cast<int32_t*>(contiguous(role).data);
-  if (values.dtype != aoti_torch_dtype_int64() || entry(role).written) {
-    refuse(function, "{} is {}, expected torch.int32", role.name, dtype_name(values.dtype));
-  }
-  return static_cast<int32_t*>(keep(values.contiguous_copy(int32)).data);
+  scope = Scope::kInternal;
+  flag("workspace_is_optional", workspace_is_optional_);
 }
 
-void Call::check_leading_like_x(const Role& role) const {
-  const Tensor& x = tensor(kX);
-  const Tensor& other = tensor(role);
+void Call::want_workspace(int64_t bytes) {
+  if (workspace_is_optional_ && needs_.workspace >= 0 &&
+      described_.outputs[needs_.workspace].spanned_bytes() < bytes) {
+    needs_.workspace = -1;
+  }
+}
+
+Workspace Call::workspace(int64_t bytes) {
+  want_workspace(bytes);
+  if (needs_.workspace < 0 && bytes == 0) return {};
+  const Tensor& memory = needs_.workspace >= 0
+                             ? described_.outputs[needs_.workspace]
+                             : temporaries_.emplace_back(
+                                   Tensor::empty({&bytes, 1}, aoti_torch_dtype_uint8(), device_));
+  return {memory.data, memory.numel() * memory.item_bytes()};
+}
+
+void Call::check_leading_like_x(const char* name) const {
+  if (!has(name)) return;
+  const Tensor& x = tensor("x");
+  const Tensor& other = tensor(name);
   if (x.dims() > 2 && other.dims() > 2 &&
       !std::ranges::equal(x.sizes.first(x.dims() - 1), other.sizes.first(other.dims() - 1))) {
-    refuse(function, "{} has shape {}, expected the leading dimensions of x, {}", role.name,
+    refuse(function, "{} has shape {}, expected the leading dimensions of x, {}", name,
            other.shape(), x.shape());
   }
-}
-
-std::optional<Workspace> Call::given_workspace() {
-  if (!has(kWorkspace)) return std::nullopt;
-  const Tensor& given = contiguous(kWorkspace);
-  return Workspace{given.data, given.numel() * given.item_bytes()};
-}
-
-// Freeing it as the call returns is safe: the allocator reuses memory in the stream's order.
-Workspace Call::new_workspace(int64_t bytes) {
-  if (bytes == 0) return {};
-  if (device_.is_cuda()) {
-    scratch_ = allocate_on_cuda(device_, bytes);
-    return {scratch_.get(), bytes};
-  }
-  return {keep(Tensor::empty({&bytes, 1}, aoti_torch_dtype_uint8(), device_)).data, bytes};
-}
-
-AtenTensorHandle Call::release_result() {
-  if (!result_) refuse(function, "out has no effect on an op that returns its result");
-  return result_->release();
 }
 
 }  // namespace narrowmm::pytorch

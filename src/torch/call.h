@@ -1,5 +1,5 @@
-// One call of an op: its tensors and its spec, turned into the library's views.
-// Every accessor checks types, shapes and devices, so that no view reaches outside its tensor.
+// One call from PyTorch. It walks an options table, and fills in each row that the call gives.
+// Every row checks types, shapes and devices, so that no view reaches outside its tensor.
 #pragma once
 
 #include <list>
@@ -7,116 +7,109 @@
 #include <string>
 #include <vector>
 
-#include "narrowmm/activation.h"
-#include "torch/spec.h"
-#include "torch/tensor.h"
+#include "ops/options.h"
+#include "torch/description.h"
 
 namespace narrowmm::pytorch {
 
-inline const Role kX{"x"};
-inline const Role kOut{"out"};
-inline const Role kOutFormat{"out_format"};
+using ops::Access;
+using ops::Leading;
+using ops::Scope;
 
-// What a tensor's dimensions before the last two become.
-enum class Leading : uint8_t { kBatches, kRows };
+// The memory that a planned call needs, besides its arguments and its scratch.
+struct Needs {
+  struct Copy {
+    size_t input;
+    int32_t dtype;
+  };
+  std::vector<Copy> copies;           // contiguous ones, of inputs that no view can express
+  std::vector<int64_t> result_sizes;  // empty if the call has an "out"
+  int32_t result_dtype = 0;
+  ptrdiff_t workspace = -1;  // among the outputs, if the call brings its scratch
+};
 
-class Regions;
-struct Repeat;
+// A row, for Python.
+struct Listed {
+  const char* name;
+  const char* kind;
+  Scope scope;
+  Access access;
+};
 
-class Call {
+class Call : public ops::Options {
  public:
-  // A call that only plans may mix meta tensors with real ones.
-  Call(const char* function_name, std::vector<Tensor> inputs, std::vector<Tensor> outputs,
-       std::string_view spec, bool plans_only = false);
-
-  const Context& context() const { return context_; }
-  bool has(const Role& role) const { return spec_->find(role) != nullptr; }
-
-  // Empty if absent.
-  const std::string& text(const Role& role) const;
-  double number(const Role& role, double if_absent) const;
-  int32_t count(const Role& role, int32_t if_absent) const;
-  bool flag(const Role& role, bool if_absent = false) const { return number(role, if_absent) != 0; }
-
-  // Throws if it is absent.
-  const Tensor& tensor(const Role& role, Part part = kData) const;
-  // An input is copied if need be; an output must be contiguous.
-  const Tensor& contiguous(const Role& role, Part part = kData);
-
-  // Inputs whose strides no view can express are copied. Only weights may come out column-major.
-  Matrix matrix(const Role& role, Leading leading, bool weights = false);
-  // The role "out". If there is none, allocates one like x with `columns`, in "out_format".
-  Matrix out(Leading leading, int64_t columns, int64_t batches = 1);
-  // [length], or [batches, length]. The next three give nothing for an absent role.
-  Vector vector(const Role& role, int64_t batches, int64_t length);
-  // A number, or an FP32 tensor of 1 or `batches` values.
-  PerBatch per_batch(const Role& role, int64_t batches, float if_absent);
-  // Exactly `count` int32 values. An int64 input is converted.
-  int32_t* integers(const Role& role, int64_t count);
-  // Refuses a tensor whose leading dimensions are neither those of x nor flat.
-  void check_leading_like_x(const Role& role) const;
-
-  // Calls run(Workspace) with the role "workspace", or else with size() bytes of new memory.
-  template <class Size, class Run>
-  void with_workspace(Size size, Run run) {
-    if (const std::optional<Workspace> given = given_workspace()) return run(*given);
-    run(placeholders_ ? placeholders_->scratch : new_workspace(size()));
-  }
-
-  // Has the effect of run(*this), which does all its work through gemm() or moe(). On a GPU, only
-  // the first call of its kind gets that far, and sees placeholders where addresses would be.
-  void run_or_repeat(void (*run)(Call&));
-
-  // What out() allocated, or null.
-  const Tensor* result() const { return result_ ? &*result_ : nullptr; }
-  AtenTensorHandle release_result();
-
-  const char* const function;
-
- private:
-  const Entry& entry(const Role& role) const;
-  const Tensor& keep(Tensor tensor) { return temporaries_.emplace_back(std::move(tensor)); }
-  const char* label(const Role& role) const { return label(role.name); }
-  const char* label(const char* role) const;
-  void add_scales(const Role& role, Leading leading, Matrix& matrix);
-  PerBatch floats(const Role& role, Part part, int64_t batches);
-  std::optional<Workspace> given_workspace();
-  Workspace new_workspace(int64_t bytes);
-  Repeat record(void (*run)(Call&), const Regions& regions);
-  void replay(Repeat& repeat, Regions& regions);
-
-  struct Placeholders {
-    void* result;
-    Workspace scratch;
+  enum class Mode : uint8_t {
+    kRun,
+    kPlan,  // takes no memory: copies and the result are slots. Tensors may be on the meta device
+    kList,  // has no arguments, and notes the rows that it walks
   };
 
-  std::vector<Tensor> inputs_;
-  std::vector<Tensor> outputs_;
-  std::shared_ptr<Spec> spec_;
-  bool plans_only_;
+  Call(const char* function_name, const Described& described, Mode call_mode);
+  // The same call in Mode::kPlan.
+  Call planning() const { return {function, described_, Mode::kPlan}; }
+
+  void flag(const char* name, bool& value) override;
+  void count(const char* name, int32_t& value, ops::Range range) override;
+  void number(const char* name, float& value) override;
+  void text(const char* name, std::string& value) override;
+  void named(const char* name, int32_t& value, ops::Names names) override;
+  void numbers(const char* name, PerBatch& value, int64_t batches) override;
+  void vector(const char* name, Vector& value, int64_t batches, int64_t length) override;
+  void values(const char* name, Vector& value, int64_t count) override;
+  void items(const char* name, const void*& data, ops::Item item, int64_t count,
+             Access access) override;
+  void matrix(const char* name, Matrix& value, Leading leading, Access access) override;
+  bool sets(const char* name) const override { return mode == Mode::kList || has(name); }
+
+  // Rows that are in no table, since C++ callers give them in other ways.
+  void read_context();                                          // max_sms, dependent_launch
+  void read_workspace();                                        // workspace, workspace_is_optional
+  void counts(const char* name, std::vector<int32_t>& values);  // on the host
+  // Reads out_dtype. If there is no "out", makes one like x but with `columns`.
+  void finish_out(Matrix& out, Leading leading, int64_t columns);
+  // "out_global_scale": one that is read, where one among the parts of "out" is written.
+  void read_out_global_scale(Matrix& out, int64_t batches);
+
+  bool has(const char* name) const { return find(name) != nullptr; }
+  void require(std::initializer_list<const char*> names) const;
+  // Throws if it is absent.
+  const Tensor& tensor(const char* name, Part part = kData) const;
+  // Refuses a tensor whose leading dimensions are neither those of x nor flat.
+  void check_leading_like_x(const char* name) const;
+
+  const Context& context() const { return context_; }
+  // The caller's, or else `bytes` of new memory.
+  Workspace workspace(int64_t bytes = 0);
+  // Forgets the caller's if it is optional, and has less than `bytes`.
+  void want_workspace(int64_t bytes);
+  const Needs& needs() const { return needs_; }
+
+  const char* const function;
+  Mode mode;
+  std::optional<Tensor> result;
+  std::vector<Listed> listed;
+
+ private:
+  const Entry* find(const char* name) const;
+  // Null if the call does not give it.
+  const Entry* row(const char* name, const char* kind, Access access = Access::kRead);
+  const Entry* value_row(const char* name, const char* kind);
+  const Tensor* tensor_row(const char* name, Access access = Access::kRead);
+
+  // An input is copied if need be; an output must be contiguous.
+  const Tensor& contiguous(const char* name, Part part = kData);
+  const Tensor& copy_of(const char* name, const Tensor& input, int32_t dtype);
+  Format float_format_of(const char* name, const Tensor& values) const;
+  PerBatch floats(const char* name, Part part, int64_t batches);
+  void add_scales(const Entry& entry, const char* name, Leading leading, Matrix& matrix);
+
+  Described described_;
+  std::vector<Entry> entries_;
   Device device_;
   Context context_;
+  Needs needs_;
+  bool workspace_is_optional_ = false;
   std::list<Tensor> temporaries_;
-  std::optional<Placeholders> placeholders_;  // while recording
-  CudaMemory scratch_;
-  std::optional<Tensor> result_;
 };
-
-// Registers a name for the ops _run and _query. Define these at namespace scope.
-struct Function {
-  using Runner = void (*)(Call&);
-  using Query = std::string (*)(Call&);  // returns JSON
-
-  Function(const char* name, const char* error_label, Runner run);
-  Function(const char* name, const char* error_label, Query ask);
-  // Throws if there is no such query, or no such runner.
-  static const Function& named(std::string_view name, bool asks);
-
-  const char* label;  // starts the function's error messages
-  Runner runner = nullptr;
-  Query query = nullptr;
-};
-
-std::string json_strings(const std::vector<std::string>& texts);
 
 }  // namespace narrowmm::pytorch

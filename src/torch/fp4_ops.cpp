@@ -6,8 +6,8 @@
 #include <torch/csrc/stable/library.h>
 
 #include "core/error.h"
-#include "torch/call.h"
-#include "torch/refusals.h"
+#include "torch/errors.h"
+#include "torch/function.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -76,7 +76,7 @@ const char* out_format(const char* function, ScalarType dtype) {
 }
 
 template <int kDims>
-void fp4_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void fp4_kernel(StableIValue* stack) {
   const char* function = kDims == 2 ? "fp4_gemm" : "fp4_bmm";
   std::vector<Tensor> tensors;
   tensors.reserve(kTensorNames.size());
@@ -87,14 +87,13 @@ void fp4_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*
   const auto dtype = boxing::to<std::optional<ScalarType>>(stack[kOutDtype]);
   check_tensors(function, tensors, kDims, mx);
 
-  const std::string spec = fmt::format(
-      "x:data,scales,format={0},scale_layout=128x4 up:data,scales,format={0},scale_layout=128x4 "
-      "output_scale:data out_format:value={1}",
+  const std::string description = fmt::format(
+      "x:data,scales,format={0},scale_layout=128x4 w:data,scales,format={0},scale_layout=128x4 "
+      "output_scale:data out_dtype:format={1}",
       mx ? "mxfp4" : "nvfp4", out_format(function, dtype.value_or(ScalarType::Half)));
-  std::swap(tensors[kMat2], tensors[kScales1]);  // a spec lists scales after their data
-  Call call(function, std::move(tensors), {}, spec);
-  Function::named("gemm", false).runner(call);
-  stack[0] = boxing::from(call.release_result());
+  std::swap(tensors[kMat2], tensors[kScales1]);  // a description lists scales after their data
+  std::optional<Tensor> result = run(Function::named("gemm", false), {description, tensors, {}});
+  stack[0] = boxing::from(result.value().release());
 }
 
 #define NARROWMM_FP4_SCHEMA                                                             \
@@ -109,8 +108,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(narrowmm, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowmm, CompositeExplicitAutograd, library) {
-  library.impl("fp4_gemm", noting_refusals<fp4_kernel<2>>);
-  library.impl("fp4_bmm", noting_refusals<fp4_kernel<3>>);
+  library.impl("fp4_gemm", noting_errors<fp4_kernel<2>>);
+  library.impl("fp4_bmm", noting_errors<fp4_kernel<3>>);
 }
 
 }  // namespace narrowmm::pytorch

@@ -1,15 +1,15 @@
 // Tensors to Matrix views.
+#include "core/limits.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
 #include "ops/views.h"
 #include "torch/call.h"
+#include "torch/regions.h"
 
 namespace narrowmm::pytorch {
 namespace {
 
 using ops::Name;
-
-const Role kOutGlobalScale{"out_global_scale"};
 
 int64_t round_up(int64_t count, int64_t multiple) {
   return (count + multiple - 1) / multiple * multiple;
@@ -86,11 +86,15 @@ Format format_of(Name name, const Entry& entry, const Tensor& data) {
 
 }  // namespace
 
-Matrix Call::matrix(const Role& role, Leading leading, bool weights) {
-  const Entry& found = entry(role);
-  const Name name{function, weights ? label(role) : role.name};
-  const Tensor* data = &tensor(role);
-  Matrix matrix = found.view;
+void Call::matrix(const char* argument, Matrix& matrix, Leading leading, Access access) {
+  const Entry* given = row(argument, "matrix", access);
+  if (given == nullptr) return;
+  const Entry& found = *given;
+  const Name name{function, argument};
+  const Tensor* data = &tensor(argument);
+  const bool weights = leading == Leading::kWeights;
+  if (weights) leading = Leading::kBatches;
+  matrix = found.view;
   matrix.format = format_of(name, found, *data);
   const formats::FormatInfo info = formats::format_info(matrix.format);
 
@@ -105,7 +109,7 @@ Matrix Call::matrix(const Role& role, Leading leading, bool weights) {
   const bool separate_rows =
       !found.has_size && info.group_rows == 1 && matrix.row_map.shuffle == 0 &&
       matrix.scale_layout == ScaleLayout::kLinear &&
-      (found.parts[kGlobalScale] < 0 || tensor(role, kGlobalScale).numel() == 1);
+      (found.parts[kGlobalScale] == nullptr || tensor(argument, kGlobalScale).numel() == 1);
   const Leading folding = separate_rows ? leading : Leading::kBatches;
 
   std::optional<Grid> grid = grid_of(*data, folding, item_dims, line_dims);
@@ -120,7 +124,12 @@ Matrix Call::matrix(const Role& role, Leading leading, bool weights) {
              "{} is a transposed or irregular view, expected contiguous, evenly spaced rows",
              name.argument);
     }
-    data = &keep(data->contiguous_copy(data->dtype));
+    const int64_t items = data->numel();
+    if (items > 0 && items / data->sizes.back() > kMaxRows) {
+      refuse(function, "{} has shape {}, expected at most {} rows in all", argument, data->shape(),
+             kMaxRows);
+    }
+    data = &copy_of(argument, *data, data->dtype);
     grid = grid_of(*data, folding, item_dims, line_dims);
   }
   const Grid shape = grid.value_or(Grid{});
@@ -145,91 +154,116 @@ Matrix Call::matrix(const Role& role, Leading leading, bool weights) {
              ops::shape_of(matrix));
     }
   }
-  if (found.has_format) add_scales(role, folding, matrix);
-  return matrix;
+  if (found.has_format) add_scales(found, argument, folding, matrix);
 }
 
-void Call::add_scales(const Role& role, Leading leading, Matrix& matrix) {
-  const Entry& found = entry(role);
+void Call::add_scales(const Entry& found, const char* argument, Leading leading, Matrix& matrix) {
   const formats::FormatInfo info = formats::format_info(matrix.format);
-  if (found.parts[kGlobalScale] >= 0) {
-    const PerBatch scale = floats(role, kGlobalScale, matrix.batches);
+  if (found.parts[kGlobalScale] != nullptr) {
+    const PerBatch scale = floats(argument, kGlobalScale, matrix.batches);
     matrix.global_scale = const_cast<float*>(scale.values);
     matrix.global_scale_stride = scale.stride;
   }
   if (matrix.layout == Layout::kSparse) {
-    const Tensor& metadata = contiguous(role, kMetadata);
+    const Tensor& metadata = contiguous(argument, kMetadata);
     const int64_t bytes = matrix.batches * formats::stored_rows(matrix) *
                           (matrix.columns / (info.bits == 4 ? 16 : 8));
     if (metadata.dtype != aoti_torch_dtype_uint8() || metadata.numel() != bytes) {
-      refuse(function, "the metadata of {} is {} {}, expected {} values of torch.uint8",
-             label(role), dtype_name(metadata.dtype), metadata.shape(), bytes);
+      refuse(function, "the metadata of {} is {} {}, expected {} values of torch.uint8", argument,
+             dtype_name(metadata.dtype), metadata.shape(), bytes);
     }
     matrix.metadata = static_cast<uint8_t*>(metadata.data);
   }
   if (info.scale_bytes == 0 || formats::is_packed(matrix.layout)) return;
 
-  if (matrix.group_size < 0) refuse(function, "{} has no group size", label(role));
+  if (matrix.group_size < 0) refuse(function, "{} has no group size", argument);
   const int64_t rows = formats::scale_rows(matrix);
   const int64_t columns = formats::scale_columns(matrix);
-  const Tensor* scales = &tensor(role, kScales);
+  const Tensor* scales = &tensor(argument, kScales);
   if (scales->item_bytes() != info.scale_bytes || scales->dims() == 0) {
-    refuse(function, "the scales of {} are {} {}, expected {} bytes each for {}", label(role),
+    refuse(function, "the scales of {} are {} {}, expected {} bytes each for {}", argument,
            dtype_name(scales->dtype), scales->shape(), info.scale_bytes, info.name);
   }
+  // Zero points go by the scales' strides.
+  const Tensor* zeros = info.has_zero_points ? &tensor(argument, kZeroPoints) : nullptr;
+  if (zeros != nullptr && (zeros->dtype != aoti_torch_dtype_int8() ||
+                           !std::ranges::equal(zeros->sizes, scales->sizes))) {
+    refuse(function, "the zero points of {} are {} {}, expected torch.int8 {}", argument,
+           dtype_name(zeros->dtype), zeros->shape(), scales->shape());
+  }
+  if (matrix.scale_layout != ScaleLayout::kLinear || !grid_of(*scales, leading) ||
+      (zeros != nullptr && !std::ranges::equal(zeros->strides, scales->strides))) {
+    scales = &contiguous(argument, kScales);
+    if (zeros != nullptr) zeros = &contiguous(argument, kZeroPoints);
+  }
+  matrix.scales = scales->data;
+  if (zeros != nullptr) matrix.zero_points = static_cast<int8_t*>(zeros->data);
+
   if (matrix.scale_layout != ScaleLayout::kLinear) {
     matrix.scale_row_stride = round_up(columns, 4);
     matrix.scale_batch_stride =
         round_up(rows, formats::scale_tile_rows(matrix.scale_layout)) * matrix.scale_row_stride;
+    // A stated size may be the corner of padded matrices, whose scales then show their own size.
+    if (found.has_size && scales->dims() == 3 && scales->sizes[0] == matrix.batches &&
+        scales->sizes[1] % formats::scale_tile_rows(matrix.scale_layout) == 0 &&
+        scales->sizes[1] >= rows && scales->sizes[2] % 4 == 0 && scales->sizes[2] >= columns) {
+      matrix.scale_row_stride = scales->sizes[2];
+      matrix.scale_batch_stride = scales->sizes[1] * scales->sizes[2];
+    }
     if (scales->numel() != matrix.batches * matrix.scale_batch_stride) {
       refuse(function, "the tiled scales of {} have shape {}, expected {} for each of {} matrices",
-             label(role), scales->shape(), matrix.scale_batch_stride, matrix.batches);
+             argument, scales->shape(), matrix.scale_batch_stride, matrix.batches);
     }
-    matrix.scales = contiguous(role, kScales).data;
     return;
   }
-  if (!grid_of(*scales, leading)) scales = &contiguous(role, kScales);
   const Grid grid = grid_of(*scales, leading).value_or(Grid{});
   // With a stated size, the tensors may be padded beyond it.
   const bool fits = found.has_size ? grid.lines.size >= rows && grid.items.size >= columns
                                    : grid.lines.size == rows && grid.items.size == columns;
   if (!fits || grid.batches.size != matrix.batches) {
-    refuse(function, "the scales of {} have shape {}, expected {} for {} of shape {}", label(role),
+    refuse(function, "the scales of {} have shape {}, expected {} for {} of shape {}", argument,
            scales->shape(),
            ops::shape_of({.batches = matrix.batches, .rows = rows, .columns = columns}), info.name,
            ops::shape_of(matrix));
   }
-  matrix.scales = scales->data;
   matrix.scale_batch_stride = grid.batches.size > 1 ? grid.batches.stride : 0;
   matrix.scale_row_stride = grid.lines.stride;
   matrix.scale_column_stride = grid.items.stride;
 }
 
-Matrix Call::out(Leading leading, int64_t columns, int64_t batches) {
-  if (has(kOut)) {
-    if (!entry(kOut).written) refuse(function, "out is an input, expected an output");
-    Matrix given = matrix(kOut, leading);
-    if (has(kOutGlobalScale)) {
-      const PerBatch scale = floats(kOutGlobalScale, kData, std::max(batches, given.batches));
-      given.global_scale = const_cast<float*>(scale.values);
-      given.global_scale_stride = scale.stride;
+void Call::finish_out(Matrix& out, Leading leading, int64_t columns) {
+  scope = Scope::kCall;
+  const Entry* dtype = value_row("out_dtype", "dtype");
+  scope = Scope::kInternal;
+  if (mode == Mode::kList) return;
+  if (has("out")) {
+    if (dtype != nullptr && dtype->view.format != out.format) {
+      refuse(function, "out is {}, expected out_dtype, {}",
+             ops::is_float(out.format) ? dtype_name(tensor("out").dtype) : ops::name_of(out.format),
+             dtype_name(float_dtype(dtype->view.format)));
     }
-    return given;
+    return check_leading_like_x("out");
   }
-  const Tensor& x = tensor(kX);
-  Matrix matrix{.columns = columns};
-  matrix.format = has(kOutFormat) ? format_named(text(kOutFormat))
-                                  : float_format(x.dtype).value_or(Format::kBf16);
-  ops::check_float({function, "out_dtype"}, matrix.format);
-  std::vector<int64_t> sizes(x.sizes.begin(), x.sizes.end());
-  sizes.back() = columns;
-  const Device device = plans_only_ ? Device{aoti_torch_device_type_meta(), -1} : device_;
-  const Tensor& result = result_.emplace(Tensor::empty(sizes, float_dtype(matrix.format), device));
-  const Grid grid = grid_of(result, leading).value_or(Grid{});
-  matrix.rows = grid.lines.size;
-  set_data(matrix, result, grid);
-  if (placeholders_) matrix.data = placeholders_->result;
-  return matrix;
+  const Tensor& x = tensor("x");
+  out = {.format =
+             dtype != nullptr ? dtype->view.format : float_format(x.dtype).value_or(Format::kBf16),
+         .columns = columns};
+  needs_.result_dtype = float_dtype(out.format);
+  needs_.result_sizes.assign(x.sizes.begin(), x.sizes.end());
+  needs_.result_sizes.back() = columns;
+  const Device device = mode == Mode::kRun ? device_ : meta_device();
+  result = Tensor::empty(needs_.result_sizes, needs_.result_dtype, device);
+  if (mode == Mode::kPlan) result->data = pointer_to(cuda::Binding::slot(kResultRegion));
+  const Grid grid = grid_of(*result, leading).value_or(Grid{});
+  out.rows = grid.lines.size;
+  set_data(out, *result, grid);
+}
+
+void Call::read_out_global_scale(Matrix& out, int64_t batches) {
+  if (tensor_row("out_global_scale") == nullptr) return;
+  const PerBatch scale = floats("out_global_scale", kData, std::max(batches, out.batches));
+  out.global_scale = const_cast<float*>(scale.values);
+  out.global_scale_stride = scale.stride;
 }
 
 }  // namespace narrowmm::pytorch

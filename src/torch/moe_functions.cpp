@@ -1,99 +1,94 @@
-// The layer: the roles x, gate, up, down, out, those below, and those of arguments.h.
-#include "core/error.h"
+// A layer, and the questions about one.
+#include "core/limits.h"
 #include "narrowmm/quantize.h"
-#include "torch/arguments.h"
+#include "ops/plans.h"
+#include "torch/experts.h"
+#include "torch/function.h"
 
 namespace narrowmm::pytorch {
 namespace {
 
-const Role kDown{"down"};
-const Role kUpBias{"up_bias"};
-const Role kDownBias{"down_bias"};
-const Role kUpChannelScale{"up_channel_scale"};
-const Role kDownChannelScale{"down_channel_scale"};
-const Role kUpOutputScale{"up_output_scale"};
-const Role kDownOutputScale{"down_output_scale"};
-const Role kInputScale{"input_scale"};
-const Role kIntermediateScale{"intermediate_scale"};
-const Role kScaleOnInput{"scale_on_input"};
-const Role kOutFeatures{"out_features"};
-const Role kAssumeLogits{"assume_logits"};  // for queries: FP32 logits of the right shape
-
-void read_choice_of_experts(Call& call, MoeArgs& args) {
-  args.routing = read_routing(call, args.placement.num_experts);
-  const bool chosen = call.has(kIds) || call.has(kWeights);
-  if (call.has(kRows)) {
-    if (chosen) refuse(call.function, "ids and weights have no effect with rows");
-    args.masked_rows = call.integers(kRows, args.up.weights.batches);
-  } else if (chosen) {
-    if (!call.has(kIds) || !(call.has(kWeights) || call.flag(kPackedIds))) {
-      refuse(call.function, "{} is missing, expected ids and weights together",
-             call.has(kIds) ? "weights" : "ids");
+// An empty tensor has no address, so only here can it be told from an absent one.
+void check_choice_of_experts(const Call& call, bool assumes_logits, bool packed_ids) {
+  const bool chosen = call.has("ids") || call.has("weights");
+  for (const char* name : {"ids", "weights", "rows"}) {
+    if (call.has("logits") && call.has(name)) {
+      refuse(call.function, "{} has no effect with logits; leave it out", name);
     }
-    args.choices = read_choices(call);
-    const Tensor& ids = call.tensor(kIds);
-    if (!call.has(kMethod)) args.routing.top_k = static_cast<int32_t>(ids.sizes.back());
-    if (ids.sizes.back() != args.routing.top_k || ids.numel() != args.x.rows * args.routing.top_k) {
-      refuse(call.function, "ids has shape {}, expected [{}, {}]: top_k for each token",
-             ids.shape(), args.x.rows, args.routing.top_k);
-    }
-    call.check_leading_like_x(kIds);
-  } else if (!call.has(kLogits) && !call.has(kAssumeLogits)) {
-    refuse(call.function, "logits is missing, expected logits, or ids and weights, or a router");
   }
+  if (call.has("rows")) {
+    if (chosen) refuse(call.function, "ids and weights have no effect with rows");
+  } else if (chosen) {
+    if (!call.has("ids") || !(call.has("weights") || packed_ids)) {
+      refuse(call.function, "{} is missing, expected ids and weights together",
+             call.has("ids") ? "weights" : "ids");
+    }
+  } else if (!call.sets("logits") && !call.has("router") && !assumes_logits) {
+    refuse(call.function, "logits is missing, expected logits, or ids and weights, or a router");
+  } else if (!call.sets("method")) {
+    refuse(call.function, "routing is missing, expected one with logits");
+  }
+}
 
-  if (call.has(kLogits)) {
-    if (!call.has(kMethod)) refuse(call.function, "routing is missing, expected one with logits");
-    args.logits = call.matrix(kLogits, Leading::kRows);
-    call.check_leading_like_x(kLogits);
-  } else if (call.has(kAssumeLogits)) {
-    args.logits = describe(Format::kFp32, 1, args.x.rows, std::max(args.placement.num_experts, 0));
-    args.logits.data = args.x.data;
+void size_ids(const Call& call, MoeArgs& args) {
+  const Tensor& ids = call.tensor("ids");
+  const int32_t top_k = entries_per_token(call, "ids");
+  if (!call.has("method")) args.routing.top_k = top_k;
+  if (top_k != args.routing.top_k || ids.numel() != args.x.rows * top_k) {
+    refuse(call.function, "ids has shape {}, expected [{}, {}]: top_k for each token", ids.shape(),
+           args.x.rows, args.routing.top_k);
+  }
+  args.choices.wide_ids = has_wide_ids(call);
+}
+
+void read_out(Call& call, MoeArgs& args) {
+  const int64_t hidden = args.down.weights.rows;
+  int32_t columns = narrowed(hidden);
+  call.scope = Scope::kSetting;
+  call.count("out_features", columns, {1, hidden});
+  if (args.last_stage == LastStage::kRouter) columns = args.placement.num_experts;
+  call.finish_out(args.out, call.has("rows") ? Leading::kBatches : Leading::kRows, columns);
+  if (args.out.columns != columns) {
+    refuse(call.function, "out has shape {}, expected {} columns", call.tensor("out").shape(),
+           columns);
   }
 }
 
 MoeArgs read_moe(Call& call) {
   MoeArgs args;
-  args.gate = read_projection(call, kGate, kGateBias, kGateChannelScale);
-  args.up = read_projection(call, kUp, kUpBias, kUpChannelScale);
-  args.down = read_projection(call, kDown, kDownBias, kDownChannelScale);
-  const int64_t experts = args.up.weights.batches;
-  const Leading leading = call.has(kRows) ? Leading::kBatches : Leading::kRows;
-  args.x = call.matrix(kX, leading);
-  args.placement = read_placement(call, experts);
-  read_choice_of_experts(call, args);
+  call.require({"x", "up", "down"});
+  call.read_context();
+  call.read_workspace();
+  bool assumes_logits = false;  // for queries: FP32 logits of the right shape
+  call.flag("assume_logits", assumes_logits);
+  ops::walk_sizes(args, call);
+  Placement& placement = args.placement;
+  placement.local_experts = narrowed(args.up.weights.batches - placement.shared_experts);
+  placement.num_experts = known_experts(call, placement);
+  if (call.has("ids")) size_ids(call, args);
+  ops::walk_options(args, call);
+  read_out(call, args);
 
-  args.activation = read_activation(call, experts, ActivationKind::kSwiglu);
-  args.up_output_scale = call.per_batch(kUpOutputScale, experts, 1);
-  args.down_output_scale = call.per_batch(kDownOutputScale, experts, 1);
-  if (call.has(kActFormat)) args.act_format = format_named(call.text(kActFormat));
-  if (call.has(kInputScale)) args.input_scale = call.per_batch(kInputScale, 1, 1);
-  if (call.has(kIntermediateScale)) {
-    args.intermediate_scale = call.per_batch(kIntermediateScale, experts, 1);
-  }
-  args.scale_on_input = call.flag(kScaleOnInput);
-  args.options = read_options(call);
-
-  const int64_t hidden = args.down.weights.rows;
-  const int64_t columns = call.has(kOutFeatures) ? call.count(kOutFeatures, 0) : hidden;
-  if (columns > hidden) {
-    refuse(call.function, "out_features is {}, expected at most H, {}", columns, hidden);
-  }
-  args.out = call.out(leading, columns);
-  if (call.has(kOut)) {
-    call.check_leading_like_x(kOut);
-    if (args.out.columns != columns) {
-      refuse(call.function, "out has shape {}, expected {} columns", call.tensor(kOut).shape(),
-             columns);
-    }
+  check_choice_of_experts(call, assumes_logits, args.choices.packed);
+  for (const char* name : {"logits", "ids", "weights"}) call.check_leading_like_x(name);
+  if (assumes_logits) {
+    args.logits = describe(Format::kFp32, 1, args.x.rows, std::max(placement.num_experts, 0));
+    args.logits.data = args.x.data;
   }
   return args;
 }
 
-void run(Call& call) {
+// The query checks the call before anything is allocated for it.
+void run_moe(Call& call) {
+  Call dry = call.planning();
+  const int64_t bytes = moe_workspace_bytes(dry.context(), read_moe(dry));
   const MoeArgs args = read_moe(call);
-  call.with_workspace([&] { return moe_workspace_bytes(call.context(), args); },
-                      [&](Workspace workspace) { moe(call.context(), args, workspace); });
+  moe(call.context(), args, call.workspace(bytes));
+}
+
+cuda::Plan plan_moe(Call& call) {
+  const MoeArgs args = read_moe(call);
+  return ops::plan_moe(call.context(), args, call.workspace());
 }
 
 std::string workspace_bytes(Call& call) {
@@ -110,12 +105,11 @@ std::string configs(Call& call) {
 }
 
 const Function kFunctions[] = {
-    {"moe", "moe", [](Call& call) { call.run_or_repeat(run); }},
-    {"moe_workspace_bytes", "moe", workspace_bytes},
-    {"prepare_moe", "moe", prepare},
-    {"moe_configs", "moe", configs},
+    {"moe", "moe", run_moe, only<read_moe>, plan_moe},
+    {"moe_workspace_bytes", "moe", workspace_bytes, only<read_moe>},
+    {"prepare_moe", "moe", prepare, only<read_moe>},
+    {"moe_configs", "moe", configs, only<read_moe>},
 };
 
 }  // namespace
-
 }  // namespace narrowmm::pytorch

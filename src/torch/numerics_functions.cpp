@@ -4,7 +4,7 @@
 #include "core/limits.h"
 #include "numerics/activations/activation_list.h"
 #include "numerics/routing/methods.h"
-#include "torch/call.h"
+#include "torch/function.h"
 
 namespace narrowmm::pytorch {
 namespace {

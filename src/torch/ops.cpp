@@ -1,84 +1,68 @@
-// The PyTorch ops. _gemm and _moe allocate and return their result; _run and _query reach every
-// registered Function.
-#include <map>
+// The two PyTorch ops, through which any Function can be run or asked.
+#include <algorithm>
 
-#include "torch/call.h"
-#include "torch/refusals.h"
+#include "core/error.h"
+#include "torch/errors.h"
+#include "torch/function.h"
 #include "torch/stack_values.h"
 
 namespace narrowmm::pytorch {
 namespace {
 
-std::map<std::string_view, const Function*>& registry() {
-  static std::map<std::string_view, const Function*> functions;
+std::vector<const Function*>& registry() {
+  static std::vector<const Function*> functions;
   return functions;
 }
 
-void return_result(StableIValue* stack, std::string_view name) {
-  TensorList inputs(stack[0]);
-  const Text spec(stack[1]);
-  const Function& function = Function::named(name, false);
-  Call call(function.label, inputs.take(false), {}, spec.view());
-  function.runner(call);
-  stack[0] = torch::stable::detail::from(call.release_result());
-}
-
-void gemm_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  return_result(stack, "gemm");
-}
-
-void moe_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  return_result(stack, "moe");
-}
-
-// _query has one result and _run has none.
-void function_kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t results) {
-  TensorList inputs(stack[0]);
-  TensorList outputs(stack[1]);
-  const Text spec(stack[2]);
+template <bool kAsks>
+void kernel(StableIValue* stack) {
+  TensorList input_list(stack[0]);
+  TensorList output_list(stack[1]);
+  const Text description(stack[2]);
   const Text name(stack[3]);
-  const bool asks = results != 0;
-  const Function& function = Function::named(name.view(), asks);
-  Call call(function.label, inputs.take(false), outputs.take(!asks), spec.view(), asks);
-  if (asks) {
+  const Function& function = Function::named(name.view(), kAsks);
+  std::vector<Tensor> inputs = input_list.take(false);
+  std::vector<Tensor> outputs = output_list.take(!kAsks);
+  const Described described{description.view(), inputs, outputs};
+  if constexpr (kAsks) {
+    Call call(function.label, described, Call::Mode::kPlan);
     stack[0] = torch::stable::detail::from(function.query(call));
-  } else {
-    function.runner(call);
+  } else if (run(function, described)) {
+    refuse(function.label, "out is missing: an op returns nothing");
   }
 }
 
 }  // namespace
 
-Function::Function(const char* name, const char* error_label, Runner run)
-    : label(error_label), runner(run) {
-  registry()[name] = this;
+Function::Function(const char* function_name, const char* error_label, Runner run, Reader read,
+                   Planner plan)
+    : name(function_name), label(error_label), reader(read), runner(run), planner(plan) {
+  registry().push_back(this);
 }
 
-Function::Function(const char* name, const char* error_label, Query ask)
-    : label(error_label), query(ask) {
-  registry()[name] = this;
+Function::Function(const char* function_name, const char* error_label, Query ask, Reader read)
+    : name(function_name), label(error_label), reader(read), query(ask) {
+  registry().push_back(this);
 }
 
 const Function& Function::named(std::string_view name, bool asks) {
-  const auto found = registry().find(name);
-  if (found == registry().end() || asks != (found->second->query != nullptr)) {
-    throw std::invalid_argument("narrowmm: this op has no function " + std::string(name));
-  }
-  return *found->second;
+  const auto found = std::ranges::find_if(registry(), [&](const Function* function) {
+    return asks == (function->query != nullptr) && name == function->name;
+  });
+  if (found == registry().end()) refuse("narrowmm", "this op has no function {}", name);
+  return **found;
 }
 
+std::span<const Function* const> Function::all() { return registry(); }
+
 STABLE_TORCH_LIBRARY_FRAGMENT(narrowmm, library) {
-  library.def("_gemm(Tensor[] inputs, str spec) -> Tensor");
-  library.def("_moe(Tensor[] inputs, str spec) -> Tensor");
-  library.def("_run(Tensor[] inputs, Tensor(a!)[] outputs, str spec, str function) -> ()");
-  library.def("_query(Tensor[] inputs, Tensor[] outputs, str spec, str function) -> str");
+  library.def("_run(Tensor[] inputs, Tensor(a!)[] outputs, str description, str function) -> ()");
+  library.def("_query(Tensor[] inputs, Tensor[] outputs, str description, str function) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(narrowmm, CompositeExplicitAutograd, library) {
-  library.impl("_gemm", noting_refusals<gemm_kernel>);
-  library.impl("_moe", noting_refusals<moe_kernel>);
-  library.impl("_run", noting_refusals<function_kernel>);
-  library.impl("_query", noting_refusals<function_kernel>);
+  library.impl("_run", noting_errors<kernel<false>>);
+  library.impl("_query", noting_errors<kernel<true>>);
 }
 
 }  // namespace narrowmm::pytorch

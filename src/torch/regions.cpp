@@ -3,27 +3,12 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/runtime/recording.h"
-
 namespace narrowmm::pytorch {
 namespace {
 
 using cuda::Binding;
 
-void* pointer_to(uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
 uintptr_t aligned_down(uintptr_t address) { return address & -Binding::kAlignment; }
-
-int64_t spanned_bytes(const Tensor& tensor) {
-  int64_t last_item = 0;
-  for (int dim = 0; dim < tensor.dims(); ++dim) {
-    if (tensor.sizes[dim] == 0) return 0;
-    last_item += (tensor.sizes[dim] - 1) * tensor.strides[dim];
-  }
-  return (last_item + 1) * tensor.item_bytes();
-}
 
 }  // namespace
 
@@ -38,8 +23,8 @@ Regions::Regions(std::span<const Tensor> inputs, std::span<const Tensor> outputs
 void Regions::add(const Tensor& tensor) {
   const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
   Member& added = members_[count_];
-  added = {&tensor, begin, begin + spanned_bytes(tensor), count_};
-  bases_[count_] = aligned_down(begin);
+  added = {&tensor, begin, begin + tensor.spanned_bytes(), kFirstTensorRegion + count_};
+  bases_[added.region] = aligned_down(begin);
   for (const Member& earlier : std::span(members_).first(count_++)) {
     if (std::max(earlier.begin, added.begin) >= std::min(earlier.end, added.end)) continue;
     const size_t kept = std::min(earlier.region, added.region);
@@ -50,22 +35,10 @@ void Regions::add(const Tensor& tensor) {
   }
 }
 
-void* Regions::placeholder(size_t index) const {
+void* Regions::slot(size_t index) const {
   const Member& member = members_[index];
   if (member.begin == 0) return nullptr;
-  return pointer_to(Binding::placeholder(member.region) + member.begin - bases_[member.region]);
-}
-
-void* Regions::result_placeholder() const { return pointer_to(Binding::placeholder(count_)); }
-
-Workspace Regions::scratch_placeholder() const {
-  return {pointer_to(Binding::placeholder(count_ + 1)), Binding::kReachBytes};
-}
-
-std::span<const uintptr_t> Regions::bases(void* result, void* scratch) {
-  bases_[count_] = reinterpret_cast<uintptr_t>(result);  // as aligned as cudaMalloc's memory
-  bases_[count_ + 1] = aligned_down(reinterpret_cast<uintptr_t>(scratch) + Binding::kAlignment - 1);
-  return std::span(bases_).first(count_ + 2);
+  return pointer_to(Binding::slot(member.region) + member.begin - bases_[member.region]);
 }
 
 }  // namespace narrowmm::pytorch

@@ -7,7 +7,7 @@
 #include "narrowmm/system.h"
 #include "numerics/formats/format_list.h"
 #include "numerics/packed_layout.h"
-#include "torch/call.h"
+#include "torch/function.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -109,12 +109,28 @@ std::string count_kernels(Call& /*call*/) {
                   {"loaded", counts.loaded}});
 }
 
+// For each function, its arguments: their kind, their scope, and whether they are written.
+std::string list_options(Call& /*call*/) {
+  constexpr std::array kScopes = {"internal", "setting", "call"};
+  Json functions;
+  for (const Function* function : Function::all()) {
+    Call listing(function->label, {}, Call::Mode::kList);
+    if (function->reader != nullptr) function->reader(listing);
+    Json& options = functions[function->name] = Json::object();
+    for (const auto& [name, kind, scope, access] : listing.listed) {
+      options[name] = {kind, kScopes[static_cast<int>(scope)], access == Access::kWritten};
+    }
+  }
+  return text_of(functions);
+}
+
 std::string tell_version(Call& /*call*/) { return text_of(version()); }
 
 const Function kFunctions[] = {
     {"formats", "formats", list_formats},
     {"system_info", "system_info", describe_system},
     {"kernel_counts", "kernel_counts", count_kernels},
+    {"options", "options", list_options},
     {"version", "version", tell_version},
 };
 

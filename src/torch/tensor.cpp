@@ -1,16 +1,18 @@
 #include "torch/tensor.h"
 
 #include <dlfcn.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
+#include <torch/csrc/stable/stableivalue_conversions.h>
 
 #include <array>
 #include <stdexcept>
 #include <utility>
-#include <vector>
 
 namespace narrowmm::pytorch {
 namespace {
 
 constexpr uintptr_t kMetaAddress = 1 << 20;
+constexpr size_t kMostDims = 64;
 
 // The ops link only to libtorch_cpu, so that one binary loads with any build of PyTorch.
 template <class... Arguments>
@@ -49,8 +51,23 @@ void* current_stream(int32_t device) {
 }
 
 [[noreturn]] void throw_out_of_memory(Device device, int64_t bytes) {
-  throw std::runtime_error("narrowmm: out of memory on " + device.name() + ", allocating " +
-                           std::to_string(bytes) + " bytes");
+  const std::string message = "narrowmm: out of memory on " + device.name() + ", allocating " +
+                              std::to_string(bytes) + " bytes";
+  if (device.is_cuda()) throw OutOfGpuMemory(message);
+  throw std::runtime_error(message);
+}
+
+// `op` is aten::maximum or aten::minimum. The dispatcher takes over its arguments.
+Tensor bounded(const char* op, const Tensor& values, int32_t bound) {
+  namespace boxing = torch::stable::detail;
+  Tensor bounds = Tensor::empty({}, values.dtype, values.device);
+  AtenTensorHandle again = nullptr;
+  check_torch(aoti_torch_aten_fill__Scalar(bounds.handle(), bound) |
+                  aoti_torch_new_tensor_handle(values.handle(), &again),
+              "narrowing integers");
+  std::array stack{boxing::from(again), boxing::from(bounds.release())};
+  check_torch(torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION), "narrowing integers");
+  return Tensor(boxing::to<AtenTensorHandle>(stack[0]));
 }
 
 }  // namespace
@@ -100,21 +117,16 @@ Tensor::Tensor(AtenTensorHandle handle, bool written, Ownership ownership)
 }
 
 Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, Device device) {
-  std::vector<int64_t> strides(sizes.size());
+  std::array<int64_t, kMostDims> strides;
+  if (sizes.size() > kMostDims) throw std::invalid_argument("narrowmm: over 64 dimensions");
   int64_t items = 1;
   for (size_t dim = sizes.size(); dim-- > 0;) {
     strides[dim] = items;
     items *= sizes[dim] == 0 ? 1 : sizes[dim];
   }
-  return empty(sizes, strides, dtype, device);
-}
-
-Tensor Tensor::empty(std::span<const int64_t> sizes, std::span<const int64_t> contiguous_strides,
-                     int32_t dtype, Device device) {
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), contiguous_strides.data(), dtype,
-                               device.type, device.index, &handle) != AOTI_TORCH_SUCCESS) {
-    const int64_t items = sizes.empty() ? 1 : sizes[0] * contiguous_strides[0];
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype, device.type,
+                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
     throw_out_of_memory(device, items * static_cast<int64_t>(aoti_torch_dtype_element_size(dtype)));
   }
   return Tensor(handle, true);
@@ -122,7 +134,12 @@ Tensor Tensor::empty(std::span<const int64_t> sizes, std::span<const int64_t> co
 
 Tensor Tensor::contiguous_copy(int32_t new_dtype) const {
   Tensor copy = empty(sizes, new_dtype, device);
-  check_torch(aoti_torch_copy_(copy.handle_.get(), handle_.get(), 0), "copying a tensor");
+  std::optional<Tensor> clamped;
+  if (dtype == aoti_torch_dtype_int64() && new_dtype != dtype) {
+    clamped = bounded("aten::minimum", bounded("aten::maximum", *this, INT32_MIN), INT32_MAX);
+  }
+  check_torch(aoti_torch_copy_(copy.handle(), clamped ? clamped->handle() : handle(), 0),
+              "copying a tensor");
   return copy;
 }
 
@@ -130,6 +147,15 @@ int64_t Tensor::numel() const {
   int64_t count = 1;
   for (const int64_t size : sizes) count *= size;
   return count;
+}
+
+int64_t Tensor::spanned_bytes() const {
+  int64_t last_item = 0;
+  for (int dim = 0; dim < dims(); ++dim) {
+    if (sizes[dim] == 0) return 0;
+    last_item += (sizes[dim] - 1) * strides[dim];
+  }
+  return (last_item + 1) * item_bytes();
 }
 
 std::optional<Folded> Tensor::fold_several(int begin, int end) const {
@@ -205,8 +231,20 @@ int32_t float_dtype(Format format) {
   return format == Format::kFp16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
 }
 
+Device device_of(std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.device.is_meta()) return tensor.device;
+  }
+  return meta_device();
+}
+
 Context context_of(Device device) {
-  if (device.is_cpu()) return {};
+  if (device.is_cpu()) {
+    // Asking makes PyTorch apply set_num_threads() to this thread, whose OpenMP count is its own.
+    uint32_t threads = 0;
+    check_torch(torch_get_num_threads(&threads), "asking for the number of threads");
+    return {};
+  }
   if (device.is_meta()) return {.backend = Backend::kCuda, .device = kOfflineDevice};
   if (!device.is_cuda()) {
     throw std::invalid_argument(

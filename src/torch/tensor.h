@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 
 #include "narrowmm/context.h"
@@ -16,6 +17,10 @@ namespace narrowmm::pytorch {
 
 // Throws std::runtime_error if a call into PyTorch failed.
 void check_torch(AOTITorchError error, const char* doing);
+
+struct OutOfGpuMemory : std::runtime_error {
+  using runtime_error::runtime_error;
+};
 
 struct Device {
   int32_t type = 0;
@@ -44,15 +49,15 @@ class Tensor {
                   Ownership ownership = Ownership::kOwned);
   // Contiguous and uninitialised, from PyTorch's allocator.
   static Tensor empty(std::span<const int64_t> sizes, int32_t dtype, Device device);
-  static Tensor empty(std::span<const int64_t> sizes, std::span<const int64_t> contiguous_strides,
-                      int32_t dtype, Device device);
 
   AtenTensorHandle handle() const { return handle_.get(); }
   AtenTensorHandle release() { return handle_.release(); }
+  // An int64 that does not fit a `new_dtype` of int32 becomes the nearest that does.
   Tensor contiguous_copy(int32_t new_dtype) const;
 
   int dims() const { return static_cast<int>(sizes.size()); }
   int64_t numel() const;
+  int64_t spanned_bytes() const;
   int item_bytes() const { return static_cast<int>(aoti_torch_dtype_element_size(dtype)); }
   // Dimensions [begin, end), or nothing if no single stride walks them.
   std::optional<Folded> fold(int begin, int end) const {
@@ -92,6 +97,10 @@ std::string dtype_name(int32_t dtype);
 // FP32, BF16 or FP16, or nothing for any other type.
 std::optional<Format> float_format(int32_t dtype);
 int32_t float_dtype(Format format);
+
+inline Device meta_device() { return {aoti_torch_device_type_meta(), -1}; }
+// That of the first tensor which is not on the meta device.
+Device device_of(std::span<const Tensor> tensors);
 
 // With PyTorch's current stream. The meta device plans for an H100 that need not be present.
 Context context_of(Device device);

@@ -43,22 +43,6 @@ struct TuningScopeAccess {
 namespace tuning {
 namespace {
 
-// One name for each step of the two operations.
-void run(const Context& context, const GemmArgs& args, Workspace workspace) {
-  cuda::gemm(context, args, workspace);
-}
-void run(const Context& context, const MoeArgs& args, Workspace workspace) {
-  cuda::moe(context, args, workspace);
-}
-void prepare(const Context& context, const GemmArgs& args) { cuda::prepare_gemm(context, args); }
-void prepare(const Context& context, const MoeArgs& args) { cuda::prepare_moe(context, {args}); }
-auto configs(const Context& context, const GemmArgs& args) {
-  return cuda::gemm_configs(context, args);
-}
-auto configs(const Context& context, const MoeArgs& args) {
-  return cuda::moe_configs(context, args);
-}
-
 bool is_open(const GemmOptions& options) {
   return options.config.empty() && !options.batch_invariant;
 }
@@ -75,15 +59,6 @@ std::optional<TuningResult> winner_of(const Context& context, const Args& args) 
   return find_winner(cuda::card_of(context).name, problem_name(context, args));
 }
 
-template <class Args>
-std::optional<TuningResult> listed_winner_of(const Context& context, const Args& args) {
-  std::optional<TuningResult> winner = winner_of(context, args);
-  if (!winner) return {};
-  const std::vector<std::string> valid = configs(context, args);
-  return std::find(valid.begin(), valid.end(), winner->config) != valid.end() ? winner
-                                                                              : std::nullopt;
-}
-
 int64_t span_bytes(const Matrix& matrix) {
   return (matrix.batches - 1) * matrix.batch_stride_bytes +
          (matrix.rows - 1) * matrix.row_stride_bytes +
@@ -98,12 +73,14 @@ std::optional<TuningResult> tune(const Context& context, const Args& args, Works
   Args trial = args;
   trial.out.data =
       static_cast<char*>(buffer.data()) + reinterpret_cast<uintptr_t>(args.out.data) % kAlignment;
+  const auto plan_with = [&](const std::string& config) {
+    return cuda::plan_call(context, with_config(trial, config));
+  };
   const Candidates candidates{
       .problem = problem_name(context, args),
-      .configs = configs(context, args),
-      .prepare = [&](const std::string& config) { prepare(context, with_config(trial, config)); },
-      .run =
-          [&](const std::string& config) { run(context, with_config(trial, config), workspace); }};
+      .configs = cuda::list_configs(context, args),
+      .prepare = [&](const std::string& config) { cuda::Plan::prepare({{plan_with(config)}}); },
+      .run = [&](const std::string& config) { plan_with(config).run(workspace); }};
   return search(context, candidates, TuningScopeAccess::progress());
 }
 
@@ -112,33 +89,37 @@ void tune_if_new(const Context& context, const Args& args, Workspace workspace) 
   // Two searches at once would spoil each other's times.
   static std::recursive_mutex mutex;
   const std::lock_guard lock(mutex);
-  std::optional<TuningResult> winner = listed_winner_of(context, args);
-  if (!winner) {
+  std::optional<TuningResult> winner = winner_of(context, args);
+  if (!winner || std::ranges::count(cuda::list_configs(context, args), winner->config) == 0) {
     winner = tune(context, args, workspace);
     if (winner) keep_winner(cuda::card_of(context).name, *winner);
   }
   if (winner) TuningScopeAccess::note(*winner);
 }
 
-// A winner stands for a bucket of shapes, and comes from a file. The backend checks it against the
-// real call, like any forced config, before it launches anything.
+}  // namespace
+
+// A winner stands for a bucket of shapes, and comes from a file, so it is checked against the real
+// call like any forced config.
 template <class Args>
-void run_winner(const Context& context, const Args& args, Workspace workspace) {
+cuda::Plan plan(const Context& context, const Args& args) {
   const std::optional<TuningResult> winner = winner_of(context, args);
-  if (!winner) return run(context, args, workspace);
+  if (!winner) return cuda::plan_call(context, args);
   try {
-    run(context, with_config(args, winner->config), workspace);
+    return cuda::plan_call(context, with_config(args, winner->config));
   } catch (const std::invalid_argument& error) {
-    run(context, args, workspace);  // throws again if the fault is the caller's
+    cuda::Plan usual = cuda::plan_call(context, args);  // throws again if the fault is the caller's
     static std::atomic_flag warned;
-    if (warned.test_and_set()) return;
-    cuda::print_line("warning: using the default in place of the tuned config for " +
-                     winner->problem + ": " + error.what());
+    if (!warned.test_and_set()) {
+      cuda::print_line("warning: using the default in place of the tuned config for " +
+                       winner->problem + ": " + error.what());
+    }
+    return usual;
   }
 }
 
 template <class Args>
-void run_tuned(const Context& context, const Args& args, Workspace workspace) {
+void run(const Context& context, const Args& args, Workspace workspace) {
   if (cuda::settings().log) {
     cuda::print_line(problem_name(context, args) + " with " + std::to_string(args.out.rows) +
                      " rows");
@@ -146,45 +127,31 @@ void run_tuned(const Context& context, const Args& args, Workspace workspace) {
   if (active_scope != nullptr && is_open(args.options) && !cuda::is_capturing(context)) {
     tune_if_new(context, args, workspace);
   }
-  run_winner(context, args, workspace);
+  plan(context, args).run(workspace);
 }
 
-}  // namespace
+// A winner may not suit every call of its bucket, so the defaults are prepared too.
+template <class Args>
+void prepare(const Context& context, const std::vector<Args>& calls) {
+  std::vector<cuda::Plan> plans;
+  for (const Args& args : calls) {
+    plans.push_back(cuda::plan_call(context, args));
+    if (winner_of(context, args)) plans.push_back(plan(context, args));
+  }
+  cuda::Plan::prepare(plans);
+}
 
 std::optional<uint64_t> epoch() {
   if (active_scope != nullptr || cuda::settings().log) return {};
   return winner_changes();
 }
 
-void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
-  run_tuned(context, args, workspace);
-}
-
-void moe(const Context& context, const MoeArgs& args, Workspace workspace) {
-  run_tuned(context, args, workspace);
-}
-
-void prepare_gemm(const Context& context, const GemmArgs& args) {
-  prepare(context, args);
-  if (const auto winner = listed_winner_of(context, args)) {
-    prepare(context, with_config(args, winner->config));
-  }
-}
-
-void prepare_moe(const Context& context, const std::vector<MoeArgs>& calls) {
-  std::vector<MoeArgs> all = calls;
-  for (const MoeArgs& args : calls) {
-    if (const auto winner = listed_winner_of(context, args)) {
-      all.push_back(with_config(args, winner->config));
-    }
-  }
-  cuda::prepare_moe(context, all);
-}
-
-int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
-  const auto winner = listed_winner_of(context, args);
-  return cuda::gemm_grid_blocks(context, winner ? with_config(args, winner->config) : args);
-}
+template cuda::Plan plan(const Context&, const GemmArgs&);
+template cuda::Plan plan(const Context&, const MoeArgs&);
+template void run(const Context&, const GemmArgs&, Workspace);
+template void run(const Context&, const MoeArgs&, Workspace);
+template void prepare(const Context&, const std::vector<GemmArgs>&);
+template void prepare(const Context&, const std::vector<MoeArgs>&);
 
 }  // namespace tuning
 }  // namespace narrowmm

@@ -1,21 +1,27 @@
-// The CUDA backend's functions of the same names, with tuned configs in place of the defaults.
+// Plans with tuned configs in place of the defaults. Args is GemmArgs or MoeArgs.
 #pragma once
 
+#include <optional>
+
+#include "cuda/runtime/plan.h"
 #include "narrowmm/moe.h"
 
 namespace narrowmm::tuning {
 
-void gemm(const Context& context, const GemmArgs& args, Workspace workspace);
-void moe(const Context& context, const MoeArgs& args, Workspace workspace);
+// With the winner that is kept for this problem, if there is one and it can run the call.
+template <class Args>
+cuda::Plan plan(const Context& context, const Args& args);
 
-// These cover the default too, which a call falls back on.
-void prepare_gemm(const Context& context, const GemmArgs& args);
-void prepare_moe(const Context& context, const std::vector<MoeArgs>& calls);
+// Tunes first, if this thread is in a TuningScope.
+template <class Args>
+void run(const Context& context, const Args& args, Workspace workspace);
 
-int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args);
+// Compiles and loads the kernels of all the calls' plans.
+template <class Args>
+void prepare(const Context& context, const std::vector<Args>& calls);
 
-// Within an epoch, calls with equal arguments make equal launches. There is none while this thread
-// tunes, or calls are logged.
+// Within an epoch, equal arguments give equal plans. There is none while this thread tunes, or
+// calls are logged.
 std::optional<uint64_t> epoch();
 
 }  // namespace narrowmm::tuning

@@ -31,14 +31,14 @@ def test_compiling_in_place_takes_effect(linear):
     linear.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_same_bits(linear(x), before)
     assert [node.target for node in graphs[0].graph.nodes].count(
-        torch.ops.narrowmm._gemm.default
+        torch.ops.narrowmm._run.default
     ) == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_graph_holds_the_op_that_takes_a_list(linear, strict):
     program = torch.export.export(linear, (torch.randn(2, 32).bfloat16(),), strict=strict)
-    assert torch.ops.narrowmm._gemm.default in [node.target for node in program.graph.nodes]
+    assert torch.ops.narrowmm._run.default in [node.target for node in program.graph.nodes]
 
 
 def test_fx_can_keep_a_layer_as_a_leaf(linear):

@@ -13,8 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowmm as nm
 from checks import assert_same_bits
-from narrowmm._functions import gemm as _gemm
-from narrowmm._native import eager as _eager
+from narrowmm._native import call as _call
 from problems import NVFP4, Layer
 
 
@@ -46,10 +45,9 @@ def test_direct_calls_need_no_op_and_give_its_bits(device, operands, monkeypatch
         ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(_eager, "_run_directly", None)
+        patch.setattr(_call, "_run_directly", None)
         as_ops = results()
-    for name in ("gemm_op", "moe_op", "run_op"):
-        monkeypatch.setattr(_eager, name, None)
+    monkeypatch.setattr(_call, "run_op", None)
     for got, want in zip(results(), as_ops, strict=True):
         assert type(got) is torch.Tensor
         assert_same_bits(got, want)
@@ -66,7 +64,7 @@ def outcome(call, *arguments, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"out_dtype": torch.float32}, {"output_scale": 0.5}, {"max_sms": 8}], ids=str
 )
-def test_the_short_way_through_gemm_agrees_with_the_long_one(device, options, monkeypatch):
+def test_the_librarys_own_output_agrees_with_the_one_made_for_the_op(device, options, monkeypatch):
     leading = [(), (1,), (4,), (1, 4), (4, 4), (3, 4), (2, 2, 4)]
     xs = [random(*dims, 64, device=device) for dims in leading] + [random(device=device)]
     ws = [random(*dims, 64, device=device) for dims in leading]
@@ -82,7 +80,7 @@ def test_the_short_way_through_gemm_agrees_with_the_long_one(device, options, mo
 
     short = outcomes()
     assert all(sum(isinstance(pair[i], tuple) for pair in short) > 5 for i in range(2))
-    monkeypatch.setattr(_gemm, "_run_if_plain", lambda *arguments: None)
+    monkeypatch.setattr(_call, "_run_directly", None)
     assert short == outcomes()
 
 
@@ -99,22 +97,26 @@ def test_a_mode_sees_the_call(operands, mode):
         got = nm.gemm(*operands)
         nm.gemm(*operands, out=got)
     assert_same_bits(got, nm.gemm(*operands))
-    assert [name.split(".")[1] for name in seen if "narrowmm." in name] == ["_gemm", "_run"]
+    assert [name.split(".")[1] for name in seen if "narrowmm." in name] == ["_run", "_run"]
 
 
 def test_the_profiler_sees_the_call(operands):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         nm.gemm(*operands)
-    assert "narrowmm::_gemm" in [event.name for event in profile.events()]
+    assert "narrowmm::_run" in [event.name for event in profile.events()]
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this PyTorch has no TorchScript files")
 def test_a_saved_trace_holds_the_call(operands):
     x, w = operands
     file = io.BytesIO()
-    torch.jit.save(torch.jit.trace(lambda x: nm.gemm(x, w), x), file)
+
+    def call(x):
+        return nm.gemm(nm.quantize(x, "fp8_row").dequantize(torch.bfloat16), w)
+
+    torch.jit.save(torch.jit.trace(call, x), file)
     file.seek(0)
-    assert_same_bits(torch.jit.load(file)(-x), nm.gemm(-x, w))
+    assert_same_bits(torch.jit.load(file)(-x), call(-x))
 
 
 def test_a_function_transform_sees_the_call(operands):
@@ -142,12 +144,12 @@ def test_a_lazily_negated_scale_keeps_its_sign(device, operands):
 def test_only_a_refusal_becomes_a_value_error(operands, monkeypatch):
     def as_newer_pytorch_calls_it(*arguments):
         try:
-            return torch.ops.narrowmm._gemm(*arguments)
+            return torch.ops.narrowmm._run(*arguments)
         except ValueError as error:
             raise RuntimeError(str(error)) from None
 
-    monkeypatch.setattr(_eager, "_run_directly", None)
-    monkeypatch.setattr(_eager, "gemm_op", as_newer_pytorch_calls_it)
+    monkeypatch.setattr(_call, "_run_directly", None)
+    monkeypatch.setattr(_call, "run_op", as_newer_pytorch_calls_it)
     x, w = operands
     with pytest.raises(ValueError, match=r"bias has shape \[65\]"):
         nm.gemm(x, w, bias=x.new_zeros(65))
@@ -159,7 +161,7 @@ def test_only_a_refusal_becomes_a_value_error(operands, monkeypatch):
 @pytest.mark.parametrize("error", [None, ValueError, RuntimeError])
 def test_a_call_keeps_no_tensor_alive(operands, monkeypatch, error, direct):
     if not direct:
-        monkeypatch.setattr(_eager, "_run_directly", None)
+        monkeypatch.setattr(_call, "_run_directly", None)
     x, w = operands
     bias = x.new_zeros(65 if error is ValueError else 64)
     tensors = [x, w, bias.to_sparse() if error is RuntimeError else bias]

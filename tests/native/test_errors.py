@@ -50,7 +50,7 @@ CASES = {
     "scales has shape [64, 8], expected [64, 4]...format='nvfp4'": lambda: nm.QTensor(
         "mxfp4", CODES, CODES[:, :8]
     ),
-    "scales has shape [64, 1]...group_size=128": lambda: nm.QTensor("int4", CODES, ones(I, 1)),
+    "scales has shape [64, 2]...group_size=64": lambda: nm.QTensor("int4", CODES, ones(I, 2)),
     "scales is missing": lambda: nm.QTensor("int4", CODES),
     "global_scale is missing": lambda: nm.QTensor("nvfp4", CODES, CODES[:, :8]),
     "data is torch.bfloat16...float8_e4m3fn": lambda: nm.QTensor("fp8", W, None, 1.0),
@@ -136,7 +136,7 @@ CASES = {
     # Building a layer
     "moe: gate is missing": lambda: layer(gate=None),
     "moe: gate and gate_bias have no effect": lambda: layer(activation="relu2"),
-    "gate_bias has no effect": lambda: layer(None, activation="gelu", gate_bias=ones(E, I)),
+    "gate_bias have no effect": lambda: layer(None, activation="gelu", gate_bias=ones(E, I)),
     "up has shape [64, 128]...three": lambda: layer(up=W),
     "down has shape [4, 64, 128], expected [4, 128, 64]": lambda: layer(down=UP),
     "gate has shape [4, 32, 128], expected [4, 64, 128]": lambda: layer(gate=UP[:, :32]),

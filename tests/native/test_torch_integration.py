@@ -11,6 +11,7 @@ import torch
 import narrowmm as nm
 from checks import assert_rows_close, assert_same_bits, capture
 from narrowmm._native import library as _library
+from narrowmm._native.call import describe
 from oracle import layer as oracle
 
 E, H, I, T = 4, 128, 64, 6  # noqa: E741
@@ -51,14 +52,13 @@ def test_opcheck(device):
     x, w = randn(T, H, device=device), nm.pack(weights("nvfp4", I, H, device=device))
     layer = make_layer("nvfp4", device)
     logits = torch.randn(T, E, device=device)
-    spec = f"x:data up:{w._spec}"
-    gemm_inputs, moe_inputs = [x, *w._tensors], [*layer._call().inputs, x, logits]
-    for op, arguments in [
-        (_library.gemm_op, (gemm_inputs, spec)),
-        (_library.moe_op, (moe_inputs, layer._logits_spec)),
-        (_library.run_op, ([x, *w._tensors], [x.new_zeros(T, I)], spec + " >out:data", "gemm")),
+    for function, arguments, start in [
+        ("gemm", {"x": x, "w": w, "out": x.new_zeros(T, I)}, ("", (), ())),
+        ("moe", {"x": x, "logits": logits, "out": torch.zeros_like(x)}, layer._held()),
     ]:
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        (text, inputs, outputs), _ = describe(function, arguments, start)
+        checks = torch.library.opcheck(_library.run_op, ([*inputs], [*outputs], text, function))
+        assert set(checks.values()) == {"SUCCESS"}
 
 
 def traced_calls(device):
@@ -317,7 +317,7 @@ def test_linear(act_format, device):
 
 
 def test_imports_nothing_from_pytorchs_cpp_api():
-    command = ["nm", "--dynamic", "--undefined-only", "--demangle", _library.PATH]
+    command = ["nm", "--dynamic", "--undefined-only", "--demangle", _library.extension.__file__]
     symbols = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "aoti_torch_empty_strided" in symbols
     assert not [name for name in (" at::", " c10::", " torch::") if name in symbols]

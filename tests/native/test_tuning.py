@@ -1,7 +1,6 @@
 """nm.autotune and `narrowmm tune`. tests/cpp/mock has the tuner's decisions and its file."""
 # ruff: noqa: F811
 
-import ctypes
 import json
 
 import pytest
@@ -32,15 +31,22 @@ def test_a_folder_is_refused(tmp_path):
         pass
 
 
-def test_progress_is_drawn_and_an_interrupt_stops_the_search(capsys):
+def test_progress_is_drawn(capsys):
     reporter = _tuning._Reporter(visible=True)
-    steps = reporter.steps()
-    next(steps)
-    report = _tuning._Report(steps.send)
-    assert all(report(ctypes.pointer(_tuning._Step(b"gemm n=8", done, 2))) for done in range(3))
+    for done in range(3):
+        reporter.step("gemm n=8", done, 2)
     assert "gemm n=8" in capsys.readouterr().err
-    assert steps.throw(KeyboardInterrupt()) is False
-    assert isinstance(reporter.error, KeyboardInterrupt)
+
+
+@pytest.mark.gpu
+def test_an_interrupt_stops_the_search(file, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_tuning._Reporter, "step", interrupt)
+    with pytest.raises(KeyboardInterrupt), nm.autotune(file=file) as results:
+        nm.gemm(random(4, 256), random(64, 256))
+    assert (results, file.exists()) == ([], False)
 
 
 @pytest.mark.parametrize(

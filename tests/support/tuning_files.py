@@ -2,10 +2,12 @@
 
 import pytest
 
+from narrowmm._native.library import extension
+
 
 @pytest.fixture
 def file(tmp_path):
     """A tuning file whose winners do not outlast the test."""
-    before = _tuning.tuning_file()
+    before = extension.get_tuning_file()
     yield tmp_path / "tuning.json"
-    _tuning._native.narrowmm_use_tuning_file(before.encode())
+    extension.set_tuning_file(before.encode())

@@ -1,14 +1,12 @@
 """The function between a layer's two GEMMs."""
 
-import json
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
-from narrowmm._native.call import Call
+from narrowmm._native.call import ask
 from narrowmm._native.checks import check_choice, check_number, check_type, refuse_unused
-from narrowmm._native.library import query_op
 
 
 @dataclass(frozen=True)
@@ -21,9 +19,7 @@ class Kind:
     positive: list[str]  # those of the constants that must be
 
 
-KINDS = {
-    fields["name"]: Kind(**fields) for fields in json.loads(query_op([], [], "", "activations"))
-}
+KINDS = {fields["name"]: Kind(**fields) for fields in ask("activations")}
 _DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": None}
 
 
@@ -75,8 +71,6 @@ def as_activation(function: str, activation: Activation | str) -> Activation:
     return Activation(activation) if isinstance(activation, str) else activation
 
 
-def add_activation(call: Call, activation: Activation | str) -> None:
-    activation = as_activation(call.function, activation)
-    call.text("activation", activation.kind)
-    for name, value in activation._constants().items():
-        call.number(name, value)
+def activation_arguments(function: str, activation: Activation | str) -> dict[str, object]:
+    activation = as_activation(function, activation)
+    return {"activation": activation.kind, **activation._constants()}

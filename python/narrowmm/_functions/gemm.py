@@ -1,23 +1,13 @@
 """Dense, batched and grouped GEMM."""
 
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowmm._functions.gemm_call import (
-    FLAG_SPECS,
-    GemmOptions,
-    Rows,
-    add_option,
-    describe,
-    in_stored_order,
-)
-from narrowmm._native import eager as _eager
-from narrowmm._native.call import Call
-from narrowmm._native.formats import float_format
-from narrowmm._native.library import refuse_backward
-from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._functions.gemm_arguments import Rows, complete, new_output, row_arguments
+from narrowmm._native.call import run
+from narrowmm._tensor.qtensor import Operand
 
 
 def gemm(
@@ -27,7 +17,7 @@ def gemm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Operand | None = None,
-    **options: Unpack[GemmOptions],
+    **options: Any,
 ) -> Any:
     """Returns x @ w.T + bias, summed in FP32.
 
@@ -50,11 +40,10 @@ def gemm(
         max_sms: use at most this many SMs.
         dependent_launch: False stops a kernel from starting while its predecessor drains.
     """
-    result = _run_if_plain(x, w, None, bias, out_dtype, out, options)
-    if result is not None:
-        return result
-    call = Call("gemm")
-    return _run(call, describe(call, x, w, bias=bias, out_dtype=out_dtype, out=out, **options))
+    arguments = {"x": x, "w": w, "bias": bias, "out_dtype": out_dtype, "out": out}
+    quantized = complete(arguments, options)
+    result = run("gemm", arguments, new_output)
+    return result if quantized is None else quantized
 
 
 def grouped_gemm(
@@ -68,7 +57,7 @@ def grouped_gemm(
     row_alignment: int = 1,
     route: Tensor | None = None,
     shared_x: bool = False,
-    **options: Unpack[GemmOptions],
+    **options: Any,
 ) -> Any:
     """Multiplies each batch's rows of x by that batch's weights, w [B, N, K].
 
@@ -85,97 +74,8 @@ def grouped_gemm(
 
     The other arguments are those of gemm().
     """
-    if rows is None:
-        raise TypeError("grouped_gemm: rows is None, expected a list, a Tensor or Tiles")
-    unaligned = type(row_alignment) is int and row_alignment == 1
-    if isinstance(rows, Tensor) and unaligned and route is None and shared_x is False:
-        result = _run_if_plain(x, w, rows, bias, out_dtype, out, options)
-        if result is not None:
-            return result
-    call = Call("grouped_gemm")
-    output = describe(
-        call,
-        x,
-        w,
-        rows,
-        bias=bias,
-        out_dtype=out_dtype,
-        out=out,
-        row_alignment=row_alignment,
-        route=route,
-        shared_x=shared_x,
-        **options,
-    )
-    return _run(call, output)
-
-
-def _run_if_plain(
-    x: Operand,
-    w: Operand,
-    rows: Tensor | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    out: Operand | None,
-    options: Any,
-) -> Any:
-    """Runs the common calls, whose output is a tensor shaped like x, and gives None for others.
-
-    They take a few microseconds, so they do without describe() and lists.
-    """
-    tensors: tuple[Any, ...]
-    watched: tuple[Any, ...] = ()  # a QTensor is outside autograd
-    if type(w) is QTensor:
-        spec, tensors, single = w._spec, w._tensors, w._is_single
-    elif isinstance(w, Tensor):
-        spec, tensors, single = "data", (w,), w.ndim == 2
-        if w.requires_grad:
-            watched = tensors
-    else:
-        return None
-    if type(x) is QTensor:
-        spec, tensors = f"up:{spec} x:{x._spec}", tensors + x._tensors
-    elif isinstance(x, Tensor):
-        spec = f"up:{spec} x:data"
-        tensors += (x,)
-        if x.requires_grad:
-            watched += (x,)
-    else:
-        return None
-    if rows is not None:
-        if single:
-            return None
-        spec += " rows:data"
-        tensors += (rows,)
-    elif not single and not (x.ndim > 2 and x.shape[:-2] == w.shape[:-2]):
-        return None
-    if bias is not None:
-        if not isinstance(bias, Tensor) or in_stored_order(bias, w) is not bias:
-            return None
-        spec += " bias:data"
-        tensors += (bias,)
-        watched += (bias,)
-    if options:
-        for name, value in options.items():
-            if type(value) is bool and name in FLAG_SPECS:
-                spec += FLAG_SPECS[name][value]
-            elif value is not None and name in ("workspace", "out_format", "out_global_scale"):
-                return None
-            else:
-                extra = Call("gemm" if rows is None else "grouped_gemm")
-                add_option(extra, w, options, name)
-                spec += extra.spec
-                tensors += (*extra.inputs,)
-                watched += (*extra.inputs,)
-    if out is None:
-        if out_dtype is not None:
-            function = "gemm" if rows is None else "grouped_gemm"
-            spec += " out_format:value=" + float_format(function, "out_dtype", out_dtype)
-        return _eager.run("gemm", tensors, (), spec, watched)
-    if out_dtype is None and isinstance(out, Tensor):
-        return _eager.run("gemm", tensors, (out,), spec + " >out:data", watched)
-    return None
-
-
-def _run(call: Call, out: Operand) -> Operand:
-    call.run("gemm")
-    return out if isinstance(out, QTensor) else refuse_backward(out, call.inputs)
+    arguments = {"x": x, "w": w, "bias": bias, "out_dtype": out_dtype, "out": out}
+    arguments |= row_arguments(rows, row_alignment, route, shared_x)
+    quantized = complete(arguments, options)
+    result = run("gemm", arguments, new_output)
+    return result if quantized is None else quantized

@@ -1,14 +1,14 @@
 """Choosing each token's experts."""
 
-import json
 from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
-from narrowmm._native.call import Call
+from narrowmm._native.backward import refuse_backward
+from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_choice, check_int, check_number, check_type, refuse_unused
-from narrowmm._native.library import query_op, refuse_backward
+from narrowmm._native.formats import check_size
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,7 @@ class Method:
     most_top_k: int
 
 
-_METHODS = {
-    fields["name"]: Method(**fields)
-    for fields in json.loads(query_op([], [], "", "routing_methods"))
-}
+_METHODS = {fields["name"]: Method(**fields) for fields in ask("routing_methods")}
 # The first ten are in the order of TensorRT-LLM's and FlashInfer's method ids.
 METHODS = tuple(_METHODS)
 
@@ -73,14 +70,12 @@ class Routing:
             check_type("Routing", "bias", self.bias, Tensor)
 
 
-def add_routing(call: Call, routing: Routing) -> None:
-    check_type(call.function, "routing", routing, Routing)
-    call.text("method", routing.method).count("top_k", routing.top_k)
-    call.read("routing_bias", routing.bias)
+def routing_arguments(function: str, routing: Routing) -> dict[str, object]:
+    check_type(function, "routing", routing, Routing)
+    arguments = {"method": routing.method, "top_k": routing.top_k, "routing_bias": routing.bias}
     if routing.groups != 1:
-        call.count("groups", routing.groups).count("top_groups", routing.top_groups)
-    if routing.scale != 1:
-        call.number("routing_scale", routing.scale)
+        arguments |= {"groups": routing.groups, "top_groups": routing.top_groups}
+    return {**arguments, "routing_scale": None if routing.scale == 1 else routing.scale}
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -89,10 +84,10 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     `logits` is [..., experts] in FP32, BF16 or FP16. Ties go to the lower id.
     """
     check_type("route", "logits", logits, Tensor)
-    call = Call("route").read("logits", logits)
-    add_routing(call, routing)
+    arguments = routing_arguments("route", routing)
+    check_size("route", "the choices", (logits.shape[:-1].numel() * routing.top_k, 1))
     shape = (*logits.shape[:-1], routing.top_k)
     ids = logits.new_empty(shape, dtype=torch.int32)
     weights = logits.new_empty(shape, dtype=torch.float32)
-    call.write("ids", ids).write("weights", weights).run("route")
+    run("route", arguments | {"logits": logits, "ids": ids, "weights": weights})
     return ids, refuse_backward(weights, [logits])

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._functions import fused as _fused
 from narrowmm._functions.activation import as_activation
-from narrowmm._functions.fused import LayerOptions
+from narrowmm._functions.fused import SETTINGS, layer_arguments
 from narrowmm._functions.routing import Routing
 from narrowmm._layers.module import PackedModule
-from narrowmm._native.call import Call
+from narrowmm._native.call import Description, ask, describe
 from narrowmm._native.checks import check_device, check_int, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import FORMATS, float_format
 from narrowmm._tensor.parts import per_matrix
@@ -28,7 +27,7 @@ class LayerState(PackedModule):
     num_experts: int
     _settings: dict[str, Any]  # the options that are not tensors
 
-    def _hold_options(self, options: LayerOptions) -> dict[str, Any]:
+    def _hold_options(self, options: dict[str, Any]) -> dict[str, Any]:
         """Moves the options' tensors into buffers, and returns the rest."""
         settings: dict[str, Any] = dict(options)
         like = self._buffers["up"]
@@ -73,11 +72,15 @@ class LayerState(PackedModule):
                 check_device("MoE", name, tensor, self._buffers["up"].device)
                 self._hold(name, tensor)
 
-    def _options(self) -> LayerOptions:
+    def _options(self) -> dict[str, Any]:
         """The options that fused_moe() would take for this layer."""
         buffers = self._buffers
         options: Any = dict(self._settings)
-        options |= {name: tensor for name, tensor in buffers.items() if name in _fused.OPTION_NAMES}
+        options |= {
+            name: tensor
+            for name, tensor in buffers.items()
+            if name in SETTINGS - {"router", "router_bias"}
+        }
         constants = {name: buffers[name] for name in ("alpha", "beta", "limit") if name in buffers}
         options["activation"] = replace(options["activation"], **constants)
         if "routing_bias" in buffers:
@@ -85,13 +88,11 @@ class LayerState(PackedModule):
         return options
 
     def _changed(self) -> None:
-        call = Call("MoE")
-        _fused.add_layer(call, *self.weights(), self._options())
+        (self._spec, inputs, _), _ = describe(
+            "moe", layer_arguments("MoE", *self.weights(), self._options())
+        )
         keys = {id(tensor): key for key, tensor in self._buffers.items()}
-        self._spec = call.spec
-        self._keys = [keys[id(tensor)] for tensor in call.inputs]
-        self._logits_spec = call.spec + " x:data logits:data"
-        self._choices_spec = call.spec + " x:data ids:data weights:data"
+        self._keys = [keys[id(tensor)] for tensor in inputs]
 
     @property
     def routing(self) -> Routing | None:
@@ -102,28 +103,25 @@ class LayerState(PackedModule):
         gate = self._operand("gate") if "gate" in self._weights else None
         return gate, self._operand("up"), self._operand("down")
 
-    def _call(self) -> Call:
-        call = Call("MoE")
-        call.spec = self._spec
-        call.inputs = [self._buffers[key] for key in self._keys]
-        return call
+    def _held(self) -> Description:
+        return self._spec, tuple([self._buffers[key] for key in self._keys]), ()
 
     def _token_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         up = self._weight("up")
         return dtype or (up.data.dtype if FORMATS[up.format].is_float else torch.bfloat16)
 
-    def _probe(
+    def _ask(
         self,
+        question: str,
         tokens: int,
         top_k: int | None = None,
         dtype: torch.dtype | None = None,
         out_dtype: torch.dtype | None = None,
         masked: bool = False,
         quantized: bool = False,
-    ) -> Call:
+    ) -> Any:
         """A call with so many tokens, which have shapes but no memory."""
         check_int("MoE", "the token count", tokens, 0)
-        call = self._call()
         experts, _, hidden = self._weight("up").shape
         shape = (experts, tokens, hidden) if masked else (tokens, hidden)
         values = torch.empty(shape, dtype=self._token_dtype(dtype), device="meta")
@@ -131,19 +129,18 @@ class LayerState(PackedModule):
         if quantized and self.act_format is not None:
             scale = 1.0 if FORMATS[self.act_format].has_global_scale else None
             x, _ = quantize_tokens(values, self.act_format, scale, self._weight("up").column_phase)
-        call.read("x", x)
+        call: dict[str, Any] = {"x": x, "out_dtype": out_dtype}
         routing = self._settings.get("routing")
         if masked or routing is not None:
             refuse_unused("MoE", "with masked or a routing", top_k=top_k)
         if masked:
-            call.read("rows", values.new_empty(experts, dtype=torch.int32))
+            call["rows"] = values.new_empty(experts, dtype=torch.int32)
         elif routing is not None:
-            call.flag("assume_logits", True)
+            call["assume_logits"] = True
         elif top_k is None:
             raise ValueError("MoE: top_k is missing, expected one as the layer has no routing")
         else:
             check_int("MoE", "top_k", top_k, 1)
-            call.read("ids", values.new_empty((tokens, top_k), dtype=torch.int32))
-            call.read("weights", values.new_empty((tokens, top_k), dtype=torch.float32))
-        name = None if out_dtype is None else float_format("MoE", "out_dtype", out_dtype)
-        return call.text("out_format", name)
+            call["ids"] = values.new_empty((tokens, top_k), dtype=torch.int32)
+            call["weights"] = values.new_empty((tokens, top_k), dtype=torch.float32)
+        return ask(question, call, self._held())

@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.gemm import gemm
-from narrowmm._functions.gemm_call import GemmOptions, describe
+from narrowmm._functions.gemm_arguments import ask_gemm
 from narrowmm._layers.module import PackedModule
-from narrowmm._native import eager as _eager
-from narrowmm._native.call import Call
+from narrowmm._native.backward import refuse_backward
 from narrowmm._native.checks import check_device, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import FORMATS, float_format, quantized_format
-from narrowmm._native.library import refuse_backward
 from narrowmm._tensor.parts import per_matrix
 from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor
 from narrowmm._tensor.quantize import quantize_tokens
@@ -54,7 +52,7 @@ class Linear(PackedModule):
             self._hold("bias", bias)
         if input_scale is not None:
             self._hold("input_scale", per_matrix("Linear", "input_scale", input_scale, (), w.data))
-        self._options = GemmOptions()
+        self._options: dict[str, object] = {}
         if batch_invariant:
             self._options["batch_invariant"] = batch_invariant
         if fast_accum:
@@ -64,23 +62,13 @@ class Linear(PackedModule):
         self._changed()
         self._check()
 
-    def _changed(self) -> None:
-        w = self._weight("weight")
-        self._keys = list(self._weights["weight"][1].values())
-        self._spec = "x:data up:" + w._spec
-        if "bias" in self._buffers:
-            self._keys.append("bias")
-            self._spec += " bias:data"
-
     def _check(self) -> None:
         w = self._weight("weight")
         dtype = w.data.dtype if FORMATS[w.format].is_float else torch.bfloat16
         x: Operand = torch.empty((1, self.in_features), dtype=dtype, device="meta")
         if self.act_format is not None and isinstance(x, Tensor):
             x, _ = quantize_tokens(x, self.act_format, None, w.column_phase)
-        call = Call("Linear")
-        describe(call, x, w, bias=self._buffers.get("bias"), shapes_only=True, **self._options)
-        call.query("check_gemm")
+        ask_gemm("check_gemm", x, w, bias=self._buffers.get("bias"), **self._options)
 
     def forward(
         self, x: Operand, *, out_dtype: torch.dtype | None = None, out: Tensor | None = None
@@ -88,13 +76,6 @@ class Linear(PackedModule):
         """Takes [..., in_features], in BF16, FP16 or already in act_format."""
         buffers = self._buffers
         options = self._options
-        simple = not options and out is None and out_dtype is None
-        if simple and self.act_format is None and isinstance(x, Tensor):
-            tensors: tuple[Tensor, ...] = (x,)
-            for key in self._keys:
-                tensors += (buffers[key],)
-            return _eager.run("gemm", tensors, (), self._spec, tensors)
-
         w, bias = self._weight("weight"), buffers.get("bias")
         if self.act_format is None or isinstance(x, QTensor):
             return gemm(x, w, bias=bias, out_dtype=out_dtype, out=out, **options)

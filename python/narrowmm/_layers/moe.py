@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowmm._functions import fused as _fused
-from narrowmm._functions.fused import LayerOptions
+from narrowmm._functions.fused import new_layer_output
 from narrowmm._functions.gemm import gemm
-from narrowmm._functions.gemm_call import describe
+from narrowmm._functions.gemm_arguments import ask_gemm
 from narrowmm._layers.layer_state import LayerState
-from narrowmm._native import eager as _eager
-from narrowmm._native.call import Call
+from narrowmm._native.call import Arguments, run
 from narrowmm._native.checks import check_device, check_shape
 from narrowmm._native.formats import FORMATS, quantized_format
 from narrowmm._tensor.qtensor import Operand, as_qtensor
@@ -52,7 +50,7 @@ class MoE(LayerState):
         *,
         router: Tensor | None = None,
         router_bias: Tensor | None = None,
-        **options: Unpack[LayerOptions],
+        **options: Any,
     ) -> None:
         super().__init__(options.get("act_format"))
         if self.act_format is not None:
@@ -71,7 +69,7 @@ class MoE(LayerState):
         self._settings = self._hold_options(options)
         self._changed()
         # With no tokens, a query only checks its arguments.
-        self._probe(0, 1 if self.routing is None else None).query("moe_workspace_bytes")
+        self._ask("moe_workspace_bytes", 0, 1 if self.routing is None else None)
         self.local_experts: int = experts - options.get("shared_experts", 0)
         self.num_experts: int = options.get("num_experts") or (
             options.get("expert_offset", 0) + self.local_experts
@@ -131,30 +129,12 @@ class MoE(LayerState):
         buffers = self._buffers
         if logits is None and ids is None and rows is None and "router" in buffers:
             logits = self.router_logits(x)
-        # The common calls take a few microseconds, so they do without a Call or a comprehension.
-        spec = None
-        given: tuple[Tensor, ...]
-        if rows is None and out_dtype is None and config is None and isinstance(x, Tensor):
-            if ids is None and weights is None and isinstance(logits, Tensor):
-                spec, given = self._logits_spec, (x, logits)
-            elif logits is None and isinstance(ids, Tensor) and isinstance(weights, Tensor):
-                spec, given = self._choices_spec, (x, ids, weights)
-        if spec is not None:
-            held = []
-            for key in self._keys:
-                held.append(buffers[key])
-            tensors = tuple(held) + given
-            if out is None and workspace is None:
-                return _eager.run("moe", tensors, (), spec, given)
-            if isinstance(out, Tensor) and workspace is None:
-                return _eager.run("moe", tensors, (out,), spec + " >out:data", given)
-            if isinstance(out, Tensor) and isinstance(workspace, Tensor):
-                spec += " >out:data >workspace:data"
-                return _eager.run("moe", tensors, (out, workspace), spec, given)
-        call = self._call()
-        _fused.add_tokens(call, x, logits, ids, weights, rows)
-        call.text("config", config)
-        return _fused.run(call, x, self.out_features, out_dtype, out, workspace)
+        arguments = {"x": x, "logits": logits, "ids": ids, "weights": weights, "rows": rows}
+        arguments |= {"out_dtype": out_dtype, "out": out, "workspace": workspace, "config": config}
+        return run("moe", arguments, self._new_output, self._held())
+
+    def _new_output(self, arguments: Arguments) -> Tensor:
+        return new_layer_output(self.out_features, arguments)
 
     def router_logits(self, x: Operand) -> Tensor:
         """The router's FP32 logits for x [..., H]."""
@@ -198,21 +178,18 @@ class MoE(LayerState):
             masked: the calls will give rows, and `max_tokens` is their capacity.
             quantized: the calls will give x in act_format.
         """
-        self._probe(max_tokens, top_k, dtype, out_dtype, masked, quantized).query("prepare_moe")
+        self._ask("prepare_moe", max_tokens, top_k, dtype, out_dtype, masked, quantized)
         router = self._buffers.get("router")
         if router is None or router.dtype != self._token_dtype(dtype) or masked or quantized:
             return
-        call = Call("MoE")
-        describe(
-            call,
+        ask_gemm(
+            "prepare_gemm_or_fewer_rows",
             router.new_empty((max_tokens, self.hidden_size), device="meta"),
             router,
             bias=self._buffers.get("router_bias"),
             out_dtype=torch.float32,
-            shapes_only=True,
             **self._router_options,
         )
-        call.flag("or_fewer_rows", True).query("prepare_gemm")
 
     def workspace_bytes(
         self, max_tokens: int, *, top_k: int | None = None, masked: bool = False
@@ -221,9 +198,7 @@ class MoE(LayerState):
         up = self._weight("up")
         dtypes = [None] if FORMATS[up.format].is_float else [torch.bfloat16, torch.float16]
         return max(
-            self._probe(max_tokens, top_k, dtype, out_dtype, masked, quantized).query(
-                "moe_workspace_bytes"
-            )
+            self._ask("moe_workspace_bytes", max_tokens, top_k, dtype, out_dtype, masked, quantized)
             for dtype in dtypes
             for out_dtype in (None, torch.float32)
             for quantized in {False, self.act_format is not None}
@@ -238,7 +213,7 @@ class MoE(LayerState):
         masked: bool = False,
     ) -> list[str]:
         """The valid values of `config` for so many tokens, best first by the cost model."""
-        return self._probe(tokens, top_k, dtype, masked=masked).query("moe_configs")
+        return self._ask("moe_configs", tokens, top_k, dtype, masked=masked)
 
     def load_weights(
         self,

@@ -1,85 +1,152 @@
-"""Builds the arguments of a compiled op. The files in src/torch/ list each function's roles."""
+"""Calls a function of the compiled library by name, with its arguments by name.
+
+The library's tables (src/ops/option_tables.cpp) say which arguments there are, and it checks them.
+Nothing is copied, converted or launched on the way there.
+"""
 
 import json
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
-from narrowmm._native import eager as _eager
+from narrowmm._native.backward import refuse_backward
 from narrowmm._native.checks import check_int, check_number, check_type
-from narrowmm._native.library import call_op, literal, query_op
-from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._native.library import (
+    FLOAT_FORMATS,
+    OPTIONS,
+    call_op,
+    extension,
+    literal,
+    query_op,
+    run_on_copies,
+    run_op,
+)
+
+Arguments = Mapping[str, Any]  # None stands for an absent one
+Tensors = tuple[Tensor, ...]
+# The text that src/torch/description.h defines, the tensors that are read, and those written.
+Description = tuple[str, Tensors, Tensors]
+
+_NOTHING: Description = ("", (), ())
+
+# These are not promised to last. Without one of them, every call is an op.
+_count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
+_is_transforming: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
+_is_tracing: Any = getattr(torch._C, "_is_tracing", None)
+_run_directly = (
+    extension.run_directly
+    if extension.has_direct_calls
+    and None not in (_count_dispatch_modes, _is_transforming, _is_tracing)
+    and hasattr(profiler, "_is_profiler_enabled")
+    else None
+)
 
 
-class Call:
-    """Named operands, passed as they are: nothing is copied, converted or launched here."""
+class Composite:
+    """An argument of several tensors, with the fields of its entry."""
 
-    def __init__(self, function: str) -> None:
-        self.function = function
-        self.spec = ""
-        self.inputs: list[Tensor] = []
-        self.outputs: list[Tensor] = []
+    _spec: str
+    _tensors: Tensors
 
-    def read(self, role: str, operand: Operand | None) -> Self:
-        """Adds an input. None adds nothing."""
-        return self if operand is None else self._add(role, "", operand, self.inputs)
 
-    def write(self, role: str, operand: Operand | None) -> Self:
-        """Adds an operand that the call writes."""
-        return self if operand is None else self._add(role, ">", operand, self.outputs)
-
-    def _add(self, role: str, mark: str, operand: Operand, tensors: list[Tensor]) -> Self:
-        if isinstance(operand, QTensor):
-            self.spec += " " + mark + role + ":" + operand._spec
-            tensors += operand._tensors
+def describe(
+    function: str, arguments: Arguments, start: Description = _NOTHING
+) -> tuple[Description, Tensor | None]:
+    """Adds `arguments` to `start`. Also returns one of them that requires grad, if any does."""
+    text, inputs, outputs = start
+    options = OPTIONS[function]
+    tracked = None
+    for name, value in arguments.items():
+        if value is None:
+            continue
+        entry, kind, _, written = options[name]
+        if isinstance(value, Composite):
+            text += entry + value._spec
+            tensors = value._tensors
+        elif isinstance(value, Tensor):
+            text += entry + "data"
+            tensors = (value,)
+            if value.requires_grad and not written:
+                tracked = value
         else:
-            check_type(self.function, role, operand, Tensor)
-            self.spec += " " + mark + role + ":data"
-            tensors.append(operand)
-        return self
-
-    def text(self, role: str, value: str | None) -> Self:
-        """Adds a name, such as a format or a config."""
-        if value is not None:
-            check_type(self.function, role, value, str)
-            # Configs may hold the characters that separate a spec's entries and fields.
-            escaped = value.replace("%", "%25").replace(" ", "%20").replace(",", "%2C")
-            self.spec += " " + role + ":value=" + escaped
-        return self
-
-    def count(self, role: str, value: int | None, least: int = 0) -> Self:
-        if value is not None:
-            check_int(self.function, role, value, least)
-            self.spec += " " + role + ":value=" + literal(value)
-        return self
-
-    def flag(self, role: str, value: bool | None) -> Self:
-        if value is not None:
-            check_type(self.function, role, value, bool)
-            self.spec += " " + role + (":value=1" if value else ":value=0")
-        return self
-
-    def number(self, role: str, value: Tensor | float | None) -> Self:
-        """Adds a number, or an FP32 tensor with one value or with one for each batch."""
-        if isinstance(value, Tensor):
-            return self.read(role, value)
-        if value is not None:
-            self.spec += " " + role + ":value=" + literal(check_number(self.function, role, value))
-        return self
-
-    def run(self, function: str) -> None:
-        _eager.run(function, tuple(self.inputs), tuple(self.outputs), self.spec)
-
-    def query(self, function: str) -> Any:
-        """Asks about a call without running it. Meta tensors stand for their shapes."""
-        return json.loads(call_op(query_op, self.inputs, self.outputs, self.spec, function))
+            text += entry + _field(function, name, kind, value)
+            continue
+        if written:
+            outputs += tensors
+        else:
+            inputs += tensors
+    return (text, inputs, outputs), tracked
 
 
-def default_dtype(x: Operand) -> torch.dtype:
-    """The output type for these tokens."""
-    return x.dtype if isinstance(x, Tensor) else torch.bfloat16
+def _field(function: str, name: str, kind: str, value: Any) -> str:
+    """For an argument that is no tensor."""
+    if kind == "flag" and (value is True or value is False):
+        return "value=1" if value else "value=0"
+    if kind == "dtype":
+        if value not in FLOAT_FORMATS:
+            names = "torch.float32, torch.bfloat16 or torch.float16"
+            raise TypeError(f"{function}: {name} is {value!r}, expected {names}")
+        return "format=" + FLOAT_FORMATS[value]
+    if kind in ("number", "numbers"):
+        return "value=" + literal(check_number(function, name, value))
+    if kind in ("count", "counts"):
+        counts = value if kind == "counts" else [value]
+        for count in counts:
+            check_int(function, name, count, 0)
+        return "value=" + "/".join([literal(count) for count in counts])
+    check_type(function, name, value, {"flag": bool, "text": str}.get(kind, Tensor))
+    # Texts may hold the characters that separate entries and fields.
+    return "value=" + value.replace("%", "%25").replace(" ", "%20").replace(",", "%2C")
 
 
-def storage_of(operand: Operand) -> Tensor:
-    return operand.data if isinstance(operand, QTensor) else operand
+def run(
+    function: str,
+    arguments: Arguments,
+    new_output: Callable[[Arguments], Tensor] | None = None,
+    start: Description = _NOTHING,
+) -> Any:
+    """Runs `function` and returns its "out", through which a backward raises.
+
+    While nothing watches, the call skips PyTorch's dispatcher, and "gemm" and "moe" make a missing
+    "out" themselves, shaped like x. Both save microseconds. Otherwise `new_output` makes it.
+    """
+    description, tracked = describe(function, arguments, start)
+    text, inputs, outputs = description
+    out: Any = False
+    if not (
+        is_dynamo_compiling()
+        or _run_directly is None
+        or has_torch_function(inputs + outputs)
+        or _count_dispatch_modes()
+        or _is_transforming()
+        or _is_tracing()
+        or profiler._is_profiler_enabled
+    ):
+        out = _run_directly(inputs, outputs, text, function)
+    if out is False:
+        out = arguments.get("out")
+        if out is None and new_output is not None:
+            out = new_output(arguments)
+            (text, inputs, outputs), _ = describe(function, {"out": out}, description)
+        if torch.jit.is_tracing():
+            copies = run_on_copies([*inputs], [*outputs], text, function)
+            for output, copy in zip(outputs, copies, strict=True):
+                output.copy_(copy)
+        else:
+            call_op(run_op, [*inputs], [*outputs], text, function)
+    elif out is None:
+        out = arguments.get("out")
+    return (
+        out if tracked is None or not isinstance(out, Tensor) else refuse_backward(out, [tracked])
+    )
+
+
+def ask(question: str, arguments: Arguments | None = None, start: Description = _NOTHING) -> Any:
+    """Asks about a call without running it. Meta tensors stand for their shapes."""
+    (text, inputs, outputs), _ = describe(question, arguments or {}, start)
+    return json.loads(call_op(query_op, [*inputs], [*outputs], text, question))

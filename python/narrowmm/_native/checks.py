@@ -14,11 +14,11 @@ def check_type(function: str, argument: str, value: object, *expected: type) -> 
         raise TypeError(f"{function}: {argument} is a {type(value).__name__}, expected {names}")
 
 
-def check_int(function: str, argument: str, value: Any, least: int) -> None:
+def check_int(function: str, argument: str, value: Any, least: int, most: int = 2**31 - 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{function}: {argument} is {value!r}, expected an int")
-    if not least <= value < 2**31:
-        raise ValueError(f"{function}: {argument} is {value}, expected {least} to 2**31 - 1")
+    if not least <= value <= most:
+        raise ValueError(f"{function}: {argument} is {value}, expected {least} to {most}")
 
 
 def check_number(function: str, argument: str, value: Any) -> float:

@@ -1,6 +1,5 @@
 """The number formats, as the compiled library describes them."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,8 @@ from typing import Any
 
 import torch
 
-from narrowmm._native.library import FLOAT_DTYPES, FLOAT_FORMATS, query_op
+from narrowmm._native.call import ask
+from narrowmm._native.library import FLOAT_DTYPES, FLOAT_FORMATS
 
 _DTYPES = {**FLOAT_DTYPES, "e4m3": torch.float8_e4m3fn, "byte": torch.uint8}
 WHOLE_ROW = -1  # as a group size, in the convention of GPTQ
@@ -51,7 +51,7 @@ def _read_format(fields: dict[str, Any]) -> Format:
     return Format(**fields)
 
 
-_LISTED = json.loads(query_op([], [], "", "formats"))
+_LISTED = ask("formats")
 FORMATS: dict[str, Format] = {each["name"]: _read_format(each) for each in _LISTED["formats"]}
 QUANTIZED = tuple(dict.fromkeys(each.family for each in FORMATS.values() if not each.is_float))
 FP8_FORMATS = {each.fp8_scaling: each.name for each in FORMATS.values() if each.fp8_scaling}

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from narrowmm._native.call import Call
+from narrowmm._native.call import ask
 
 
 class Component(TypedDict):
@@ -25,14 +25,14 @@ class KernelCounts(TypedDict):
 
 
 def version() -> str:
-    return Call("version").query("version")
+    return ask("version")
 
 
 def system_info() -> SystemInfo:
     """Reports what is missing instead of raising, and creates no CUDA context."""
-    return Call("system_info").query("system_info")
+    return ask("system_info")
 
 
 def kernel_counts() -> KernelCounts:
     """Since the process began. All stay constant across calls that a warm-up has covered."""
-    return Call("kernel_counts").query("kernel_counts")
+    return ask("kernel_counts")

@@ -5,7 +5,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from narrowmm._native.call import Call
+from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_device, check_shape
 from narrowmm._native.formats import FORMATS, quantized_format, round_up
 from narrowmm._tensor.arrangement import Arrangement
@@ -75,12 +75,12 @@ def compile_packing(w: Operand | None) -> None:
     """Compiles the kernels that make `w`, if it is packed, from checkpoint layout."""
     if isinstance(w, QTensor) and w._arrangement.is_packed():
         source = allocate("pack", w._arrangement.plain(), w.shape, w.data)
-        Call("convert").read("x", source).read("out", w).query("prepare_convert")
+        ask("prepare_convert", {"x": source, "out": w})
 
 
 def _packed_view(w: QTensor, act_format: str | None) -> dict[str, Any]:
     tokens = act_format or (w.format if FORMATS[w.format].is_float else "bf16")
-    return Call("pack").read("x", w).text("act_format", tokens).query("packed_view")
+    return ask("packed_view", {"x": w, "act_format": tokens})
 
 
 def _with_padded_scales(w: QTensor) -> QTensor:
@@ -147,4 +147,4 @@ def copy_into(source: QTensor, target: QTensor) -> None:
 
 
 def _convert(source: QTensor, target: QTensor) -> None:
-    Call("convert").read("x", source).write("out", target).run("convert")
+    run("convert", {"x": source, "out": target})

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._native import eager as _eager
+from narrowmm._native.call import Composite, run
 from narrowmm._native.checks import check_device, check_int, check_shape, check_type
 from narrowmm._native.formats import (
     FORMATS,
@@ -23,7 +23,7 @@ from narrowmm._tensor.indexing import narrowed_index, select
 from narrowmm._tensor.parts import check_matrix, checked_parts
 
 
-class QTensor:
+class QTensor(Composite):
     """Matrices [..., N, K] in a narrow format: (code - zero point) * block scale * global scale.
 
     Wraps a checkpoint's tensors without copying them; docs/api.md lists each format's shapes. If
@@ -34,8 +34,6 @@ class QTensor:
 
     _arrangement: Arrangement
     _parts: dict[str, Tensor]
-    _tensors: tuple[Tensor, ...]
-    _spec: str
     _is_single: bool  # one matrix, with no leading dimensions
 
     def __init__(
@@ -164,8 +162,7 @@ class QTensor:
         float_format("dequantize", "dtype", dtype)
         check_size("dequantize", "the QTensor", self.shape)
         out = self.data.new_empty(self.shape, dtype=dtype)
-        _eager.run("dequantize", self._tensors, (out,), "x:" + self._spec + " >out:data")
-        return out
+        return run("dequantize", {"x": self, "out": out})
 
     def narrow(self, dim: int, start: int, length: int) -> "QTensor":
         """A view of part of one dimension. It may cut a scale block."""
@@ -229,3 +226,12 @@ def _check_phase(argument: str, phase: int, block: int) -> None:
     check_int("QTensor", argument, phase, 0)
     if phase >= max(block, 1):
         raise ValueError(f"QTensor: {argument} is {phase}, expected less than {max(block, 1)}")
+
+
+def default_dtype(x: Operand) -> torch.dtype:
+    """The output type for these tokens."""
+    return x.dtype if isinstance(x, Tensor) else torch.bfloat16
+
+
+def storage_of(operand: Operand) -> Tensor:
+    return operand.data if isinstance(operand, QTensor) else operand

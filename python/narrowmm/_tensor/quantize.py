@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from narrowmm._native.call import Call
+from narrowmm._native.call import run
 from narrowmm._native.checks import check_type, refuse_unused
 from narrowmm._native.formats import (
     FORMATS,
@@ -57,20 +57,15 @@ def quantize_as(
 ) -> QTensor:
     """quantize(), with any scale layout and phase. With `encodes`, global_scale divides."""
     out = allocate("quantize", arrangement, x.shape, x, global_scale)
-    call = Call("quantize").read("x", x)
-    if global_scale is None:
-        call.write("out", out)
-    else:
-        write_with_given_scale(call, out).flag("encodes", encodes)
-    call.run("quantize")
+    written = {"out": out} if global_scale is None else with_given_scale(out)
+    run("quantize", {"x": x, **written, "encodes": encodes or None})
     return out
 
 
-def write_with_given_scale(call: Call, out: QTensor) -> Call:
-    """Adds `out`, whose global scale is read rather than written."""
+def with_given_scale(out: QTensor) -> dict[str, object]:
+    """The arguments for an output whose global scale is read rather than written."""
     written = {name: part for name, part in out._parts.items() if name != "global_scale"}
-    call.write("out", QTensor._of(out._arrangement, written))
-    return call.read("out_global_scale", out.global_scale)
+    return {"out": QTensor._of(out._arrangement, written), "out_global_scale": out.global_scale}
 
 
 def allocate(

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from narrowmm import stages
-from narrowmm._native import eager as _eager
-from narrowmm._native.call import Call, storage_of
+from narrowmm._native.backward import refuse_backward
+from narrowmm._native.call import Arguments as Call
 from narrowmm._native.formats import FORMATS
-from narrowmm._native.library import refuse_backward
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.qtensor import Operand, QTensor
 from narrowmm._tensor.quantize import allocate

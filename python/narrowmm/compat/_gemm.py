@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.gemm import gemm
+from narrowmm._native.backward import refuse_backward
 from narrowmm._native.checks import check_choice, check_shape
-from narrowmm._native.library import call_op, refuse_backward
+from narrowmm._native.library import call_op
 from narrowmm._tensor.qtensor import QTensor
 from narrowmm.compat._tokens import tiled_fp4_tokens
 from narrowmm.compat._views import CODE_BYTES, check_dims, checked

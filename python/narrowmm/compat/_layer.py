@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from narrowmm import stages
-from narrowmm._functions.routing import Routing, add_routing, route
-from narrowmm._native.call import Call
+from narrowmm._functions.routing import Routing, route
+from narrowmm._native.call import Arguments as Call
 from narrowmm._native.checks import check_shape, refuse_unused
 from narrowmm._tensor.qtensor import Operand
 from narrowmm.compat._enums import number_of

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from narrowmm._native.call import Call
+from narrowmm._native.call import run
 from narrowmm._native.checks import check_choice, check_int, refuse_unused
 from narrowmm._native.formats import FORMATS, round_up
 from narrowmm._native.library import FLOAT_FORMATS
@@ -170,14 +170,12 @@ def _quantize(
         "scales": x.new_empty(arrangement.scales_shape(rows, columns), dtype=info.scale_dtype),
     }
     out = QTensor._of(arrangement, parts)
-    call = Call(function).flag("dependent_launch", enable_pdl)
+    arguments = {"x": x, "out": out, "dependent_launch": enable_pdl}
     if global_scale is not None:
-        call.read("out_global_scale", global_scale.flatten()).flag("encodes", encodes)
+        arguments |= {"out_global_scale": global_scale.flatten(), "encodes": encodes}
     if per_row:
-        call.read("x", x[:, None]).write("out", out._map(lambda part: part[:, None]))
-    else:
-        call.read("x", x).write("out", out)
-    call.run("quantize")
+        arguments |= {"x": x[:, None], "out": out._map(lambda part: part[:, None])}
+    run("quantize", arguments)
     if arrangement != wanted:
         parts["scales"] = tile_scales(
             parts["scales"].view(torch.uint8), SCALE_TILE_ROWS[scale_layout]

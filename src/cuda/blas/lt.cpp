@@ -8,7 +8,7 @@
 
 #include "cuda/blas/lt_defects.h"
 #include "cuda/blas/lt_library.h"
-#include "cuda/runtime/recording.h"
+#include "cuda/runtime/settings.h"
 
 namespace narrowmm::cuda {
 namespace {
@@ -240,7 +240,6 @@ LtCall bound(LtCall call, const Binding& binding) {
     *address = binding.real(*address);
   }
   problem.c.data = binding.real(problem.c.data);
-  problem.device_alpha = binding.real(problem.device_alpha);
   call.context.stream = binding.stream;
   return call;
 }
@@ -308,19 +307,21 @@ bool lt_is_defective_for(const LtCall& call) {
 
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
              const float* device_beta) {
-  Recording* recording = Recording::current();
-  if (recording == nullptr) {
-    Descriptors on(call);
-    return multiply(call, on, algorithm, workspace, device_beta);
-  }
-  recording->add(
-      [=, kept = std::make_shared<Descriptors>(call)](const Binding& binding) {
-        const LtCall real = bound(call, binding);
-        kept->point_to(real.problem);
-        multiply(real, *kept, algorithm, {binding.real(workspace.data), workspace.bytes},
-                 binding.real(device_beta));
-      },
-      workspace.bytes);
+  Descriptors on(call);
+  multiply(call, on, algorithm, workspace, device_beta);
+}
+
+void plan_lt_gemm(Plan& plan, const LtCall& call, const LtChoice& choice) {
+  // No more than it asked for, so that a larger workspace cannot change the bits.
+  void* scratch =
+      choice.workspace_bytes == 0 ? nullptr : plan.scratch<char>(choice.workspace_bytes);
+  plan.end_with([=, kept = std::make_shared<Descriptors>(call)](const Binding& binding) {
+    if (settings().log) print_line("launch cuBLASLt " + lt_describe(choice.algorithm));
+    const LtCall real = bound(call, binding);
+    kept->point_to(real.problem);
+    multiply(real, *kept, choice.algorithm, {binding.real(scratch), choice.workspace_bytes},
+             nullptr);
+  });
 }
 
 std::string lt_describe(const blas::Algorithm& algorithm) {

@@ -1,6 +1,7 @@
 // GEMM through cuBLASLt, for problems that have been checked and have their types.
 #pragma once
 
+#include "cuda/runtime/plan.h"
 #include "narrowmm/blas.h"
 
 namespace narrowmm::cuda {
@@ -29,6 +30,9 @@ bool lt_is_defective_for(const LtCall& call);
 // `workspace` is aligned. With a device alpha, `device_beta` points to a zero.
 void lt_gemm(const LtCall& call, const blas::Algorithm& algorithm, Workspace workspace,
              const float* device_beta = nullptr);
+
+// The same as the last step of a plan, with alpha on the host.
+void plan_lt_gemm(Plan& plan, const LtCall& call, const LtChoice& choice);
 
 std::string lt_describe(const blas::Algorithm& algorithm);
 

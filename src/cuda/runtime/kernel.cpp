@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "core/interrupt.h"
 #include "cuda/runtime/disk_cache.h"
 #include "cuda/runtime/files.h"
 #include "cuda/runtime/settings.h"
@@ -108,14 +109,25 @@ void Kernel::compile_all(std::vector<Kernel*> kernels) {
   kernels.erase(std::unique(kernels.begin(), kernels.end()), kernels.end());
 
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < kernels.size(); i = next++) kernels[i]->compile_once();
+  const auto work = [&](void (*after_each)()) {
+    try {
+      for (size_t i = next++; i < kernels.size(); i = next++) {
+        kernels[i]->compile_once();
+        after_each();
+      }
+    } catch (...) {
+      next = kernels.size();  // the other threads begin no further kernel
+      throw;
+    }
   };
   // These futures wait when destroyed, so an exception leaves no thread behind.
   std::vector<std::future<void>> helpers;
   const size_t threads = std::min(kernels.size(), compiler_threads());
-  for (size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, work));
-  work();
+  for (size_t i = 1; i < threads; ++i) {
+    helpers.push_back(std::async(
+        std::launch::async, work, +[] {}));
+  }
+  work(interrupt_check);
   for (std::future<void>& helper : helpers) helper.get();
 }
 

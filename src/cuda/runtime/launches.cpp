@@ -30,22 +30,25 @@ void Launches::add(Kernel& kernel, const LaunchShape& shape, const Parameters& p
   for (const size_t offset : parameters.address_fields) {
     uintptr_t address = 0;
     std::memcpy(&address, &params_[at + offset], sizeof(address));
-    if (Binding::is_placeholder(address)) addresses_.push_back({at + offset, address});
+    if (Binding::is_slot(address)) addresses_.push_back({at + offset, address});
   }
   for (const MapField& field : parameters.maps) maps_.emplace_back(Map{field}).field.offset += at;
 }
 
 void Launches::run(const Binding& binding) {
-  const ContextGuard guard(device_);
-  bind(binding);
-  const uint64_t context = guard.id();
-  for (const Launch& each : launches_) launch(each, context, binding.stream);
+  if (!launches_.empty()) {
+    const ContextGuard guard(device_);
+    bind(binding);
+    const uint64_t context = guard.id();
+    for (const Launch& each : launches_) launch(each, context, binding.stream);
+  }
+  if (last_call_) last_call_(binding);
 }
 
 // The driver copies parameters as it launches, so an earlier run no longer needs them.
 void Launches::bind(const Binding& binding) {
   for (const Address& address : addresses_) {
-    const uintptr_t real = binding.real(address.placeholder);
+    const uintptr_t real = binding.real(address.slot);
     std::memcpy(&params_[address.at], &real, sizeof(real));
   }
   for (auto& [field, encoded_for] : maps_) {

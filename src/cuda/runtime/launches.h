@@ -1,13 +1,14 @@
-// Kernel launches in order, with their parameters.
+// Kernel launches in order, with their parameters, and a call of another library after them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "cuda/runtime/recording.h"
+#include "cuda/runtime/binding.h"
 #include "cuda/runtime/tensor_map.h"
 
 namespace narrowmm::cuda {
@@ -48,6 +49,7 @@ class Launches {
   Launches(int device, bool dependent) : device_(device), dependent_(dependent) {}
 
   void add(Kernel& kernel, const LaunchShape& shape, const Parameters& parameters);
+  void end_with(std::function<void(const Binding&)> call) { last_call_ = std::move(call); }
   const std::vector<Launch>& all() const { return launches_; }
 
   // The kernels must be compiled.
@@ -56,7 +58,7 @@ class Launches {
  private:
   struct Address {
     size_t at;
-    uintptr_t placeholder;
+    uintptr_t slot;
   };
   struct Map {
     MapField field;  // with its offset in params_
@@ -72,6 +74,7 @@ class Launches {
   std::vector<std::byte> params_;
   std::vector<Address> addresses_;
   std::vector<Map> maps_;
+  std::function<void(const Binding&)> last_call_;
 };
 
 }  // namespace narrowmm::cuda

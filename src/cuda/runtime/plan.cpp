@@ -13,13 +13,7 @@ namespace {
 using Launch = Launches::Launch;
 
 constexpr int64_t kScratchAlignment = Binding::kAlignment;
-constexpr uintptr_t kUnrealAddress = uintptr_t{1} << 40;
 constexpr int kMostThreads = 1024;
-
-template <class T>
-T align_scratch(T bytes) {
-  return (bytes + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
-}
 
 bool is_launchable(const LaunchShape& shape, const Card& card) {
   return shape.blocks > 0 && shape.blocks <= INT32_MAX && shape.threads > 0 &&
@@ -30,18 +24,10 @@ bool is_launchable(const LaunchShape& shape, const Card& card) {
 
 }  // namespace
 
-Plan::Plan(const Context& context) : Plan(context, {}, true) {}
-
-Plan::Plan(const Context& context, Workspace workspace) : Plan(context, workspace, false) {}
-
-Plan::Plan(const Context& context, Workspace workspace, bool dry)
+Plan::Plan(const Context& context)
     : context_(context),
       card_(&card_of(context)),
-      workspace_(workspace),
-      dry_(dry),
-      launches_(context.device, context.dependent_launch && card_->hopper) {
-  if (workspace_.data == nullptr) workspace_.bytes = 0;
-}
+      launches_(context.device, context.dependent_launch && card_->hopper) {}
 
 int Plan::sms() const {
   return context_.max_sms > 0 ? std::min(context_.max_sms, card_->sms) : card_->sms;
@@ -51,19 +37,13 @@ int64_t Plan::scratch_bytes() const {
   return reserved_bytes_ == 0 ? 0 : reserved_bytes_ + kScratchAlignment - 1;
 }
 
-bool Plan::has_real_scratch() const { return !dry_ && scratch_bytes() <= workspace_.bytes; }
-
 void* Plan::reserve(int64_t bytes) {
-  if (bytes < 0 || bytes > (INT64_MAX >> 8)) {
-    throw std::invalid_argument("the problem is too large: its scratch size overflows");
+  if (bytes < 0 || bytes >= Binding::kReachBytes - reserved_bytes_) {
+    throw std::invalid_argument("the problem is too large: it needs over 8 TiB of scratch");
   }
-  const int64_t offset = reserved_bytes_;
-  reserved_bytes_ += align_scratch(bytes);
-  // A workspace that is too small is reported by run(), which knows the full need.
-  const bool is_real = has_real_scratch() && workspace_.data != nullptr;
-  const uintptr_t base =
-      is_real ? align_scratch(reinterpret_cast<uintptr_t>(workspace_.data)) : kUnrealAddress;
-  return reinterpret_cast<void*>(base + offset);
+  const uintptr_t slot = Binding::slot(Binding::kScratchRegion) + reserved_bytes_;
+  reserved_bytes_ += (bytes + kScratchAlignment - 1) & -kScratchAlignment;
+  return reinterpret_cast<void*>(slot);
 }
 
 void Plan::add_launch(const KernelName& kernel, const LaunchShape& shape,
@@ -77,7 +57,14 @@ void Plan::add_launch(const KernelName& kernel, const LaunchShape& shape,
                 parameters);
 }
 
-void Plan::prepare(const std::vector<Plan>& plans) {
+int64_t Plan::blocks_of(std::string_view header) const {
+  for (const Launch& launch : launches_.all()) {
+    if (launch.kernel->name().header == header) return launch.shape.blocks;
+  }
+  return 0;
+}
+
+void Plan::prepare(std::span<const Plan> plans) {
   std::vector<Kernel*> kernels;
   for (const Plan& plan : plans) {
     for (const Launch& launch : plan.launches_.all()) kernels.push_back(launch.kernel);
@@ -93,18 +80,27 @@ void Plan::prepare(const std::vector<Plan>& plans) {
   }
 }
 
-void Plan::run() {
-  if (dry_) throw std::logic_error("a dry plan cannot be run");
-  if (!has_real_scratch()) {
-    throw std::invalid_argument(fmt::format("workspace has {} bytes, expected at least {}",
-                                            workspace_.bytes, scratch_bytes()));
+void Plan::check_workspace(Workspace workspace) const {
+  const int64_t bytes = workspace.data == nullptr ? 0 : workspace.bytes;
+  if (bytes < scratch_bytes()) {
+    throw std::invalid_argument(
+        fmt::format("workspace has {} bytes, expected at least {}", bytes, scratch_bytes()));
   }
-  const auto is_compiled = [](const Launch& launch) { return launch.kernel->is_compiled(); };
-  if (!std::ranges::all_of(launches_.all(), is_compiled)) prepare({*this});
-  Recording* recording = Recording::current();
-  if (recording == nullptr) return launches_.run({context_.stream});
-  recording->add([kept = launches_](const Binding& binding) mutable { kept.run(binding); },
-                 reserved_bytes_);
+}
+
+void Plan::run(const Binding& binding) {
+  if (!compiled_) {
+    const auto is_compiled = [](const Launch& launch) { return launch.kernel->is_compiled(); };
+    if (!std::ranges::all_of(launches_.all(), is_compiled)) prepare({this, 1});
+    compiled_ = true;
+  }
+  launches_.run(binding);
+}
+
+void Plan::run(Workspace workspace) {
+  check_workspace(workspace);
+  const uintptr_t scratch = Binding::scratch_base(workspace.data);
+  run(Binding{context_.stream, {&scratch, 1}});
 }
 
 }  // namespace narrowmm::cuda

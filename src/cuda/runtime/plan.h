@@ -1,5 +1,5 @@
-// A call's launches and scratch, worked out on the host before anything is launched.
-// The same planning code so serves to run a call, to size its workspace and to compile ahead.
+// A call's launches and scratch, as a value that holds no memory. The one plan serves to run a
+// call, to size its workspace, to compile ahead and to repeat the call on other addresses.
 #pragma once
 
 #include <cstdint>
@@ -46,15 +46,13 @@ struct KernelName {
 
 class Plan {
  public:
-  // A dry plan: scratch addresses are aligned and not null but not real, and it cannot be run.
   explicit Plan(const Context& context);
-  Plan(const Context& context, Workspace workspace);
 
   const Context& context() const { return context_; }
   const Card& card() const { return *card_; }
   int sms() const;
 
-  // Uninitialised and 256-byte aligned.
+  // A slot for uninitialised, 256-byte aligned memory.
   template <class T>
   T* scratch(int64_t count) {
     return static_cast<T*>(reserve(count * static_cast<int64_t>(sizeof(T))));
@@ -70,24 +68,29 @@ class Plan {
     add_launch(kernel, shape,
                {std::as_bytes(std::span(&params, 1)), address_fields<Params>(), maps});
   }
+  // A call of another library, after all the kernels.
+  void end_with(std::function<void(const Binding&)> call) { launches_.end_with(std::move(call)); }
+
   bool empty() const { return launches_.all().empty(); }
+  // Those of the first kernel from this header; 0 if there is none.
+  int64_t blocks_of(std::string_view header) const;
 
   // Compiles, in parallel, and loads the kernels of all `plans`.
-  static void prepare(const std::vector<Plan>& plans);
-  // Checks the workspace's size, prepares, then launches in order, or leaves that to a Recording.
-  void run();
+  static void prepare(std::span<const Plan> plans);
+  // Refuses a workspace that is too small.
+  void check_workspace(Workspace workspace) const;
+  // Prepares what is still to do, then launches in order. One thread at a time may run a plan.
+  void run(const Binding& binding);
+  // The same on the context's stream, if the scratch is the plan's only slot.
+  void run(Workspace workspace = {});
 
  private:
-  Plan(const Context& context, Workspace workspace, bool dry);
-
-  bool has_real_scratch() const;
   void* reserve(int64_t bytes);
   void add_launch(const KernelName& kernel, const LaunchShape& shape, const Parameters& parameters);
 
   Context context_;
   const Card* card_;
-  Workspace workspace_;
-  bool dry_;
+  bool compiled_ = false;
   int64_t reserved_bytes_ = 0;
   Launches launches_;
 };

@@ -3,8 +3,8 @@
 
 #include <random>
 
-#include "cuda/blas/dense.h"
 #include "cuda/blas/lt_library.h"
+#include "cuda/plan/strategy.h"
 #include "support/gpu_memory.h"
 
 namespace narrowmm::blas {
@@ -101,8 +101,9 @@ class BlasGpu : public GpuTest {
   }
 
   void expect_dense(const Problem& problem, const GemmArgs& args, const Values& expected) {
-    ASSERT_TRUE(cuda::blas_supports(context, args));
-    cuda::blas_gemm(context, args, allocate(cuda::blas_workspace_bytes(context, args)));
+    const auto& strategy = cuda::cublaslt_gemm();
+    ASSERT_TRUE(strategy.supports(context, args));
+    strategy.plan(context, args).run(allocate(strategy.scratch_bytes(context, args)));
     expect_result(problem, expected);
   }
 };

@@ -1,7 +1,9 @@
 #include "cuda/runtime/plan.h"
 
+#include <cstring>
 #include <thread>
 
+#include "core/interrupt.h"
 #include "fixture.h"
 #include "narrowmm/system.h"
 #include "support/temporary_folder.h"
@@ -14,7 +16,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 Plan plan_of(const Context& context, const std::string& kernel, const LaunchShape& shape = {}) {
-  Plan plan(context, {});
+  Plan plan(context);
   plan.add({"header", kernel}, shape, 7);
   return plan;
 }
@@ -27,7 +29,7 @@ CUcontext current_context() {
 
 TEST_F(PlanTest, LaunchesInOrderWithShapesAndParameters) {
   int stream = 0;
-  Plan plan({.backend = Backend::kCuda, .stream = &stream}, {});
+  Plan plan({.backend = Backend::kCuda, .stream = &stream});
   plan.add({"header", "first"},
            {.blocks = 6, .threads = 384, .shared_bytes = 200000, .cluster_blocks = 2}, 11);
   plan.add({"header", "empty"}, {.blocks = 0}, 12);
@@ -42,7 +44,7 @@ TEST_F(PlanTest, LaunchesInOrderWithShapesAndParameters) {
 
 TEST_F(PlanTest, KeepsTheParametersOfManyLaunchesAlsoInACopy) {
   constexpr int kLaunches = 40;
-  Plan plan(kH100, {});
+  Plan plan(kH100);
   for (int i = 0; i < kLaunches; i += 2) {
     plan.add({"header", "large"}, {}, std::array<int, 333>{i});
     plan.add({"header", "small"}, {}, i + 1);
@@ -67,7 +69,7 @@ TEST_F(PlanTest, AKeptNameGivesEachDeviceItsOwnKernel) {
   const KernelName name{"header", "kept"};
   const KernelCounts before = kernel_counts();
   for (const int device : {0, 0, 1, 2, 0}) {
-    Plan plan(on_device(device), {});
+    Plan plan(on_device(device));
     plan.add(name, {.shared_bytes = 90000}, 0);
     plan.run();
   }
@@ -84,7 +86,8 @@ TEST_F(PlanTest, DependentLaunchNeedsHopperAndTheContextsLeave) {
 }
 
 TEST_F(PlanTest, NothingCompilesOrLoadsAfterPreparing) {
-  Plan::prepare({plan_of(kH100, "warm_a"), plan_of(kH100, "warm_b"), plan_of(kH100, "warm_a")});
+  Plan::prepare(
+      std::array{plan_of(kH100, "warm_a"), plan_of(kH100, "warm_b"), plan_of(kH100, "warm_a")});
   const KernelCounts before = kernel_counts();
   EXPECT_TRUE(launches.empty());
   plan_of(kH100, "warm_a", {.shared_bytes = 100000}).run();
@@ -95,7 +98,7 @@ TEST_F(PlanTest, NothingCompilesOrLoadsAfterPreparing) {
 
 TEST_F(PlanTest, OfflineCompilingFillsTheCacheThatACardReads) {
   const KernelCounts before = kernel_counts();
-  Plan::prepare({plan_of(on_device(kOfflineDevice), "ahead")});
+  Plan::prepare(std::array{plan_of(on_device(kOfflineDevice), "ahead")});
   EXPECT_EQ(current_context(), nullptr);
   plan_of(kH100, "ahead").run();
   EXPECT_THAT(kernel_counts(), testing::FieldsAre(before.compiled + 1, before.read_from_disk + 1,
@@ -172,31 +175,45 @@ TEST_F(PlanTest, RefusesWhatTheCardCannotDo) {
 }
 
 TEST_F(PlanTest, ScratchIsAlignedAndFitsAtAnyBase) {
-  Plan dry(kH100);
-  EXPECT_EQ(dry.scratch_bytes(), 0);
-  EXPECT_NE(dry.scratch<int>(65), nullptr);
-  dry.scratch<char>(256);
-  std::vector<char> memory(dry.scratch_bytes() + 256);
+  Plan plan(kH100);
+  EXPECT_EQ(plan.scratch_bytes(), 0);
+  using Pointers = std::array<void*, 2>;
+  plan.add({"header", "scratch"}, {}, Pointers{plan.scratch<int>(65), plan.scratch<char>(256)});
+  std::array<char*, 2> got{};
+  mock::state().see_params = [&](const mock::Launch&, const void* params) {
+    std::memcpy(got.data(), params, sizeof(got));
+  };
+  std::vector<char> memory(plan.scratch_bytes() + 256);
   for (int offset = 0; offset < 256; ++offset) {
-    Plan plan(kH100, {&memory[offset], dry.scratch_bytes()});
-    const char* first = reinterpret_cast<char*>(plan.scratch<int>(65));
-    const char* second = plan.scratch<char>(256);
-    EXPECT_EQ(reinterpret_cast<uintptr_t>(first) % 256, 0);
-    EXPECT_GE(first, &memory[offset]);
-    EXPECT_EQ(second, first + 512);
-    EXPECT_LE(second + 256, &memory[offset] + dry.scratch_bytes());
-    plan.run();
+    plan.run(Workspace{&memory[offset], plan.scratch_bytes()});
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(got[0]) % 256, 0);
+    EXPECT_GE(got[0], &memory[offset]);
+    EXPECT_EQ(got[1], got[0] + 512);
+    EXPECT_LE(got[1] + 256, &memory[offset] + plan.scratch_bytes());
   }
-  Plan cramped(kH100, {memory.data(), 100});
-  cramped.scratch<char>(256);
-  EXPECT_THAT([&] { cramped.run(); },
-              fails_with<std::invalid_argument>("has 100 bytes, expected at least 511"));
+  mock::state().see_params = nullptr;
+  EXPECT_THAT(
+      [&] {
+        plan.run(Workspace{memory.data(), 100});
+      },
+      fails_with<std::invalid_argument>("has 100 bytes, expected at least 1023"));
+}
+
+TEST_F(PlanTest, AnInterruptEndsACompilationThatALaterCallCompletes) {
+  Plan plan(kH100);
+  for (int i = 0; i < 64; ++i) plan.add({"header", "interrupted" + std::to_string(i)}, {}, i);
+  const auto usual = interrupt_check.exchange([] { throw std::runtime_error("stop"); });
+  EXPECT_THAT([&] { plan.run(); }, fails_with<std::runtime_error>("stop"));
+  EXPECT_THAT(launches, ElementsAre());
+  interrupt_check = usual;
+  plan.run();
+  EXPECT_EQ(launches.size(), 64);
 }
 
 TEST_F(PlanTest, EncodesTensorMapsOnAThreadWithNoContext) {
   alignas(16) static char data[16];
   const TensorMapShape shape{data, {200, 7, 1}, {208, 3}, {64, 8, 1}, 64};
-  Plan plan(kH100, {});
+  Plan plan(kH100);
   plan.add({"header", "mapped"}, {}, std::array<uint64_t, 16>{},
            std::array{MapField{0, TensorMap(shape)}});
   plan.run();

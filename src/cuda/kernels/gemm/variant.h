@@ -69,6 +69,10 @@ struct GemmKind {
   bool vector_loads = true;       // token rows are whole runs of 16 bytes
   bool vector_stores = true;      // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
+
+#ifndef __CUDACC_RTC__
+  auto operator<=>(const GemmKind&) const = default;
+#endif
 };
 
 // What the cost model or the tuner decides.

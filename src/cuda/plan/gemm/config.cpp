@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <charconv>
 #include <cmath>
 #include <map>
@@ -69,50 +68,23 @@ TileConfig with_stages(TileConfig config, const GemmKind& kind, int shared_bytes
   return config;
 }
 
-using ChoiceKey = std::vector<int64_t>;
-
-ChoiceKey key_of(const Plan& plan, const std::vector<GemmProblem>& problems) {
-  ChoiceKey key;
-  key.reserve(32);
-  key.insert(key.end(), {plan.context().device, plan.sms(), plan.card().cluster_blocks});
-  for (const GemmProblem& p : problems) {
-    const GemmKind& k = p.kind;
-    int64_t flags = 0;
-    for (const bool flag :
-         {k.fast_accum, k.token_group_scales, k.vector_loads, p.uniform, k.batch_invariant,
-          p.follows_gemm, p.can_flip, p.feeds_groups, is_gated(k.activation)}) {
-      flags = flags * 2 + (flag ? 1 : 0);
-    }
-    key.insert(key.end(), {flags, static_cast<int64_t>(k.weights), static_cast<int64_t>(k.source),
-                           k.group_size, k.side_alignment, static_cast<int64_t>(k.element),
-                           static_cast<int64_t>(k.out), p.batches, p.channels, p.chunks,
-                           std::bit_cast<int64_t>(p.rows), std::bit_cast<int64_t>(p.live_batches),
-                           std::bit_cast<int64_t>(p.most_rows)});
-  }
-  return key;
-}
-
-std::vector<TileConfig> best_together(const Plan& plan, const std::vector<GemmProblem>& problems) {
-  struct Choice {
-    std::vector<TileConfig> configs;
-    double microseconds = 0;
-  };
-  std::map<int, Choice> by_tokens;
+ChosenConfigs best_together(const Plan& plan, const std::vector<GemmProblem>& problems) {
+  std::map<int, ChosenConfigs> by_tokens;
   for (size_t i = 0; i < problems.size(); ++i) {
     for (const RankedConfig& ranked : rank_configs(plan, problems[i])) {
-      Choice& choice = by_tokens[ranked.config.tokens];
+      ChosenConfigs& choice = by_tokens[ranked.config.tokens];
       if (choice.configs.size() != i) continue;
       choice.configs.push_back(ranked.config);
       choice.microseconds += ranked.microseconds;
     }
   }
-  const Choice* best = &by_tokens.at(kTokenTiles[0]);
+  const ChosenConfigs* best = &by_tokens.at(kTokenTiles[0]);
   for (const auto& [tokens, choice] : by_tokens) {
     if (choice.configs.size() == problems.size() && choice.microseconds < best->microseconds) {
       best = &choice;
     }
   }
-  return best->configs;
+  return *best;
 }
 
 }  // namespace
@@ -182,10 +154,11 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
   return ranked;
 }
 
-std::vector<TileConfig> choose_configs(const Plan& plan, const std::vector<GemmProblem>& problems) {
+const ChosenConfigs& choose_configs(const Plan& plan, const std::vector<GemmProblem>& problems) {
   static std::mutex mutex;
-  static std::map<ChoiceKey, std::vector<TileConfig>> choices;
-  ChoiceKey key = key_of(plan, problems);
+  using Key = std::tuple<const Card*, int, std::vector<GemmProblem>>;
+  static std::map<Key, ChosenConfigs> choices;
+  Key key{&plan.card(), plan.sms(), problems};
   const std::lock_guard lock(mutex);
   auto found = choices.find(key);
   if (found == choices.end()) {

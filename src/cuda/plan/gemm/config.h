@@ -31,6 +31,8 @@ struct GemmProblem {
   void expect_routed(int64_t tokens, double chance, double share = 1);
 
   double expected_weight_bytes() const;
+
+  auto operator<=>(const GemmProblem&) const = default;
 };
 
 // "t64w2s1c2d4b1k1": tokens, warpgroups, slabs, chunks, depth in stages, blocks per SM, K split.
@@ -50,7 +52,12 @@ struct RankedConfig {
 // The valid configs that are worth trying, best first. There is always one with 8 tokens.
 std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& problem);
 
-// The best configs for GEMMs that must share a token tile. Cached.
-std::vector<TileConfig> choose_configs(const Plan& plan, const std::vector<GemmProblem>& problems);
+struct ChosenConfigs {
+  std::vector<TileConfig> configs;
+  double microseconds = 0;  // of them all
+};
+// The best configs for GEMMs that must share a token tile. Ranking takes far longer than the rest
+// of a plan, so the answer is remembered.
+const ChosenConfigs& choose_configs(const Plan& plan, const std::vector<GemmProblem>& problems);
 
 }  // namespace narrowmm::cuda

@@ -2,6 +2,7 @@
 
 #include "cuda/kernels/gemm/schedule/rounds.h"
 #include "cuda/plan/gemm/config_cost.h"
+#include "cuda/plan/gemm/kernel_name.h"
 #include "cuda/plan/steps/support.h"
 
 #include <fmt/format.h>
@@ -36,25 +37,6 @@ bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
          kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
          !kind.channel_vectors && !kind.batch_invariant && kind.vector_stores &&
          kind.out != Format::kFp8 && std::ranges::all_of(weights.operands, lies_in_blocks);
-}
-
-const KernelName& kernel_name(const GemmKind& k, const TileConfig& c) {
-  const auto number = [](auto value) { return static_cast<int>(value); };
-  const auto spell = [](auto... values) {
-    return fmt::format(
-        "narrowmm::gemm_kernel<narrowmm::GemmKind{{narrowmm::Format({}),"
-        "narrowmm::WeightSource({}),{},{},{},narrowmm::Format({}),{},{},{},{},{},{},{},"
-        "narrowmm::ActivationKind({}),{},narrowmm::Format({}),{},{},{},{}}},"
-        "narrowmm::TileConfig{{{},{},{},{},{},{},{},{}}}>",
-        values...);
-  };
-  return support::remembered_name(
-      "cuda/kernels/gemm/gemm.cuh", spell, number(k.weights), number(k.source), k.group_size,
-      k.side_alignment, k.regroups_rows, number(k.element), k.fast_accum, k.batch_invariant,
-      k.token_group_scales, k.token_row_scales, k.token_vector, k.channel_vectors, k.shared_scales,
-      number(k.activation), k.plain_activation, number(k.out), k.quantizes_groups, k.vector_loads,
-      k.vector_stores, k.hopper, c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
-      c.blocks_per_sm, c.split, c.flipped);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -166,7 +148,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   return problem;
 }
 
-int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
+void plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
   const bool uniform = launch.tiles.entries == nullptr;
   const GemmProblem problem = problem_of(plan, launch);
   if (config.flipped ? !problem.can_flip : problem.kind.quantizes_groups) {
@@ -203,7 +185,6 @@ int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig&
   plan.add(kernel_name(problem.kind, config),
            {blocks, geometry.threads, geometry.shared_bytes, config.split}, params,
            plan.card().hopper ? weight_maps(launch.weights, geometry) : std::vector<MapField>());
-  return blocks;
 }
 
 uint32_t announcements(const GemmLaunch& launch, const TileConfig& config) {

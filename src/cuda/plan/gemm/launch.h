@@ -42,8 +42,7 @@ struct GemmLaunch {
 // there is a token vector or a foreign route.
 GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch);
 
-// Returns the number of blocks.
-int64_t plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config);
+void plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config);
 
 // How often such a launch announces each token tile, if it announces rows.
 uint32_t announcements(const GemmLaunch& launch, const TileConfig& config);

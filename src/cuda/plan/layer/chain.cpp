@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/plan/backend.h"
 #include "cuda/plan/gemm/launch.h"
 #include "cuda/plan/layer/open_activation.h"
 #include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
+#include "cuda/plan/strategy.h"
 #include "numerics/between_stages.h"
 
 namespace narrowmm::cuda {
@@ -63,7 +63,7 @@ class LayerPlanner {
 
   std::vector<TileConfig> configs(const std::vector<GemmProblem>& problems) const {
     const std::string_view name = args_.options.config;
-    if (name.empty()) return choose_configs(plan_, problems);
+    if (name.empty()) return choose_configs(plan_, problems).configs;
     const size_t plus = name.find('+');
     if (plus != std::string_view::npos) {
       std::vector<TileConfig> configs;
@@ -206,34 +206,8 @@ class LayerPlanner {
   GemmLaunch second_;
 };
 
-void plan_moe(Plan& plan, const MoeArgs& args) {
-  LayerPlanner planner(plan, args);
-  const std::vector<GemmProblem> problems = planner.problems();
-  planner.finish(planner.configs(problems), planner.should_hand_over(problems[0]));
-}
-
-}  // namespace
-
-int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args) {
-  Plan plan(context);
-  LayerPlanner(plan, args).plan_rows(kSmallestTokenTile);
-  return plan.scratch_bytes();
-}
-
-void moe(const Context& context, const MoeArgs& args, Workspace workspace) {
-  Plan plan(context, workspace);
-  plan_moe(plan, args);
-  plan.run();
-}
-
-void prepare_moe(const Context& context, const std::vector<MoeArgs>& calls) {
-  std::vector<Plan> plans;
-  for (const MoeArgs& args : calls) plan_moe(plans.emplace_back(context), args);
-  Plan::prepare(plans);
-}
-
 // Each config of one GEMM is paired with the other's best for the same token tile.
-std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args) {
+std::vector<std::string> config_pairs(const Context& context, const MoeArgs& args) {
   Plan plan(context);
   const std::vector<GemmProblem> problems = LayerPlanner(plan, args).problems();
   const std::vector<RankedConfig> firsts = rank_configs(plan, problems[0]);
@@ -259,6 +233,43 @@ std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args
   names.reserve(pairs.size());
   for (auto& pair : pairs) names.push_back(std::move(pair.second));
   return names;
+}
+
+class Chain : public Strategy<MoeArgs> {
+ public:
+  bool owns(std::string_view config) const override { return config.starts_with('t'); }
+
+  int64_t scratch_bytes(const Context& context, const MoeArgs& args) const override {
+    Plan plan(context);
+    LayerPlanner(plan, args).plan_rows(kSmallestTokenTile);
+    return plan.scratch_bytes();
+  }
+
+  std::vector<std::string> configs(const Context& context, const MoeArgs& args) const override {
+    return config_pairs(context, args);
+  }
+
+  double estimate(const Context& context, const MoeArgs& args) const override {
+    constexpr double kDispatchAndSumMicroseconds = 4;  // at one token
+    Plan plan(context);
+    return choose_configs(plan, LayerPlanner(plan, args).problems()).microseconds +
+           kDispatchAndSumMicroseconds;
+  }
+
+  Plan plan(const Context& context, const MoeArgs& args) const override {
+    Plan plan(context);
+    LayerPlanner planner(plan, args);
+    const std::vector<GemmProblem> problems = planner.problems();
+    planner.finish(planner.configs(problems), planner.should_hand_over(problems[0]));
+    return plan;
+  }
+};
+
+}  // namespace
+
+const Strategy<MoeArgs>& chained_layer() {
+  static const Chain strategy;
+  return strategy;
 }
 
 }  // namespace narrowmm::cuda

@@ -24,7 +24,7 @@ void plan_on_tensor_cores(Plan& plan, const MoeArgs& args, const Matrix& logits)
   launch.out = logits;
   GemmProblem problem = problem_of(plan, launch);
   problem.expect_uniform(args.x.rows);
-  plan_gemm_launch(plan, launch, choose_configs(plan, {problem})[0]);
+  plan_gemm_launch(plan, launch, choose_configs(plan, {problem}).configs[0]);
 }
 
 bool takes_vector_loads(const Matrix& matrix) {

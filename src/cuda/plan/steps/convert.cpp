@@ -41,7 +41,7 @@ void plan_convert(Plan& plan, const Matrix& in, const Matrix& out) {
 }
 
 void convert(const Context& context, const Matrix& in, const Matrix& out) {
-  Plan plan(context, {});
+  Plan plan(context);
   plan_convert(plan, in, out);
   plan.run();
 }
@@ -59,7 +59,7 @@ bool fits_packed8(const Context& context, const Matrix& weights) {
   int32_t misfit = 0;
   const DeviceBuffer flag(context, sizeof(misfit));
   fill_bytes(context, flag.data(), 0, sizeof(misfit));
-  Plan plan(context, {});
+  Plan plan(context);
   add_warp_per_row(plan, "fits_kernel", Layout::kPacked8,
                    FitsParams{weights, static_cast<int32_t*>(flag.data())});
   plan.run();

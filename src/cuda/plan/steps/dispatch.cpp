@@ -226,7 +226,7 @@ void route(const Context& context, const Routing& routing, const Matrix& logits,
   constexpr int kRouteWarps = 4;
   const Placement all{.num_experts = static_cast<int32_t>(logits.columns)};
   const RouteParams params{routed_source(routing, logits, all), ids, weights};
-  Plan plan(context, {});
+  Plan plan(context);
   plan.add(stage_kernel("cuda/kernels/route/slots.cuh", "route_kernel", slots_type(params.source)),
            {divide_up(logits.rows, kRouteWarps), kRouteWarps * kLanes}, params);
   plan.run();
@@ -239,9 +239,9 @@ int64_t sort_workspace_bytes(const Context& context, const SortArgs& args) {
 }
 
 void sort_slots(const Context& context, const SortArgs& args, Workspace workspace) {
-  Plan plan(context, workspace);
+  Plan plan(context);
   plan_sort(plan, args);
-  plan.run();
+  plan.run(workspace);
 }
 
 }  // namespace narrowmm::cuda

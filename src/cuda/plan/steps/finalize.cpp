@@ -32,7 +32,7 @@ void plan_finalize(Plan& plan, const FinalizeArgs& args) {
 }
 
 void finalize(const Context& context, const FinalizeArgs& args) {
-  Plan plan(context, {});
+  Plan plan(context);
   plan_finalize(plan, args);
   plan.run();
 }

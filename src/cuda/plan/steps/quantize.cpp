@@ -159,13 +159,13 @@ void plan_quantize_output(Plan& plan, const Matrix& in, const Matrix& out, const
 
 void quantize(const Context& context, const Matrix& in, const Matrix& out,
               const QuantizeOptions& options) {
-  Plan plan(context, {});
+  Plan plan(context);
   plan_quantize(plan, in, out, options);
   plan.run();
 }
 
 void dequantize(const Context& context, const Matrix& in, const Matrix& out) {
-  Plan plan(context, {});
+  Plan plan(context);
   add_dequantize(plan, {.in = in, .out = out});
   plan.run();
 }

@@ -1,11 +1,25 @@
+// Plain uniform GEMMs on cuBLASLt, with the same bits on every rerun.
+//
+// Both operands are row-major with no row map or phase, and every address and stride is a multiple
+// of 16 bytes. `out` is FP32, BF16 or FP16. There is no activation, token, channel or output scale.
+// A bias is one vector in out's type, of 16 bits. The pairs, x first:
+//
+//   bf16 x bf16, fp16 x fp16   out in the same type or FP32; batched too
+//   fp8 x fp8                  batches share their global scales
+//   fp8_row x fp8_row          Hopper, one batch; contiguous scales
+//   fp8_group x fp8_block      Hopper, one batch; x.rows and n are multiples of 4.
+//                              x's scales are transposed: row stride 1, column stride x.rows.
+//                              The weights' have column stride 1, and as row stride their count
+//                              rounded up to 4, so contiguous ones do when K is a multiple of 512.
+//
 // Row-major out = x * weights^T is column-major out^T = weights * x^T: A is the weights, B is x.
-#include "cuda/blas/dense.h"
+#include <limits>
 
-#include <stdexcept>
-
+#include "core/error.h"
 #include "cuda/blas/lt.h"
 #include "cuda/blas/lt_library.h"
-#include "cuda/runtime/settings.h"
+#include "cuda/plan/steps/support.h"
+#include "cuda/plan/strategy.h"
 #include "numerics/formats/format_list.h"
 
 namespace narrowmm::cuda {
@@ -13,6 +27,7 @@ namespace {
 
 using blas::Scaling;
 using blas::Type;
+using support::divide_up;
 
 constexpr int kAlignmentBytes = 16;
 
@@ -99,7 +114,6 @@ const char* obstacle(const Context& context, const GemmArgs& args) {
     return "it takes one global scale, contiguous row scales, or column-major fp8_group scales "
            "with row counts in multiples of 4 and K a multiple of 512";
   }
-  if (context.device == kOfflineDevice) return "it needs a device";
   return nullptr;
 }
 
@@ -145,48 +159,67 @@ LtCall call_of(const Context& context, const GemmArgs& args) {
           .workspace_limit_bytes = blas::kWorkspaceBytes};
 }
 
-std::optional<LtChoice> choose(const Context& context, const GemmArgs& args) {
-  if (obstacle(context, args) != nullptr || !has_lt_library()) return {};
-  return lt_default(call_of(context, args));
-}
+class CublasLt : public Strategy<GemmArgs> {
+  static constexpr const char* kConfig = "cublaslt";
 
-[[noreturn]] void refuse(const char* reason) {
-  throw std::invalid_argument(std::string("gemm: cuBLASLt cannot run this call: ") + reason);
-}
-
-int64_t bytes_with_slack(const LtChoice& choice) {
-  return choice.workspace_bytes == 0 ? 0 : choice.workspace_bytes + kBlasWorkspaceAlignment - 1;
-}
-
-void run(const LtCall& call, const LtChoice& choice, Workspace workspace) {
-  const Workspace aligned = aligned_part(workspace);
-  if (aligned.bytes < choice.workspace_bytes) {
-    throw std::invalid_argument("workspace has " + std::to_string(workspace.bytes) +
-                                " bytes, expected at least " +
-                                std::to_string(bytes_with_slack(choice)));
+  static std::optional<LtChoice> choice_for(const Context& context, const GemmArgs& args) {
+    const bool is_there = context.device != kOfflineDevice && has_lt_library();
+    if (obstacle(context, args) != nullptr || !is_there) return {};
+    return lt_default(call_of(context, args));
   }
-  if (settings().log) print_line("launch cuBLASLt " + lt_describe(choice.algorithm));
-  // No more than it asked for, so that a larger workspace cannot change the bits.
-  lt_gemm(call, choice.algorithm, {aligned.data, choice.workspace_bytes});
-}
+
+ public:
+  bool owns(std::string_view config) const override { return config == kConfig; }
+
+  bool supports(const Context& context, const GemmArgs& args) const override {
+    return choice_for(context, args).has_value();
+  }
+
+  // Without a device there is no algorithm to ask, so that is the most that any may take.
+  int64_t scratch_bytes(const Context& context, const GemmArgs& args) const override {
+    Plan plan(context);
+    if (context.device == kOfflineDevice && obstacle(context, args) == nullptr) {
+      plan.scratch<char>(blas::kWorkspaceBytes);
+    } else if (const std::optional<LtChoice> choice = choice_for(context, args)) {
+      plan.scratch<char>(choice->workspace_bytes);
+    }
+    return plan.scratch_bytes();
+  }
+
+  std::vector<std::string> configs(const Context&, const GemmArgs&) const override {
+    return {kConfig};
+  }
+
+  // Its tiles are not known, so it is only ranked: first or last. With many rows the arithmetic is
+  // the limit, which it reaches. A single tile of rows against a long K is ours, because we split
+  // K. So is a block-scaled product whose 128 x 128 tiles would leave most SMs idle.
+  double estimate(const Context& context, const GemmArgs& args) const override {
+    const bool long_k = args.x.columns >= 2 * args.out.columns;
+    const int64_t tiles = divide_up(args.out.rows, 128) * divide_up(args.out.columns, 128);
+    const bool idles =
+        scaling_of(args.x.format) == Scaling::kGroup && 3 * tiles < card_of(context).sms;
+    const bool wins = args.out.rows > (long_k ? 128 : 64) && !idles && context.max_sms == 0;
+    return wins ? 0 : std::numeric_limits<double>::infinity();
+  }
+
+  Plan plan(const Context& context, const GemmArgs& args) const override {
+    const char* reason = obstacle(context, args);
+    if (reason != nullptr) refuse("gemm", "cuBLASLt cannot run this call: {}", reason);
+    Plan plan(context);
+    if (context.device == kOfflineDevice) return plan;  // there is nothing of ours to compile
+    const LtCall call = call_of(context, args);
+    const std::optional<LtChoice> choice = lt_default(call);
+    if (!choice) refuse("gemm", "cuBLASLt cannot run this call: it has no algorithm for these shapes");
+    plan_lt_gemm(plan, call, *choice);
+    return plan;
+  }
+};
 
 }  // namespace
 
-bool blas_supports(const Context& context, const GemmArgs& args) {
-  return choose(context, args).has_value();
-}
-
-int64_t blas_workspace_bytes(const Context& context, const GemmArgs& args) {
-  const std::optional<LtChoice> choice = choose(context, args);
-  return choice ? bytes_with_slack(*choice) : 0;
-}
-
-void blas_gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
-  if (const char* reason = obstacle(context, args)) refuse(reason);
-  const LtCall call = call_of(context, args);
-  const std::optional<LtChoice> choice = lt_default(call);
-  if (!choice) refuse("it has no algorithm for these shapes");
-  run(call, *choice, workspace);
+const Strategy<GemmArgs>& cublaslt_gemm() {
+  static const CublasLt strategy;
+  return strategy;
 }
 
 }  // namespace narrowmm::cuda

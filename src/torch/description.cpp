@@ -1,26 +1,16 @@
-#include "torch/spec.h"
+#include "torch/description.h"
 
 #include <algorithm>
 #include <charconv>
-#include <functional>
-#include <stdexcept>
-#include <unordered_map>
 
-#include "numerics/formats/format_list.h"
+#include "core/error.h"
+#include "ops/options.h"
 
 namespace narrowmm::pytorch {
 namespace {
 
-constexpr size_t kMostRememberedSpecs = 4096;
-
-std::vector<std::string_view>& role_names() {
-  static std::vector<std::string_view> names;
-  return names;
-}
-
 [[noreturn]] void malformed(std::string_view piece) {
-  throw std::invalid_argument("narrowmm: cannot understand \"" + std::string(piece) +
-                              "\" in a spec");
+  refuse("narrowmm", "cannot understand \"{}\" in a call's description", piece);
 }
 
 // Removes and returns what comes before `separator`.
@@ -42,6 +32,13 @@ int32_t integer(std::string_view text, int base = 10) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value, base);
   if (error != std::errc() || end != text.end()) malformed(text);
   return value;
+}
+
+Format format_named(std::string_view name) {
+  for (int index = 0; index < ops::kFormatNames.count; ++index) {
+    if (name == ops::kFormatNames.name_of(index)) return Format{index};
+  }
+  malformed(name);
 }
 
 std::string percent_decoded(std::string_view text) {
@@ -81,56 +78,32 @@ void set_field(Entry& entry, std::string_view key, std::string_view value) {
   }
 }
 
-Spec parse(std::string_view text) {
-  constexpr std::array kParts = {"data", "scales", "global_scale", "metadata"};
-  Spec spec;
-  spec.slots.assign(role_names().size(), -1);
+}  // namespace
+
+std::vector<Entry> read_description(const Described& call) {
+  std::vector<Entry> entries;
+  auto [text, inputs, outputs] = call;
   while (!text.empty()) {
     std::string_view fields = take(text, ' ');
     if (fields.empty()) continue;
-    Entry& entry = spec.entries.emplace_back();
+    Entry& entry = entries.emplace_back();
     entry.written = fields.starts_with('>');
-    entry.role = take(fields, ':').substr(entry.written ? 1 : 0);
-    spec.slots[index_in(role_names(), entry.role)] = static_cast<int>(spec.entries.size()) - 1;
+    entry.name = take(fields, ':').substr(entry.written ? 1 : 0);
+    std::span<Tensor>& tensors = entry.written ? outputs : inputs;
     while (!fields.empty()) {
       std::string_view field = take(fields, ',');
-      if (field.find('=') == std::string_view::npos) {
-        entry.parts[index_in(kParts, field)] = (entry.written ? spec.outputs : spec.inputs)++;
-      } else {
+      if (field.find('=') != std::string_view::npos) {
         const std::string_view key = take(field, '=');
         set_field(entry, key, field);
+      } else {
+        if (tensors.empty()) malformed(field);
+        entry.parts[index_in(kPartNames, field)] = &tensors.front();
+        tensors = tensors.subspan(1);
       }
     }
   }
-  return spec;
-}
-
-struct TextHash : std::hash<std::string_view> {
-  using is_transparent = void;
-};
-
-}  // namespace
-
-Role::Role(const char* role_name) : name(role_name) {
-  std::vector<std::string_view>& names = role_names();
-  index = std::find(names.begin(), names.end(), role_name) - names.begin();
-  if (index == names.size()) names.emplace_back(role_name);
-}
-
-std::shared_ptr<Spec> Spec::of(std::string_view text) {
-  thread_local std::unordered_map<std::string, std::shared_ptr<Spec>, TextHash, std::equal_to<>>
-      remembered;
-  if (const auto found = remembered.find(text); found != remembered.end()) return found->second;
-  if (remembered.size() >= kMostRememberedSpecs) remembered.clear();
-  return remembered.emplace(text, std::make_shared<Spec>(parse(text))).first->second;
-}
-
-Format format_named(std::string_view name) {
-  for (int index = 0; index < formats::kFormatCount; ++index) {
-    const auto format = static_cast<Format>(index);
-    if (name == formats::format_info(format).name) return format;
-  }
-  malformed(name);
+  if (!inputs.empty() || !outputs.empty()) malformed(call.text);
+  return entries;
 }
 
 }  // namespace narrowmm::pytorch
