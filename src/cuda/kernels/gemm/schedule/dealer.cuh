@@ -85,8 +85,13 @@ class Dealer {
     const uint32_t guess = cluster + lane * clusters;
     TileEntry entry{};
     if (first) {
-      tiles_ = table.entries == nullptr ? table.capacity : __ldcg(&table.header->count);
-      entry = fetch(guess);
+      tiles_ = table.capacity;
+      // A layer's later GEMMs read scales and constants without a wait for their predecessor, which
+      // alone would drop stale copies from the SM's own cache. Acquiring drops them too, and no
+      // warp reads anything before it has this hand.
+      entry = fetch(guess, [&] {
+        tiles_ = ptx::load_acquiring(reinterpret_cast<const uint32_t*>(&table.header->count));
+      });
       tiles_ *= params_.channel_tiles;
     }
     const Rounds rounds(tiles_, clusters, params_.tickets == nullptr);
@@ -101,14 +106,17 @@ class Dealer {
     const Rounds::Span span = rounds.of_ticket(ticket, params_.least_hand, params_.most_hand);
     const uint32_t tile = span.first_tile + lane * rounds.width;
     if (lane >= span.rounds || tile >= tiles_) return {};
-    return resolve(tile, first && tile == guess ? entry : fetch(tile));
+    return resolve(tile, first && tile == guess ? entry : fetch(tile, [] {}));
   }
 
-  TileEntry fetch(uint32_t tile) const {
+  // If the entry comes from memory, meanwhile() runs while it is on its way.
+  template <class Meanwhile>
+  TileEntry fetch(uint32_t tile, Meanwhile meanwhile) const {
     const uint32_t at = min(tile / params_.channel_tiles, params_.tiles.capacity - 1U);
     if (params_.tiles.entries != nullptr) {
-      const auto* entries = reinterpret_cast<const int4*>(params_.tiles.entries);
-      return __builtin_bit_cast(TileEntry, __ldcg(entries + at));
+      const int4 bits = __ldcg(reinterpret_cast<const int4*>(params_.tiles.entries) + at);
+      meanwhile();
+      return __builtin_bit_cast(TileEntry, bits);
     }
     constexpr int kGroupRows = kGroupTiles * G::kTokens;
     const uint32_t per_batch = (params_.uniform_rows + G::kTokens - 1) / G::kTokens;
