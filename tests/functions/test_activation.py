@@ -92,3 +92,13 @@ def test_a_layer_takes_constants_for_each_expert(device, name, constants, tokens
 def test_a_constant_that_cannot_work_is_refused(name, constants, message):
     with pytest.raises(ValueError, match=message):
         nm.Activation(name, **constants)
+
+
+@pytest.mark.parametrize("channels", [64, 7], ids=["vector_stores", "single_stores"])
+def test_an_fp8_result_saturates_only_finite_values(device, channels):
+    bias = torch.zeros(channels, device=device)
+    bias[:5] = torch.tensor([math.inf, -math.inf, math.nan, 1e6, -3])
+    w = torch.zeros(channels, 64, dtype=torch.bfloat16, device=device)
+    got = nm.gemm(w[:2], w, bias=bias, out_format="fp8", out_global_scale=0.5).dequantize().cpu()
+    assert not got[:, :3].isfinite().any()
+    assert got[:, 3:6].tolist() == [[224, -3, 0]] * 2

@@ -43,7 +43,7 @@ class TileWriter {
         if (token >= tokens_left_ || channel >= channels_left_) continue;
         formats::store_code<Element>(
             to_ + int64_t{token} * stride_, channel,
-            Element::encode(i % 2 == 0 ? values[i / 2].x : values[i / 2].y));
+            Element::encode(unsaturated(i % 2 == 0 ? values[i / 2].x : values[i / 2].y)));
       }
     }
   }
@@ -64,6 +64,11 @@ class TileWriter {
   static constexpr int kBytes = Element::kBits / 8;
   static constexpr bool kVectors = G::kKind.vector_stores;
 
+  // FP8 has no Inf, and its conversion would give the largest finite code.
+  static float unsaturated(float value) {
+    return kBytes == 1 ? formats::infinity_to_nan(value) : value;
+  }
+
   // 16 bytes of the warp's staging area, placed so that neither writing nor reading conflicts.
   static uint32_t staged(Thread thread, uint32_t token, uint32_t run) {
     const int slot = token * kRuns + (run ^ token * kRuns / 8 % kRuns);
@@ -75,7 +80,8 @@ class TileWriter {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (kBytes == 1) {
-        pairs[i] = formats::pick_bytes(Element::encode_pair(values[i].x, values[i].y), 0, 0x4140);
+        pairs[i] = formats::pick_bytes(
+            Element::encode_pair(unsaturated(values[i].x), unsaturated(values[i].y)), 0, 0x4140);
       } else {
         pairs[i] = formats::Pair<G::kKind.out>::of(values[i].x, values[i].y);
       }
