@@ -7,6 +7,7 @@ import torch
 
 import narrowmm as nm
 import oracle
+from checks import LAYER_BOUND, assert_rows_close
 from narrowmm._functions.routing import METHODS
 
 GROUPS = {"groups": 8, "top_groups": 3}
@@ -105,7 +106,7 @@ def test_a_layer_routes_as_route_does(device, case, tokens):
     ids, weights = nm.route(logits, routing)
     want = layer(x, ids=ids, weights=weights)
     assert want.any()
-    torch.testing.assert_close(layer(x, logits), want)
+    assert_rows_close(layer(x, logits).cpu(), want.cpu(), LAYER_BOUND)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/kernels/ptx/memory.cuh"
-#include "narrowmm/matrix.h"
+#include "numerics/formats/trait.h"
 
 #if NARROWMM_HOPPER
 #include "cuda/kernels/ptx/wgmma.cuh"
@@ -41,7 +41,7 @@ struct WarpMmaText<Format::kFp16> {
   static constexpr char kShape[] = "m16n8k16.row.col.f32.f16.f16.f32";
 };
 template <>
-struct WarpMmaText<Format::kFp8> {
+struct WarpMmaText<formats::kE4m3Element> {
   static constexpr char kShape[] = "m16n8k32.row.col.f32.e4m3.e4m3.f32";
 };
 
@@ -89,7 +89,7 @@ struct MmaText<Format::kFp16> {
   static constexpr char kTail[] = ", 0";
 };
 template <>
-struct MmaText<Format::kFp8> {
+struct MmaText<formats::kE4m3Element> {
   static constexpr char kShape[] = "k32.f32.e4m3.e4m3";
   static constexpr char kSparseShape[] = "k64.f32.e4m3.e4m3";
   static constexpr char kTail[] = " ";
@@ -112,7 +112,7 @@ inline void start_mmas(float* sums, const Fragments& weights, uint32_t b) {
   using Text = MmaText<kElement>;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   if constexpr (kSparse) {
-    constexpr int kSecondPick = kElement == Format::kFp8 ? 0 : 1;
+    constexpr int kSecondPick = kElement == formats::kE4m3Element ? 0 : 1;
     Wgmma<kWidth>::template sparse<Text, kAdd, 0>(sums, weights.a[0], descriptor(b),
                                                   weights.metadata[0]);
     Wgmma<kWidth>::template sparse<Text, true, kSecondPick>(sums, weights.a[1], descriptor(b + 4),

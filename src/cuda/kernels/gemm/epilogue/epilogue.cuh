@@ -123,7 +123,8 @@ class Epilogue {
     Factors factors;
     factors.activation = numbers_.activation();
     factors.output_scale = numbers_[kOutputScale];
-    if constexpr (G::kKind.out == Format::kFp8) factors.output_scale /= numbers_[kOutGlobalScale];
+    if constexpr (formats::TraitOf<G::kKind.out>::kHasGlobalScale)
+      factors.output_scale /= numbers_[kOutGlobalScale];
 
     float scale = Source::row_scale(row_scale_) * (global_scale_ * numbers_[kTokenGlobalScale]);
     float bias = 0;

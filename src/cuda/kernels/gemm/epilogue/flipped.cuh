@@ -89,7 +89,7 @@ class FlippedEpilogue {
   }
 
  private:
-  using Group = formats::Fp8Group;
+  using Group = formats::TraitOf<G::Weights::kNaturalTokens>;
   static constexpr int kRuns = kFlippedBlockRows / 8;
   static_assert(Group::kGroupSize == kFlippedBlockRows);
   static_assert(!G::kKind.token_vector && !G::kKind.token_row_scales && !G::kKind.channel_vectors);
