@@ -119,7 +119,7 @@ double mma_width(const TileConfig& config, const GemmGeometry& geometry, double 
 
 // Relative to packed weights with 16-bit tokens.
 double decode_effort(const GemmKind& kind, const GemmGeometry& geometry) {
-  if (kind.source == WeightSource::kPacked) return kind.element == Format::kFp8 ? 1.3 : 1;
+  if (kind.source == WeightSource::kPacked) return kind.element == formats::kE4m3Element ? 1.3 : 1;
   if (kind.source == WeightSource::kSparse || geometry.row_chunk_bytes == kChunkBytes) return 0;
   return geometry.row_chunk_bytes == kChunkBytes / 2 ? 1.5 : 2.2;
 }

@@ -7,17 +7,17 @@
 //   bf16 x bf16, fp16 x fp16   out in the same type or FP32; batched too
 //   fp8 x fp8                  batches share their global scales
 //   fp8_row x fp8_row          Hopper, one batch; contiguous scales
-//   fp8_group x fp8_block      Hopper, one batch; x.rows and n are multiples of 4.
-//                              x's scales are transposed: row stride 1, column stride x.rows.
-//                              The weights' have column stride 1, and as row stride their count
-//                              rounded up to 4, so contiguous ones do when K is a multiple of 512.
+//   fp8_group x fp8_block      Hopper, one batch; x.rows and n are multiples of 4. Scales that do
+//                              not lie as cuBLASLt takes them are copied first.
 //
 // Row-major out = x * weights^T is column-major out^T = weights * x^T: A is the weights, B is x.
 #include <limits>
+#include <stdexcept>
 
 #include "core/error.h"
 #include "cuda/blas/lt.h"
 #include "cuda/blas/lt_library.h"
+#include "cuda/kernels/scales/restride_params.h"
 #include "cuda/plan/steps/support.h"
 #include "cuda/plan/strategy.h"
 #include "numerics/formats/format_list.h"
@@ -27,12 +27,17 @@ namespace {
 
 using blas::Scaling;
 using blas::Type;
+using formats::Fp8Scaling;
 using support::divide_up;
 
 constexpr int kAlignmentBytes = 16;
 
 bool is_aligned(const void* data) {
   return reinterpret_cast<uintptr_t>(data) % kAlignmentBytes == 0;
+}
+
+Fp8Scaling fp8_scaling(const Matrix& matrix) {
+  return formats::format_info(matrix.format).fp8_scaling;
 }
 
 bool is_one(const PerBatch& number) { return number.values == nullptr && number.value == 1; }
@@ -68,30 +73,60 @@ bool is_supported_pair(const Card& card, const GemmArgs& args) {
   if (x == Format::kBf16 || x == Format::kFp16) {
     return weights == x && (args.out.format == x || args.out.format == Format::kFp32);
   }
-  if (x == Format::kFp8) return weights == x && card.fp8_mma;
-  if (!card.hopper || args.out.batches != 1) return false;
-  return (x == Format::kFp8Row && weights == x) ||
-         (x == Format::kFp8Group && weights == Format::kFp8Block);
+  const formats::FormatInfo info = formats::format_info(weights);
+  if (!info.runs_in_fp8() || x != info.natural_tokens) return false;
+  if (info.fp8_scaling == Fp8Scaling::kTensor) return card.fp8_mma;
+  return info.fp8_scaling != Fp8Scaling::kGroup && card.hopper && args.out.batches == 1;
 }
 
 bool has_readable_scales(const Matrix& matrix) {
-  if (matrix.global_scale != nullptr) {
-    return matrix.format == Format::kFp8 &&
-           (matrix.batches == 1 || matrix.global_scale_stride == 0);
-  }
-  const int64_t columns = formats::scale_columns(matrix);
-  switch (matrix.format) {
-    case Format::kFp8Row:
-      return matrix.scale_row_stride == 1;
-    case Format::kFp8Group:
-      return matrix.rows % 4 == 0 && matrix.scale_row_stride == 1 &&
-             (columns == 1 || matrix.scale_column_stride == matrix.rows);
-    case Format::kFp8Block:
-      return matrix.rows % 4 == 0 && matrix.scale_column_stride == 1 &&
-             matrix.scale_row_stride == (columns + 3) / 4 * 4;
-    default:
+  switch (fp8_scaling(matrix)) {
+    case Fp8Scaling::kNone:
       return true;
+    case Fp8Scaling::kTensor:
+      return matrix.global_scale == nullptr || matrix.batches == 1 ||
+             matrix.global_scale_stride == 0;
+    case Fp8Scaling::kRow:
+      return matrix.scale_row_stride == 1;
+    case Fp8Scaling::kGroup:
+    case Fp8Scaling::kBlock:
+      return matrix.rows % 4 == 0;
   }
+  throw std::logic_error("unknown scaling");
+}
+
+// cuBLASLt takes tokens' group scales column by column, and block scales in rows of a multiple of
+// 4. Nothing if they lie so already, or are neither.
+std::optional<stages::RestrideParams> restriding_of(const Matrix& matrix) {
+  const bool by_column = fp8_scaling(matrix) == Fp8Scaling::kGroup;
+  if (!by_column && fp8_scaling(matrix) != Fp8Scaling::kBlock) return {};
+  stages::RestrideParams params{.from = static_cast<const float*>(matrix.scales),
+                                .line_stride = matrix.scale_row_stride,
+                                .item_stride = matrix.scale_column_stride,
+                                .lines = static_cast<int32_t>(formats::scale_rows(matrix)),
+                                .items = static_cast<int32_t>(formats::scale_columns(matrix))};
+  if (by_column) {
+    std::swap(params.line_stride, params.item_stride);
+    std::swap(params.lines, params.items);
+  }
+  params.to_line_stride = static_cast<int32_t>(divide_up(params.items, 4) * 4);
+  const bool one_line = by_column && params.lines == 1;
+  if (params.item_stride == 1 && (one_line || params.line_stride == params.to_line_stride))
+    return {};
+  return params;
+}
+
+// The call, with its scales where cuBLASLt can read them.
+GemmArgs plan_scales(Plan& plan, GemmArgs args) {
+  for (Matrix* matrix : {&args.x, &args.up.weights}) {
+    std::optional<stages::RestrideParams> params = restriding_of(*matrix);
+    if (!params) continue;
+    const int64_t count = int64_t{params->lines} * params->to_line_stride;
+    matrix->scales = params->to = plan.scratch<float>(count);
+    plan.add(support::stage_kernel("cuda/kernels/scales/restride.cuh", "restride_kernel"),
+             {divide_up(count, stages::kRestrideThreads), stages::kRestrideThreads}, *params);
+  }
+  return args;
 }
 
 // Null if there is none.
@@ -111,8 +146,8 @@ const char* obstacle(const Context& context, const GemmArgs& args) {
     return "it takes whole row-major matrices, with addresses and strides in multiples of 16 bytes";
   }
   if (!has_readable_scales(args.x) || !has_readable_scales(weights)) {
-    return "it takes one global scale, contiguous row scales, or column-major fp8_group scales "
-           "with row counts in multiples of 4 and K a multiple of 512";
+    return "it takes one global scale, contiguous row scales, or block scales with row counts in "
+           "multiples of 4";
   }
   return nullptr;
 }
@@ -123,15 +158,24 @@ Type type_of(Format format) {
   return format == Format::kBf16 ? Type::kBf16 : Type::kE4m3;
 }
 
-Scaling scaling_of(Format format) {
-  if (format == Format::kFp8Row) return Scaling::kOuter;
-  if (format == Format::kFp8Group) return Scaling::kGroup;
-  return format == Format::kFp8Block ? Scaling::kBlock : Scaling::kTensor;
+Scaling scaling_of(const Matrix& matrix) {
+  switch (fp8_scaling(matrix)) {
+    case Fp8Scaling::kNone:
+    case Fp8Scaling::kTensor:
+      return Scaling::kTensor;
+    case Fp8Scaling::kRow:
+      return Scaling::kOuter;
+    case Fp8Scaling::kGroup:
+      return Scaling::kGroup;
+    case Fp8Scaling::kBlock:
+      return Scaling::kBlock;
+  }
+  throw std::logic_error("unknown scaling");
 }
 
 blas::Operand operand_of(const Matrix& matrix, bool transposed) {
   const int bytes = formats::format_info(matrix.format).bits / 8;
-  const Scaling scaling = scaling_of(matrix.format);
+  const Scaling scaling = scaling_of(matrix);
   return {.data = matrix.data,
           .leading_dimension = matrix.row_stride_bytes / bytes,
           .transposed = transposed,
@@ -144,7 +188,7 @@ LtCall call_of(const Context& context, const GemmArgs& args) {
   const Format format = args.x.format;
   const blas::Operand out = operand_of(args.out, false);
   // Block scales are applied in FP32 every 128 products anyway.
-  const bool can_skip_promotion = format == Format::kFp8 || format == Format::kFp8Row;
+  const bool can_skip_promotion = fp8_scaling(args.x) != Fp8Scaling::kGroup;
   return {.context = context,
           .problem = {.m = args.out.columns,
                       .n = args.out.rows,
@@ -177,8 +221,10 @@ class CublasLt : public Strategy<GemmArgs> {
 
   // Without a device there is no algorithm to ask, so that is the most that any may take.
   int64_t scratch_bytes(const Context& context, const GemmArgs& args) const override {
+    if (obstacle(context, args) != nullptr) return 0;
     Plan plan(context);
-    if (context.device == kOfflineDevice && obstacle(context, args) == nullptr) {
+    plan_scales(plan, args);
+    if (context.device == kOfflineDevice) {
       plan.scratch<char>(blas::kWorkspaceBytes);
     } else if (const std::optional<LtChoice> choice = choice_for(context, args)) {
       plan.scratch<char>(choice->workspace_bytes);
@@ -192,13 +238,15 @@ class CublasLt : public Strategy<GemmArgs> {
 
   // Its tiles are not known, so it is only ranked: first or last. With many rows the arithmetic is
   // the limit, which it reaches. A single tile of rows against a long K is ours, because we split
-  // K. So is a block-scaled product whose 128 x 128 tiles would leave most SMs idle.
+  // K. So is a block-scaled product whose 128 x 128 tiles would leave most SMs idle, or
+  // which is too short to repay a copy of its scales.
   double estimate(const Context& context, const GemmArgs& args) const override {
     const bool long_k = args.x.columns >= 2 * args.out.columns;
     const int64_t tiles = divide_up(args.out.rows, 128) * divide_up(args.out.columns, 128);
-    const bool idles =
-        scaling_of(args.x.format) == Scaling::kGroup && 3 * tiles < card_of(context).sms;
-    const bool wins = args.out.rows > (long_k ? 128 : 64) && !idles && context.max_sms == 0;
+    const bool idles = scaling_of(args.x) == Scaling::kGroup && 3 * tiles < card_of(context).sms;
+    const bool copies = restriding_of(args.x) || restriding_of(args.up.weights);
+    const int64_t most_rows_of_ours = copies ? 256 : long_k ? 128 : 64;
+    const bool wins = args.out.rows > most_rows_of_ours && !idles && context.max_sms == 0;
     return wins ? 0 : std::numeric_limits<double>::infinity();
   }
 
@@ -206,10 +254,11 @@ class CublasLt : public Strategy<GemmArgs> {
     const char* reason = obstacle(context, args);
     if (reason != nullptr) refuse("gemm", "cuBLASLt cannot run this call: {}", reason);
     Plan plan(context);
-    if (context.device == kOfflineDevice) return plan;  // there is nothing of ours to compile
-    const LtCall call = call_of(context, args);
+    const LtCall call = call_of(context, plan_scales(plan, args));
+    if (context.device == kOfflineDevice) return plan;  // only to compile our part
     const std::optional<LtChoice> choice = lt_default(call);
-    if (!choice) refuse("gemm", "cuBLASLt cannot run this call: it has no algorithm for these shapes");
+    if (!choice)
+      refuse("gemm", "cuBLASLt cannot run this call: it has no algorithm for these shapes");
     plan_lt_gemm(plan, call, *choice);
     return plan;
   }

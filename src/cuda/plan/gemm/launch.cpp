@@ -33,10 +33,12 @@ bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
     const Matrix& matrix = operand.matrix;
     return matrix.row_map.step == 1 && matrix.row_map.shuffle == 0 && matrix.row_phase == 0;
   };
-  return kind.hopper && kind.weights == Format::kFp8Block && kind.element == Format::kFp8 &&
-         kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
-         !kind.channel_vectors && !kind.batch_invariant && kind.vector_stores &&
-         kind.out != Format::kFp8 && std::ranges::all_of(weights.operands, lies_in_blocks);
+  return kind.hopper &&
+         formats::format_info(kind.weights).fp8_scaling == formats::Fp8Scaling::kBlock &&
+         kind.element == formats::kE4m3Element && kind.source == WeightSource::kStrided &&
+         kind.token_group_scales && !kind.token_vector && !kind.channel_vectors &&
+         !kind.batch_invariant && kind.vector_stores && kind.out != formats::kE4m3Element &&
+         std::ranges::all_of(weights.operands, lies_in_blocks);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -120,7 +122,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.side_alignment = launch.weights.side_alignment;
   kind.regroups_rows = launch.weights.row_runs > 1;
   kind.element = launch.tokens.element;
-  kind.fast_accum = launch.fast_accum && kind.element == Format::kFp8;
+  kind.fast_accum = launch.fast_accum && kind.element == formats::kE4m3Element;
   kind.batch_invariant = launch.batch_invariant;
   kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
   kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;

@@ -34,7 +34,7 @@ GemmLaunch plan_operands(Plan& plan, const GemmArgs& args) {
   if (formats::format_info(args.out.format).scale_bytes != 0) {
     launch.out =
         plan_matrix(plan, Format::kFp32, args.out.batches, args.out.rows, args.out.columns);
-  } else if (args.out.format == Format::kFp8) {
+  } else if (args.out.format == formats::kE4m3Element) {
     launch.out_global_scale = {1, args.out.global_scale, args.out.global_scale_stride};
   }
   return launch;
