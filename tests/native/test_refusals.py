@@ -55,7 +55,7 @@ def test_running_out_of_memory_leaves_the_library_usable():
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**22) / total_bytes)
     try:
         for options in ({}, {"out": out}):  # no room for the output, then none for the scratch
-            with pytest.raises(RuntimeError, match="out of memory"):
+            with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
                 layer.moe(x, logits, **options)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -68,6 +68,6 @@ def new_layer_output(columns: int, arguments: Arguments) -> Tensor:
     """With `columns` given, the `new_output` of run()."""
     x = arguments["x"]
     check_type("moe", "x", x, Tensor, QTensor)
-    check_size("moe", "x", x.shape)
+    check_size("moe", "x for each choice", (arguments.get("top_k", 1), *x.shape))
     dtype = arguments.get("out_dtype") or default_dtype(x)
     return storage_of(x).new_empty((*x.shape[:-1], columns), dtype=dtype)
