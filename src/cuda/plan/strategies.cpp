@@ -10,7 +10,7 @@ namespace {
 
 // The last of each list supports every call.
 auto strategies(const GemmArgs& /*args*/) { return std::array{&cublaslt_gemm(), &tiled_gemm()}; }
-auto strategies(const MoeArgs& /*args*/) { return std::array{&chained_layer()}; }
+auto strategies(const MoeArgs& /*args*/) { return std::array{&decoding_layer(), &chained_layer()}; }
 
 // Those that support the call, best first.
 template <class Args>

@@ -35,6 +35,7 @@ class Strategy {
 
 const Strategy<GemmArgs>& tiled_gemm();
 const Strategy<GemmArgs>& cublaslt_gemm();
+const Strategy<MoeArgs>& decoding_layer();
 const Strategy<MoeArgs>& chained_layer();
 
 }  // namespace narrowmm::cuda

@@ -1,0 +1,141 @@
+// Units of packed 4-bit weights: a tile's 8 rows out of four neighbouring blocks of a panel.
+//
+//   [ 4 chunks x 256 code bytes | 4 chunks x 8 rows' scales | 4 chunks x 8 rows' zero points ]
+//
+// A lane reads 16 bytes at once, which are the words of two lanes of the packed layout. Lanes 0 and
+// 1 of a row so cover an even chunk, and lanes 2 and 3 the next, whose bytes are XORed with 64 to
+// lie in other banks.
+#pragma once
+
+#include "cuda/kernels/decode/products.cuh"
+#include "cuda/kernels/decode/schedule.cuh"
+#include "cuda/kernels/gemm/weights/chunk_scales.cuh"
+
+namespace narrowmm::stages::decode {
+
+template <class F, Layout kLayout, Format kElement>
+struct PackedUnits {
+  static constexpr bool kViaFp8 = kLayout == Layout::kPacked8;
+  static constexpr Format kDecoded = kViaFp8 ? formats::kE4m3Element : kElement;
+  static_assert(!F::template kDecodeReadsExponent<kDecoded>);
+
+  static constexpr int kChunks = 4;
+  static constexpr int kBlockBytes = formats::PackedRow<F>::kBlockBytes;
+  static constexpr int kScaleBytes = formats::PackedRow<F>::kScaleBytes;
+  static constexpr int kChunkBytes = kTileRows * packed::kRowCodeBytes;
+  static constexpr int kScalesAt = kChunks * kChunkBytes;
+  static constexpr int kZeroPointsAt = kScalesAt + kChunks * kTileRows * kScaleBytes;
+
+  // Where a vector keeps the four values from `column` of a span.
+  static constexpr int vector_offset(unsigned column) {
+    const unsigned chunk = column / 64;
+    const unsigned line = kViaFp8 ? column / 32 % 2 : column / 16 % 2;
+    const unsigned half = kViaFp8 ? column / 16 % 2 : column / 32 % 2;
+    const unsigned lane = chunk % 2 * 2 + (kViaFp8 ? column / 8 % 2 : column / 4 % 2);
+    const unsigned quad = kViaFp8 ? column / 4 % 2 : column / 8 % 2;
+    return (chunk / 2 * 2 + line) * kVectorLineBytes + (half * 4 + lane) * 16 + quad * 8;
+  }
+
+  static uint32_t load_row_scale(const Params& params, const Matrix& matrix, int expert, int row) {
+    return static_cast<const uint8_t*>(
+        matrix.data)[expert * matrix.batch_stride_bytes + params.exponents_offset + row];
+  }
+  static float row_scale(uint32_t stored) { return F::template row_factor<kDecoded>(stored); }
+
+  class Source {
+   public:
+    void open(const Params& params, const Tile& tile, int step) {
+      const Matrix& matrix = params.weights[tile.matrix].matrix;
+      const unsigned lane = lane_index();
+      const unsigned chunks = (params.columns + packed::kChunkColumns - 1U) / packed::kChunkColumns;
+      const unsigned panel = static_cast<unsigned>(tile.first_row) / packed::kPanelRows;
+      const int row = static_cast<unsigned>(tile.first_row) % packed::kPanelRows;
+      const char* data =
+          static_cast<const char*>(matrix.data) + tile.group.expert() * matrix.batch_stride_bytes;
+      const unsigned block = (panel * chunks + step * kChunks) * kBlockBytes;
+      codes_ = data +
+               (block + lane / 16 * kBlockBytes + packed::word_offset(row, 0, 0) + lane % 16 * 16);
+      scales_ = data + (block + lane / kScaleLanes * kBlockBytes +
+                        packed::scales_offset(row, kScaleBytes) + lane % kScaleLanes * 16);
+      if constexpr (F::kHasZeroPoints) {
+        zero_points_ =
+            data + (block + lane / 2 * kBlockBytes +
+                    packed::zero_points_offset(row, F::kPackedScaleBytes) + lane % 2 * 4);
+      }
+      chunks_left_ = chunks - step * kChunks;
+    }
+
+    // Chunks past the row's end become zeros, which every format decodes to zeros.
+    void copy_next(const Params& /*params*/, uint32_t unit) {
+      const int lane = lane_index();
+      const uint32_t to = unit + (lane * 16 ^ lane / 16 * 64);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; chunk += 2) {
+        ptx::copy_async_if<16>(to + chunk * kChunkBytes, codes_ + chunk * kBlockBytes, true,
+                               chunk + lane / 16 < chunks_left_);
+      }
+      ptx::copy_async_if<16>(unit + kScalesAt + lane * 16, scales_, lane < kChunks * kScaleLanes,
+                             lane / kScaleLanes < chunks_left_);
+      if constexpr (F::kHasZeroPoints) {
+        ptx::copy_async_if<4>(unit + kZeroPointsAt + lane * 4, zero_points_, lane < kChunks * 2,
+                              lane / 2 < chunks_left_);
+        zero_points_ += kChunks * kBlockBytes;
+      }
+      codes_ += kChunks * kBlockBytes;
+      scales_ += kChunks * kBlockBytes;
+      chunks_left_ -= kChunks;
+    }
+
+   private:
+    static constexpr int kScaleLanes = kTileRows * kScaleBytes / 16;  // for each chunk
+
+    const char* codes_;
+    const char* scales_;
+    const char* zero_points_;
+    int chunks_left_;
+  };
+
+  // The product of row lane / 4 and vector lane % 4. `vector` is where this lane reads.
+  static float multiply(uint32_t unit, uint32_t vector) {
+    const unsigned lane = lane_index();
+    const unsigned odd = lane % 4 / 2;
+    const uint32_t codes = unit + odd * kChunkBytes + ((lane / 4 * 32 + lane % 2 * 16) ^ odd * 64);
+    uint4 words[2];
+    formats::ChunkScales scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const unsigned row = (2 * i + odd) * kTileRows + lane / 4;
+      words[i] = ptx::load_shared16(codes + 2 * i * kChunkBytes);
+      scales[i] =
+          load_chunk_scales<F>(unit + kScalesAt + row * kScaleBytes, unit + kZeroPointsAt + row);
+    }
+    Products<kElement> products;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      uint32_t a[8];
+      uint32_t b[8];
+      F::template decode_chunk<kDecoded>({words[i].x, words[i].y}, scales[i], 0, a);
+      F::template decode_chunk<kDecoded>({words[i].z, words[i].w}, scales[i], 0, b);
+#pragma unroll
+      for (int line = 0; line < 2; ++line) {
+        uint32_t halves[2][4];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) halves[j / 4][j % 4] = pair_of(a, b, line, j / 4, j % 4);
+        products.add(halves[0], halves[1], vector + (2 * i + line) * kVectorLineBytes);
+      }
+    }
+    return products.sum();
+  }
+
+  // The inverse of vector_offset(), from the decoded registers of two lanes of the layout.
+  static uint32_t pair_of(const uint32_t* a, const uint32_t* b, int line, int half, int pair) {
+    if constexpr (kViaFp8) {
+      const uint32_t four = (pair / 2 == 0 ? a : b)[2 * line + half];
+      return formats::widen_pair<kElement>(formats::E4M3{}, four >> pair % 2 * 16);
+    } else {
+      return (pair % 2 == 0 ? a : b)[4 * half + 2 * line + pair / 2];
+    }
+  }
+};
+
+}  // namespace narrowmm::stages::decode

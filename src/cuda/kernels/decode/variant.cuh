@@ -1,0 +1,50 @@
+// What a decode kernel fixes at compile time.
+#pragma once
+
+#include "cuda/kernels/decode/packed_units.cuh"
+#include "cuda/kernels/decode/row_units.cuh"
+
+namespace narrowmm::stages::decode {
+
+template <Format kWeights, Layout kLayout, Format kElement>
+constexpr auto units_of() {
+  if constexpr (formats::is_packed(kLayout)) {
+    return PackedUnits<formats::TraitOf<kWeights>, kLayout, kElement>{};
+  } else {
+    return RowUnits<formats::TraitOf<kWeights>, kElement>{};
+  }
+}
+
+// Vectors arrive in kInputFormat, and meet the weights in kElementFormat.
+template <Format kWeights, int kLayout, int kMatrixCount, Format kInputFormat,
+          Format kElementFormat, int kWarpCount, int kRingDepth, int kTeamSize>
+struct Variant {
+  using Units = decltype(units_of<kWeights, static_cast<Layout>(kLayout), kElementFormat>());
+
+  static constexpr int kMatrices = kMatrixCount;
+  static constexpr Format kInput = kInputFormat;
+  static constexpr Format kElement = kElementFormat;
+  static constexpr bool kScalesVectors = kElement == Format::kFp16;
+
+  static constexpr int kWarps = kWarpCount;
+  static constexpr int kThreads = kWarps * kWarpLanes;
+  static constexpr int kTeamWarps = kTeamSize;
+  static constexpr int kTeams = kWarps / kTeamWarps;
+  static constexpr int kDepth = kRingDepth;
+  static constexpr int kUnitColumns = unit_columns(kWeights);
+  static constexpr int kUnitBytes = unit_bytes(kWeights);
+  static constexpr int kSumsOffset = sums_offset(kWeights, kWarps, kDepth);
+  static constexpr int kVectorsOffset = vectors_offset(kWeights, kWarps, kDepth);
+};
+
+template <class T>
+T* shared_at(int offset_bytes) {
+  extern __shared__ __align__(128) char decode_shared_memory[];
+  return reinterpret_cast<T*>(decode_shared_memory + offset_bytes);
+}
+
+inline uint32_t shared_address(int offset_bytes) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_at<char>(0))) + offset_bytes;
+}
+
+}  // namespace narrowmm::stages::decode
