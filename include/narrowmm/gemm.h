@@ -68,11 +68,11 @@ struct GemmArgs {
   GemmOptions options;
 };
 
-// Enough for any config and any device-side row counts.
+// Enough for any config, any device-side row counts, and any strides and alignment of x and out.
 int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args);
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace = {});
 
-// Compiles and loads what gemm() needs for these arguments.
+// Compiles and loads what gemm() needs for these arguments, with any such x and out.
 void prepare_gemm(const Context& context, const GemmArgs& args);
 
 // The valid configs, best first by the cost model.

@@ -97,7 +97,7 @@ struct MoeArgs {
   }
 };
 
-// Enough for x.rows tokens or fewer, with any routing and config.
+// Enough for x.rows tokens or fewer, with any routing, config, strides and alignment.
 int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args);
 void moe(const Context& context, const MoeArgs& args, Workspace workspace);
 

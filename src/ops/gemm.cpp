@@ -1,5 +1,7 @@
 #include "narrowmm/gemm.h"
 
+#include <algorithm>
+
 #include "core/limits.h"
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
@@ -7,6 +9,7 @@
 #include "ops/options.h"
 #include "ops/plans.h"
 #include "ops/projection.h"
+#include "ops/variants.h"
 #include "tuning/backend.h"
 
 namespace narrowmm {
@@ -130,8 +133,12 @@ cuda::Plan ops::plan_gemm(const Context& context, const GemmArgs& args, Workspac
 
 int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
   if (!check_gemm(context, args)) return 0;
-  return context.backend == Backend::kCpu ? cpu::gemm_workspace_bytes(context, args)
-                                          : cuda::workspace_bytes(context, args);
+  if (context.backend == Backend::kCpu) return cpu::gemm_workspace_bytes(context, args);
+  int64_t bytes = 0;
+  for (const GemmArgs& call : variants_of(args)) {
+    bytes = std::max(bytes, cuda::workspace_bytes(context, call));
+  }
+  return bytes;
 }
 
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
@@ -143,7 +150,7 @@ void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
 
 void prepare_gemm(const Context& context, const GemmArgs& args) {
   if (check_gemm(context, args) && context.backend == Backend::kCuda) {
-    tuning::prepare(context, std::vector{args});
+    tuning::prepare(context, variants_of(args));
   }
 }
 

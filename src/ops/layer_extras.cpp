@@ -1,7 +1,6 @@
 #include "ops/layer_extras.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "ops/experts.h"
 #include "ops/views.h"
@@ -11,16 +10,25 @@ namespace {
 
 constexpr const char* kFunction = "moe";
 
+bool takes_slots(const MoeArgs& args) {
+  return args.padding != nullptr || args.chosen_ids != nullptr || args.chosen_weights != nullptr ||
+         args.opens_activation();
+}
+
 void check_router(const MoeArgs& args) {
   const Matrix& weights = args.router.weights;
   if (args.last_stage == LastStage::kRouter && !args.uses_router()) {
     refuse(kFunction, "last_stage is the router, expected one, and no logits, ids or rows");
   }
+  if (args.last_stage == LastStage::kRouter &&
+      (takes_slots(args) || !args.options.config.empty())) {
+    refuse(kFunction,
+           "padding, config and what is given by slot have no effect on the router alone");
+  }
   if (weights.columns == 0 || args.masked_rows != nullptr) return;
   check_float_view({kFunction, "router"}, weights);
   check_shape({kFunction, "router"}, weights, 1, args.placement.num_experts, args.x.columns,
               "[num_experts, H]");
-  check_vector({kFunction, "router_bias"}, args.router.bias);
   if (args.router.channel_scale.data != nullptr) {
     refuse(kFunction, "the router has a channel_scale, expected only weights and a bias");
   }
@@ -34,18 +42,18 @@ void check_router(const MoeArgs& args) {
 }
 
 void check_masked(const MoeArgs& args) {
-  if (args.padding != nullptr || args.chosen_ids != nullptr || args.chosen_weights != nullptr ||
-      args.opens_activation() || args.last_stage != LastStage::kSum) {
+  if (takes_slots(args) || args.last_stage != LastStage::kSum) {
     refuse(kFunction,
            "padding, chosen ids and weights, addends, saved values and last_stage have no effect "
            "with rows, which bring no choices");
   }
   if (args.output_scale != 1 &&
       (args.placement.shared_experts != 0 || args.down_output_scale.values != nullptr)) {
-    refuse(kFunction,
-           "output_scale is {}, expected 1 where rows meet shared_experts or a down_output_scale "
-           "for each expert; scale the routing weights instead",
-           args.output_scale);
+    refuse(
+        kFunction,
+        "output_scale is {}, expected 1 with rows if the layer has shared_experts or a tensor as "
+        "expert_scale; scale the routing weights instead",
+        args.output_scale);
   }
 }
 
@@ -68,21 +76,19 @@ void check_out(const MoeArgs& args) {
       (args.slot_to_row != nullptr || args.slot_weights != nullptr)) {
     refuse(kFunction, "slot_to_row and slot_weights have no effect unless last_stage is experts");
   }
-  switch (args.last_stage) {
-    case LastStage::kSum:
-      return check_shape(name, out, args.x.batches, args.x.rows, columns,
-                         "the rows of x, and at most H columns");
-    case LastStage::kExperts:
-      return check_shape(name, out, 1, std::max(out.rows, args.x.rows * args.slots_per_token()),
-                         columns, "a row for each slot, and at most H columns");
-    case LastStage::kRouter:
-      if (out.format != Format::kFp32) {
-        refuse(kFunction, "out is {}, expected fp32 for the router's logits", name_of(out.format));
-      }
-      return check_shape(name, out, 1, args.x.rows, args.placement.num_experts,
-                         "the router's logits are [T, num_experts]");
+  if (args.last_stage == LastStage::kRouter) {
+    if (out.format != Format::kFp32) {
+      refuse(kFunction, "out is {}, expected fp32 for the router's logits", name_of(out.format));
+    }
+    check_shape(name, out, 1, args.x.rows, args.placement.num_experts,
+                "the router's logits are [T, num_experts]");
+  } else if (args.last_stage == LastStage::kExperts) {
+    check_shape(name, out, 1, std::max(out.rows, args.x.rows * args.slots_per_token()), columns,
+                "a row for each slot, and at most H columns");
+  } else {
+    check_shape(name, out, args.x.batches, args.x.rows, columns,
+                "the rows of x, and at most H columns");
   }
-  refuse(kFunction, "last_stage is {}, expected a LastStage", static_cast<int>(args.last_stage));
 }
 
 }  // namespace
@@ -93,9 +99,6 @@ const char* obstacle_to_router(const MoeArgs& args) {
 }
 
 void check_layer_extras(const MoeArgs& args) {
-  if (!std::isfinite(args.output_scale)) {
-    refuse(kFunction, "output_scale is {}, expected a finite number", args.output_scale);
-  }
   if (args.masked_rows != nullptr) check_masked(args);
   check_router(args);
   check_by_slot(args, "gate_addend", args.gate_addend, true);

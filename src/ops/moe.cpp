@@ -4,7 +4,6 @@
 
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
-#include "narrowmm/quantize.h"
 #include "numerics/between_stages.h"
 #include "numerics/formats/format_list.h"
 #include "ops/buckets.h"
@@ -13,6 +12,7 @@
 #include "ops/options.h"
 #include "ops/plans.h"
 #include "ops/projection.h"
+#include "ops/variants.h"
 #include "tuning/backend.h"
 
 namespace narrowmm {
@@ -32,9 +32,6 @@ namespace {
 using namespace ops;
 
 constexpr const char* kFunction = "moe";
-
-// Stands for memory in a plan, which follows no pointer.
-alignas(256) char placeholder = 0;
 
 // Returns the format of both GEMMs' tokens.
 Format check_tokens(const MoeArgs& args) {
@@ -113,7 +110,7 @@ bool check_moe(const Context& context, const MoeArgs& args) {
   check_choice_of_experts(args);
   check_layer_extras(args);
   check_options(kFunction, context, args.options, tokens);
-  return !is_empty(args.out);
+  return !is_empty(args.out) && args.x.rows != 0;
 }
 
 // The same, for a call that will run.
@@ -124,6 +121,13 @@ bool check_call(const Context& context, const MoeArgs& args, Workspace workspace
   const bool chosen = choices.ids != nullptr && (choices.weights.data != nullptr || choices.packed);
   if (!args.has_logits() && args.masked_rows == nullptr && !args.uses_router() && !chosen) {
     refuse(kFunction, "there is no routing, expected logits, or ids and weights, or rows");
+  }
+  if (const char* obstacle = args.uses_router() ? obstacle_to_router(args) : nullptr) {
+    refuse(kFunction, "{}, expected plain 16-bit tokens for the router; pass logits", obstacle);
+  }
+  if (args.last_stage == LastStage::kExperts) {
+    check_pointer({kFunction, "slot_to_row"}, args.slot_to_row, sizeof(int32_t));
+    check_pointer({kFunction, "slot_weights"}, args.slot_weights, sizeof(float));
   }
   const Matrix& x = args.x;
   const Matrix& out = args.out;
@@ -137,39 +141,12 @@ bool check_call(const Context& context, const MoeArgs& args, Workspace workspace
   return true;
 }
 
-MoeArgs with_logits(MoeArgs args, Format format) {
-  args.choices = {};
-  args.logits = describe(format, 1, args.x.rows, args.placement.num_experts);
-  args.logits.data = &placeholder;
-  return args;
-}
-
-MoeArgs with_choices(MoeArgs args, bool wide_ids, Format format) {
-  args.logits = {};
-  args.choices = {&placeholder, wide_ids, {&placeholder, format}};
-  return args;
-}
-
-// The call with each kind of routing input: with each type of it too, if `all_types`.
-std::vector<MoeArgs> with_any_routing(const MoeArgs& args, bool all_types) {
-  if (args.masked_rows != nullptr) return {args};
-  std::vector<Format> types = {Format::kFp32};
-  if (all_types) types.push_back(args.x.format == Format::kFp16 ? Format::kFp16 : Format::kBf16);
-  std::vector<MoeArgs> calls;
-  for (const Format type : types) {
-    if (args.routing.top_k <= args.placement.num_experts) calls.push_back(with_logits(args, type));
-    calls.push_back(with_choices(args, false, type));
-    if (all_types) calls.push_back(with_choices(args, true, type));
-  }
-  return calls;
-}
-
 }  // namespace
 
 int64_t moe_workspace_bytes(const Context& context, const MoeArgs& args) {
   if (!check_moe(context, args)) return 0;
   int64_t bytes = 0;
-  for (const MoeArgs& call : with_any_routing(args, false)) {
+  for (const MoeArgs& call : variants_of(args)) {
     bytes =
         std::max(bytes, context.backend == Backend::kCpu ? cpu::moe_workspace_bytes(context, call)
                                                          : cuda::workspace_bytes(context, call));
@@ -195,7 +172,7 @@ void prepare_moe(const Context& context, const MoeArgs& args) {
     MoeArgs fewer = args;
     fewer.x.rows = tokens;
     fewer.out.rows = tokens;
-    std::ranges::move(with_any_routing(fewer, true), std::back_inserter(calls));
+    std::ranges::move(variants_of(fewer), std::back_inserter(calls));
   }
   tuning::prepare(context, calls);
 }
@@ -203,8 +180,8 @@ void prepare_moe(const Context& context, const MoeArgs& args) {
 std::vector<std::string> moe_configs(const Context& context, const MoeArgs& args) {
   if (!check_moe(context, args)) return {};
   if (context.backend == Backend::kCpu) return {kCpuConfig};
-  const bool routed = args.has_logits() || args.choices.ids != nullptr;
-  return cuda::list_configs(context, routed ? args : with_any_routing(args, false).front());
+  const bool routed = args.has_logits() || args.choices.ids != nullptr || args.uses_router();
+  return cuda::list_configs(context, routed ? args : variants_of(args).front());
 }
 
 }  // namespace narrowmm

@@ -121,7 +121,7 @@ void walk_options(MoeArgs& args, Options& options) {
   options.scope = Scope::kSetting;
   options.count("num_experts", args.placement.num_experts, {0, kMaxExperts});
   options.array("expert_map", args.placement.expert_map, args.placement.num_experts);
-  options.matrix("router", args.router.weights, kWeights, kRead);
+  options.matrix("router", args.router.weights, kRows, kRead);
   options.vector("router_bias", args.router.bias, 1, args.placement.num_experts);
   walk_row_vector("gate_bias", args.gate.bias, args.up.weights, options);
   walk_row_vector("up_bias", args.up.bias, args.up.weights, options);

@@ -20,10 +20,15 @@ Matrix placed(Matrix matrix, bool aligned) {
   return matrix;
 }
 
+// Each call with `view`, if it has one, placed both ways.
 template <class Args>
 std::vector<Args> vary(const std::vector<Args>& calls, Matrix Args::*view) {
   std::vector<Args> varied;
   for (Args call : calls) {
+    if ((call.*view).columns == 0) {
+      varied.push_back(call);
+      continue;
+    }
     for (const bool aligned : {true, false}) {
       call.*view = placed(call.*view, aligned);
       varied.push_back(call);
@@ -31,8 +36,6 @@ std::vector<Args> vary(const std::vector<Args>& calls, Matrix Args::*view) {
   }
   return varied;
 }
-
-}  // namespace
 
 std::vector<MoeArgs> with_any_routing(const MoeArgs& args) {
   if (args.masked_rows != nullptr || args.last_stage == LastStage::kRouter) return {args};
@@ -43,24 +46,28 @@ std::vector<MoeArgs> with_any_routing(const MoeArgs& args) {
   if (args.routing.top_k <= args.placement.num_experts) {
     if (call.uses_router() && obstacle_to_router(call) == nullptr) calls.push_back(call);
     calls.push_back(call);
-    calls.back().logits =
-        placed(describe(Format::kFp32, 1, args.x.rows, args.placement.num_experts), true);
+    calls.back().logits = describe(Format::kFp32, 1, args.x.rows, args.placement.num_experts);
   }
   call.choices = {placeholder, false, {placeholder}};
   calls.push_back(call);
   return calls;
 }
 
-std::vector<MoeArgs> with_any_views(const MoeArgs& args) {
-  std::vector<MoeArgs> calls = vary({args}, &MoeArgs::x);
-  if (args.has_logits()) calls = vary(calls, &MoeArgs::logits);
-  // The sum takes any view at run time. Without it, a GEMM writes `out`.
+}  // namespace
+
+std::vector<MoeArgs> variants_of(const MoeArgs& args) {
+  const std::vector<MoeArgs> calls =
+      vary(vary(with_any_routing(args), &MoeArgs::x), &MoeArgs::logits);
+  // The sum takes any view at run time. Without it, a GEMM writes `out`, and a forced config may
+  // need that as it is.
   const bool sums = args.masked_rows == nullptr && args.last_stage == LastStage::kSum;
-  return sums ? calls : vary(calls, &MoeArgs::out);
+  return sums || !args.options.config.empty() ? calls : vary(calls, &MoeArgs::out);
 }
 
-std::vector<GemmArgs> with_any_views(const GemmArgs& args) {
-  return vary(vary({args}, &GemmArgs::x), &GemmArgs::out);
+std::vector<GemmArgs> variants_of(const GemmArgs& args) {
+  // A forced config may be another library's, which takes only the views that it was listed for.
+  if (!args.options.config.empty()) return {args};
+  return vary(vary(std::vector{args}, &GemmArgs::x), &GemmArgs::out);
 }
 
 }  // namespace narrowmm::ops

@@ -8,11 +8,9 @@
 
 namespace narrowmm::ops {
 
-// From each source of routing that the layer can take; the first is its usual one.
-std::vector<MoeArgs> with_any_routing(const MoeArgs& args);
-
-// With the views that a caller brings to each call both aligned and not.
-std::vector<MoeArgs> with_any_views(const MoeArgs& args);
-std::vector<GemmArgs> with_any_views(const GemmArgs& args);
+// With each source of routing that the layer can take, and with the views that a caller brings to
+// each call both aligned and not.
+std::vector<MoeArgs> variants_of(const MoeArgs& args);
+std::vector<GemmArgs> variants_of(const GemmArgs& args);
 
 }  // namespace narrowmm::ops

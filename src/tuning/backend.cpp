@@ -46,6 +46,10 @@ namespace {
 bool is_open(const GemmOptions& options) {
   return options.config.empty() && !options.batch_invariant;
 }
+bool is_open(const GemmArgs& args) { return is_open(args.options); }
+bool is_open(const MoeArgs& args) {
+  return is_open(args.options) && args.last_stage != LastStage::kRouter;
+}
 
 template <class Args>
 Args with_config(Args args, const std::string& config) {
@@ -55,7 +59,7 @@ Args with_config(Args args, const std::string& config) {
 
 template <class Args>
 std::optional<TuningResult> winner_of(const Context& context, const Args& args) {
-  if (!has_winners() || !is_open(args.options)) return {};
+  if (!has_winners() || !is_open(args)) return {};
   return find_winner(cuda::card_of(context).name, problem_name(context, args));
 }
 
@@ -124,7 +128,7 @@ void run(const Context& context, const Args& args, Workspace workspace) {
     cuda::print_line(problem_name(context, args) + " with " + std::to_string(args.out.rows) +
                      " rows");
   }
-  if (active_scope != nullptr && is_open(args.options) && !cuda::is_capturing(context)) {
+  if (active_scope != nullptr && is_open(args) && !cuda::is_capturing(context)) {
     tune_if_new(context, args, workspace);
   }
   plan(context, args).run(workspace);
@@ -136,7 +140,12 @@ void prepare(const Context& context, const std::vector<Args>& calls) {
   std::vector<cuda::Plan> plans;
   for (const Args& args : calls) {
     plans.push_back(cuda::plan_call(context, args));
-    if (winner_of(context, args)) plans.push_back(plan(context, args));
+    const std::optional<TuningResult> winner = winner_of(context, args);
+    if (!winner) continue;
+    try {
+      plans.push_back(cuda::plan_call(context, with_config(args, winner->config)));
+    } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): a real call warns
+    }
   }
   cuda::Plan::prepare(plans);
 }

@@ -97,7 +97,7 @@ class LayerPlanner {
     first_.tiles = second_.tiles = dispatch.tiles;
 
     intermediate_.live = dispatch.live;
-    const support::TokenJob between = support::make_token_job(plan_, hidden_, intermediate_, false);
+    const support::TokenJob between = support::make_token_job(plan_, hidden_, intermediate_);
     second_.tokens = between.operand;
     if (hidden_.format == intermediate_.format) {
       second_.tokens.global_scale = first_.out_global_scale;
@@ -187,9 +187,7 @@ class LayerPlanner {
   Dispatch plan_masked(int token_tile) {
     Dispatch dispatch;
     dispatch.live.per_batch = input_.live.per_batch = args_.masked_rows;
-    support::TokenJob tokens = support::make_token_job(plan_, args_.x, input_, true);
-    support::add_tokens(plan_, tokens, stages::LaunchOrder::kWaitFirst);
-    dispatch.tokens = tokens.operand;
+    dispatch.tokens = plan_tokens(plan_, args_.x, input_);
     const Batches batches{.kind = BatchKind::kMasked, .rows = args_.masked_rows};
     dispatch.tiles = plan_batches(plan_, batches, args_.x.batches, first_.out, token_tile).tiles;
     return dispatch;
@@ -241,7 +239,11 @@ class Chain : public Strategy<MoeArgs> {
 
   int64_t scratch_bytes(const Context& context, const MoeArgs& args) const override {
     Plan plan(context);
-    LayerPlanner(plan, args).plan_rows(kSmallestTokenTile);
+    if (args.last_stage == LastStage::kRouter) {
+      plan_router(plan, args);
+    } else {
+      LayerPlanner(plan, args).plan_rows(kSmallestTokenTile);
+    }
     return plan.scratch_bytes();
   }
 
@@ -258,6 +260,10 @@ class Chain : public Strategy<MoeArgs> {
 
   Plan plan(const Context& context, const MoeArgs& args) const override {
     Plan plan(context);
+    if (args.last_stage == LastStage::kRouter) {
+      plan_router(plan, args);
+      return plan;
+    }
     LayerPlanner planner(plan, args);
     const std::vector<GemmProblem> problems = planner.problems();
     planner.finish(planner.configs(problems), planner.should_hand_over(problems[0]));

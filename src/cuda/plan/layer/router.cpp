@@ -17,9 +17,7 @@ void plan_on_tensor_cores(Plan& plan, const MoeArgs& args, const Matrix& logits)
   GemmLaunch launch;
   launch.weights = plan_weights(plan, nullptr, args.router, args.x.format);
   launch.batch_invariant = args.options.batch_invariant;
-  TokenJob tokens = make_token_job(plan, args.x, {.element = args.x.format}, true);
-  add_tokens(plan, tokens, LaunchOrder::kWaitFirst);
-  launch.tokens = tokens.operand;
+  launch.tokens = plan_tokens(plan, args.x, {.element = args.x.format});
   launch.token_rows = args.x.rows;
   launch.out = logits;
   GemmProblem problem = problem_of(plan, launch);

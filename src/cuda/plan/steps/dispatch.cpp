@@ -192,7 +192,7 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
                        .output_scale = args.output_scale,
                        .routed_experts = args.placement.local_experts,
                        .token_scale = args.token_scale};
-  TokenJob tokens = make_token_job(plan, args.x, recipe, true);
+  TokenJob tokens = make_token_job(plan, args.x, recipe);
   if (!shown && takes_one_launch(plan, source)) {
     add_few_tokens(plan, source, out, tokens.quantize);
     tokens.quantize.reset();

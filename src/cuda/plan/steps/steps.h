@@ -41,9 +41,6 @@ struct TokenRecipe {
   bool is_narrow() const { return formats::format_info(element).bits == 8; }
 };
 
-// 8 bits with FP32 scales or none: what FP8 tensor cores can take.
-bool is_plain_e4m3(Format format);
-
 // The scale kind that plan_tokens() gives tokens in this format.
 TokenScales token_scales_of(Format format, bool scale_per_row);
 

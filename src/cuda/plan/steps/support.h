@@ -108,9 +108,7 @@ struct TokenJob {
   bool needs_kernel() const { return quantize || copy || narrow; }
 };
 
-// With `always_reserve`, the scratch is the same whether or not x can be read in place.
-TokenJob make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe,
-                        bool always_reserve);
+TokenJob make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe);
 void add_tokens(Plan& plan, TokenJob& job, stages::LaunchOrder order);
 
 }  // namespace narrowmm::cuda::support

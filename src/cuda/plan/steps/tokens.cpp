@@ -44,7 +44,7 @@ TokenOperand operand_of(const Matrix& matrix, Format element, TokenScales scale_
 }
 
 void require_element(Format format, const TokenRecipe& recipe) {
-  if (!recipe.is_narrow() || is_plain_e4m3(format)) return;
+  if (!recipe.is_narrow() || formats::format_info(format).runs_in_fp8()) return;
   throw std::logic_error(std::string(formats::format_info(format).name) +
                          " tokens cannot run on FP8 tensor cores");
 }
@@ -89,12 +89,12 @@ TokenJob quantize_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe)
   return job;
 }
 
-TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe, bool always_reserve) {
+TokenJob pass_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
   require_element(x.format, recipe);
   const TokenScales scale_kind = token_scales_of(x.format, false);
   const bool in_place = is_readable_in_place(x, recipe);
   Matrix staged;
-  if (!in_place || always_reserve) {
+  if (!in_place) {
     staged = reserve_elements(plan, x, recipe.element);
     if (scale_kind != TokenScales::kNone) reserve_scales(plan, staged, formats::scale_columns(x));
   }
@@ -132,11 +132,6 @@ void add_narrow(Plan& plan, const NarrowParams& params) {
 
 }  // namespace
 
-bool is_plain_e4m3(Format format) {
-  const formats::FormatInfo info = formats::format_info(format);
-  return info.bits == 8 && (info.scale_bytes == 0 || info.scale_bytes == sizeof(float));
-}
-
 TokenScales token_scales_of(Format format, bool scale_per_row) {
   const formats::FormatInfo info = formats::format_info(format);
   if (info.has_global_scale) return scale_per_row ? TokenScales::kPerRow : TokenScales::kNone;
@@ -154,13 +149,11 @@ Matrix plan_matrix(Plan& plan, Format format, int64_t batches, int64_t rows, int
   return matrix;
 }
 
-TokenJob support::make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe,
-                                 bool always_reserve) {
+TokenJob support::make_token_job(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
   const bool quantizes = recipe.format && formats::format_info(*recipe.format).is_quantized() &&
                          !formats::format_info(x.format).is_quantized();
   if (quantizes) return quantize_tokens(plan, x, recipe);
-  return x.format == Format::kFp32 ? narrow_tokens(plan, x, recipe)
-                                   : pass_tokens(plan, x, recipe, always_reserve);
+  return x.format == Format::kFp32 ? narrow_tokens(plan, x, recipe) : pass_tokens(plan, x, recipe);
 }
 
 void support::add_tokens(Plan& plan, TokenJob& job, LaunchOrder order) {
@@ -185,7 +178,7 @@ void plan_narrow_slots(Plan& plan, const Matrix& rows, const Dispatch& dispatch,
 }
 
 TokenOperand plan_tokens(Plan& plan, const Matrix& x, const TokenRecipe& recipe) {
-  TokenJob job = make_token_job(plan, x, recipe, false);
+  TokenJob job = make_token_job(plan, x, recipe);
   add_tokens(plan, job, LaunchOrder::kWaitFirst);
   return job.operand;
 }
