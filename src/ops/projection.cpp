@@ -45,9 +45,9 @@ void check_projection(Name name, const Projection& projection, Format tokens) {
   const Matrix& weights = projection.weights;
   check_view(name, weights);
   check_pair(name, tokens, weights.format);
-  if (weights.columns == 0 || weights.batches > kMaxBatches) {
-    refuse(function, "{} has shape {}, expected at least one column and at most {} batches",
-           argument, shape_of(weights), kMaxBatches);
+  if (weights.columns == 0 || weights.columns > kMaxDepth || weights.batches > kMaxBatches) {
+    refuse(function, "{} has shape {}, expected 1 to {} columns and at most {} batches", argument,
+           shape_of(weights), kMaxDepth, kMaxBatches);
   }
   if (weights.layout == Layout::kPacked8 && tokens != formats::kPacked8Tokens) {
     refuse(function,

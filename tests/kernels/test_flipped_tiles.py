@@ -43,7 +43,7 @@ def both_ways(x, w, rows, dtype=torch.bfloat16, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("n", "k"), [(8, 128), (328, 1056), (1024, 256)])
+@pytest.mark.parametrize(("n", "k"), [(72, 128), (328, 1056), (1024, 256)])
 def test_ragged_rows(n, k, dtype):
     x, w = operands(sum(ROWS) + 5, len(ROWS), n, k)
     assert_rows_close(both_ways(x, w, ROWS, dtype), oracle.grouped_gemm(x, w, ROWS), GEMM_BOUND)

@@ -74,6 +74,7 @@ struct FormatInfo {
   bool has_quantizer;
   int packed_scale_bytes;  // with the zero points; 0 if it is never packed
   bool has_packed8;
+  bool decode_rounds;
   FormatSet tokens;
   Format natural_tokens;
   Fp8Scaling fp8_scaling;
@@ -104,6 +105,7 @@ constexpr FormatInfo format_info(Format format) {
                       .has_quantizer = F::kHasQuantizer,
                       .packed_scale_bytes = F::kPackedScaleBytes,
                       .has_packed8 = F::kHasPacked8,
+                      .decode_rounds = F::kDecodeRounds,
                       .tokens = F::kTokens,
                       .natural_tokens = F::kNaturalTokens,
                       .fp8_scaling = F::kFp8Scaling};
@@ -113,6 +115,13 @@ constexpr FormatInfo format_info(Format format) {
 constexpr int group_size(const Matrix& matrix) {
   const FormatInfo info = format_info(matrix.format);
   return info.group_size_varies ? chosen_group_size(matrix) : info.group_size;
+}
+
+// A row of results averages out the errors of a GPU's quick arithmetic: weights that are rounded to
+// 16 bits, and the short sums of FP8 tensor cores. Through weights this narrow too few values reach
+// it for that, so they take neither.
+constexpr bool is_narrow(const Matrix& weights) {
+  return weights.rows <= 64 || weights.columns <= 64;
 }
 
 // How many scales a row touches, phase included; 0 without block scales.

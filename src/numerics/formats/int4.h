@@ -11,6 +11,7 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   static constexpr int kGroupSize = 32;  // the default, and always that of packed scales
   static constexpr bool kGroupSizeVaries = true;
   static constexpr bool kHasQuantizer = false;
+  static constexpr bool kDecodeRounds = true;
   static constexpr int kPackedScaleBytes = 2 * ScaleType::kBits / 8;
 
   // A word holds value + 8, with the two weights of an MMA register 16 bits apart:
@@ -95,9 +96,18 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
     }
   }
 
+  // With these and the exponent kUnmoved, decode_chunk() gives bare codes.
+  static ChunkScales with_unit_scales(ChunkScales stored) {
+    const uint32_t ones = ScaleType::kBits == 32 ? 0x3F800000U : Halves::power_of_two(0);
+    return {ones, ones, stored.zero_points};
+  }
+
+ private:
+  using Halves = Pair<kFp16Scales ? Format::kFp16 : Format::kBf16>;
+
   static float scale_of(ChunkScales stored, int group) {
     if constexpr (ScaleType::kBits == 32) return from_bits(group == 0 ? stored.low : stored.high);
-    return Pair < kFp16Scales ? Format::kFp16 : Format::kBf16 > ::half(stored.low, group);
+    return Halves::half(stored.low, group);
   }
 #endif
 };

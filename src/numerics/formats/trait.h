@@ -80,6 +80,7 @@ struct Trait {
   static constexpr int kPackedScaleBytes = 0;
   static constexpr int kPackedZeroPointBytes = 0;
   static constexpr bool kHasPacked8 = false;
+  static constexpr bool kDecodeRounds = false;  // code * scale can need more than 16 bits
 
   // As weights: the tokens that they can meet, and those that they do unless a user chooses.
   static constexpr FormatSet kTokens = kSixteenBitTokens;

@@ -50,7 +50,7 @@ constexpr uint32_t regrouped_row(uint32_t stored, int runs) {
 struct GemmKind {
   Format weights = Format::kBf16;
   WeightSource source = WeightSource::kStrided;
-  int group_size = 0;  // of the weights' scales
+  int group_size = 0;  // of the weights' scales; 0 if packed ones are decoded with the codes
   // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
   int side_alignment = 1;
   bool regroups_rows = false;      // see regrouped_row()
@@ -157,6 +157,7 @@ struct GemmGeometry {
     box_bytes = formats::at_most(row_bytes, 128);
     if (kind.source == WeightSource::kPacked) {
       row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
+      scales_after_mma = kind.group_size != 0;
     } else if (kind.source == WeightSource::kSparse) {
       side_bytes = stage_columns / 8;
     } else if (weights.has_scales() && weights.group_size != formats::kWholeRow) {

@@ -81,6 +81,7 @@ __global__ void __launch_bounds__(kMostAlignedThreads, NARROWMM_HOPPER ? 4 : 2)
     quantize_aligned_kernel(const __grid_constant__ QuantizeParams params) {
   if (params.order == LaunchOrder::kWaitFirst) wait_for_predecessor();
   release_successor();
+  if (params.order == LaunchOrder::kWaitLast) prepare_early_reads();
   // See begin_rows() on reading the total early. Blocks without rows leave at once.
   Job::run(params, count_rows(params.live, params.in), blockIdx.x, gridDim.x,
            params.order == LaunchOrder::kReleaseFirst);

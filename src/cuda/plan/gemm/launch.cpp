@@ -118,7 +118,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   GemmKind& kind = problem.kind;
   kind.weights = weights.format;
   kind.source = launch.weights.source;
-  kind.group_size = kind.source == WeightSource::kPacked ? 0 : formats::group_size(weights);
+  kind.group_size = launch.weights.group_size;
   kind.side_alignment = launch.weights.side_alignment;
   kind.regroups_rows = launch.weights.row_runs > 1;
   kind.element = launch.tokens.element;

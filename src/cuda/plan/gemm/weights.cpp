@@ -29,6 +29,10 @@ int32_t leading_columns(const Matrix& m) {
   return scales_run_along_rows(m) ? m.column_phase % formats::group_size(m) : 0;
 }
 
+bool needs_bare_codes(const Matrix& m) {
+  return format_info(m.format).decode_rounds && formats::is_narrow(m);
+}
+
 bool is_readable(const Card& card, const Matrix& m, Format element) {
   const formats::FormatInfo info = format_info(m.format);
   if (!is_aligned(m.data, 16) || m.batch_stride_bytes % 16 != 0) return false;
@@ -37,7 +41,10 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
            m.row_map.step == 1 && m.row_map.shuffle == 0;
   }
   // These are decoded only from the packed layout.
-  if (info.has_zero_points || (info.group_size_varies && m.group_size == 0)) return false;
+  if (info.has_zero_points || needs_bare_codes(m) ||
+      (info.group_size_varies && m.group_size == 0)) {
+    return false;
+  }
   if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
       m.row_stride_bytes > kMostRowStrideBytes || m.batch_stride_bytes < 0 ||
       leading_columns(m) * info.bits % 128 != 0) {
@@ -175,7 +182,7 @@ Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
   if (!format_info(tokens).is_quantized()) return tokens;
   // FP8 arithmetic takes FP32 scales or none: others have to be multiplied into 16-bit values.
   const bool fp8 =
-      card.kernels_use_fp8() && format_info(tokens).runs_in_fp8() &&
+      card.kernels_use_fp8() && !formats::is_narrow(weights) && format_info(tokens).runs_in_fp8() &&
       (format_info(weights.format).runs_in_fp8() || weights.layout == Layout::kPacked8);
   return fp8 ? formats::kE4m3Element : Format::kBf16;
 }
@@ -204,7 +211,11 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
     weights.row_runs = row_runs(first.row_map.step);
   }
   weights.leading_columns = leading_columns(first);
-  if (formats::is_packed(first.layout)) weights.source = WeightSource::kPacked;
+  weights.group_size = formats::group_size(first);
+  if (formats::is_packed(first.layout)) {
+    weights.source = WeightSource::kPacked;
+    weights.group_size = needs_bare_codes(first) ? format_info(first.format).group_size : 0;
+  }
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
   return weights;
 }

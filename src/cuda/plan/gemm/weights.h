@@ -16,7 +16,8 @@ struct GemmWeights {
   bool one_matrix = true;
   bool converted = false;  // by a launch of this plan, into scratch
   WeightSource source = WeightSource::kStrided;
-  int side_alignment = 1;  // as GemmKind's
+  int group_size = 0;      // as GemmKind's
+  int side_alignment = 1;  // likewise
   int row_runs = 1;        // see regrouped_row()
   int32_t leading_columns = 0;
 

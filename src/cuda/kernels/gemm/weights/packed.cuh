@@ -19,6 +19,7 @@ struct PackedWeights {
   static constexpr int kBlockBytes = formats::PackedRow<F>::kBlockBytes;
   static constexpr int kBlocksPerChunk = G::kGeometry.chunk_columns / packed::kChunkColumns;
   static constexpr int kPanelBytes = G::kChunks * kBlocksPerChunk * kBlockBytes;  // in a stage
+  static constexpr bool kBareCodes = G::kGeometry.scales_after_mma;
   static constexpr int kPanels = G::kRows / packed::kPanelRows;
 
   static int row_blocks(const GemmParams& params) {
@@ -32,7 +33,9 @@ struct PackedWeights {
     return static_cast<const uint8_t*>(
         matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
-  static float row_scale(uint32_t stored) { return F::template row_factor<G::kElement>(stored); }
+  static float row_scale(uint32_t stored) {
+    return kBareCodes ? 1.0F : F::template row_factor<G::kElement>(stored);
+  }
 
   static void prefetch_descriptors(const GemmParams& /*params*/) {}
 
@@ -111,7 +114,7 @@ struct PackedWeights {
       ptx::keep(codes_);
       ptx::keep(scales_);
       if constexpr (F::kHasZeroPoints) ptx::keep(zero_points_);
-      if constexpr (F::template kDecodeReadsExponent<G::kElement>) {
+      if constexpr (F::template kDecodeReadsExponent<G::kElement> && !kBareCodes) {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
           const int tile_row = row + G::row_step(i / 2, i % 2);
@@ -153,13 +156,31 @@ struct PackedWeights {
 #pragma unroll
       for (int i = 0; i < 2 * kBlocksPerChunk; ++i) {
         uint32_t decoded[kRegisters];
-        F::template decode_chunk<G::kElement>(codes.words[i % 2][i / 2], codes.scales[i % 2][i / 2],
-                                              exponents_[2 * slab + i % 2], decoded);
+        const uint2 words = codes.words[i % 2][i / 2];
+        const formats::ChunkScales scales = codes.scales[i % 2][i / 2];
+        if constexpr (kBareCodes) {
+          F::template decode_chunk<G::kElement>(words, F::with_unit_scales(scales), F::kUnmoved,
+                                                decoded);
+        } else {
+          F::template decode_chunk<G::kElement>(words, scales, exponents_[2 * slab + i % 2],
+                                                decoded);
+        }
 #pragma unroll
         for (int j = 0; j < kRegisters; ++j)
           fragments.at(i % 2, i / 2 * kRegisters + j) = decoded[j];
       }
       fragments.pin();
+    }
+
+    // A block scale that is applied to sums, for a column counted from the stage's first.
+    float scale(const Stage<G>& stage, int /*first_chunk*/, int slab, int half, int column) const {
+      constexpr int kBytes = F::Scale::kBits / 8;
+      const int step = G::row_step(slab, half);
+      const int at = step / packed::kPanelRows * kPanelBytes +
+                     column / packed::kChunkColumns * kBlockBytes +
+                     step % packed::kPanelRows * kScaleBytes +
+                     column % packed::kChunkColumns / F::kGroupSize * kBytes;
+      return F::Scale::decode(ptx::load_shared<kBytes>(stage.weights() + scales_ + at));
     }
 
    private:

@@ -15,7 +15,7 @@ namespace narrowmm {
 template <class G>
 constexpr bool may_have_spread_rows() {
   if constexpr (G::kKind.source == WeightSource::kPacked && G::kElement == Format::kFp16) {
-    return G::Weights::kMaySpread;
+    return G::Weights::kMaySpread && !G::kGeometry.scales_after_mma;
   } else {
     return false;
   }
