@@ -15,6 +15,8 @@ struct QuantizeOptions {
   bool measure_global_scale = true;
   // A given global scale is the encode scale, which divides on decoding.
   bool global_scale_encodes = false;
+  // 4-bit formats: of the scales near each block's usual one, take that of least squared error.
+  bool search = false;
 };
 
 // `in` is FP32, BF16 or FP16; `out` is row-major, with any scale layout. Same bits on each backend.

@@ -8,6 +8,7 @@
 #include "cpu/spans.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
+#include "numerics/scale_search.h"
 
 namespace narrowmm::cpu {
 namespace {
@@ -113,6 +114,23 @@ void quantize_batches(const Matrix& in, const Matrix& out, int64_t first_batch, 
                });
 }
 
+void search_scales(const Matrix& in, const Matrix& out) {
+  const int64_t blocks = formats::scale_columns(out);
+  parallel_for(out.batches, out.rows, out.columns, [&](int64_t batch, int64_t row) {
+    formats::visit_format(out.format, [&]<class F>(F) {
+      if constexpr (F::kSearch.step != 0) {
+        formats::PlainFormats::visit(in.format, [&]<class In>(In) {
+          vectorized([&] {
+            for (int64_t block = 0; block < blocks; ++block) {
+              formats::BlockSearch<F, In>(in, out, batch, row, block).run();
+            }
+          });
+        });
+      }
+    });
+  });
+}
+
 }  // namespace
 
 GlobalScale measure_row(const Matrix& in, int64_t batch, int64_t row, Format format) {
@@ -162,23 +180,22 @@ void quantize_rows(const Matrix& in, const Matrix& out, int64_t batch, int64_t f
 void quantize(const Context& /*context*/, const Matrix& in, const Matrix& out,
               const QuantizeOptions& options) {
   clear_scale_padding(out);
-  if (!formats::format_info(out.format).has_global_scale || out.global_scale == nullptr) {
-    return quantize_batches(in, out, 0, out.batches, {});
-  }
-  const int64_t sharing = out.global_scale_stride == 0 ? out.batches : 1;
+  const bool has_global =
+      formats::format_info(out.format).has_global_scale && out.global_scale != nullptr;
+  const int64_t sharing = has_global && out.global_scale_stride != 0 ? 1 : out.batches;
   for (int64_t batch = 0; batch < out.batches; batch += sharing) {
-    float& stored = out.global_scale[batch * out.global_scale_stride];
     GlobalScale global;
-    if (options.measure_global_scale) {
+    if (has_global && options.measure_global_scale) {
       global = measure_batches(in, batch, sharing, out.format);
-      stored = global.decode;
-    } else if (options.global_scale_encodes) {
-      global = GlobalScale::from_encode(stored);
-    } else {
-      global = GlobalScale::from_decode(stored);
+      out.global_scale[batch * out.global_scale_stride] = global.decode;
+    } else if (has_global) {
+      const float given = formats::read_global_scale(out, batch);
+      global = options.global_scale_encodes ? GlobalScale::from_encode(given)
+                                            : GlobalScale::from_decode(given);
     }
     quantize_batches(in, out, batch, sharing, global);
   }
+  if (options.search) search_scales(in, out);
 }
 
 void dequantize(const Context& /*context*/, const Matrix& in, const Matrix& out) {

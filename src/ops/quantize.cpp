@@ -76,6 +76,12 @@ void quantize(const Context& context, const Matrix& in, const Matrix& out,
   if (is_float(out.format)) {
     refuse(kFunction, "out is {}, expected a quantised format", name_of(out.format));
   }
+  if (options.search && !formats::format_info(out.format).has_search) {
+    refuse(kFunction, "search has no effect on {}, expected a 4-bit format", name_of(out.format));
+  }
+  if (options.search && (options.global_scale_encodes || out.column_phase % 2 != 0)) {
+    refuse(kFunction, "search takes neither global_scale_encodes nor an odd column_phase");
+  }
   if (options.measure_global_scale && options.global_scale_encodes) {
     refuse(kFunction, "global_scale_encodes has no effect on a scale that is measured");
   }

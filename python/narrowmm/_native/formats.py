@@ -27,6 +27,7 @@ class Format:
     takes_group_size: bool
     has_global_scale: bool
     has_zero_points: bool
+    has_search: bool
     is_packable: bool
     has_packed8: bool
     tokens: tuple[str, ...]  # that weights in this format can meet
@@ -58,7 +59,8 @@ FP8_FORMATS = {each.fp8_scaling: each.name for each in FORMATS.values() if each.
 PACKED8_TOKENS: str = _LISTED["packed8_tokens"]
 # For each packed layout, the last byte of a matrix, without its lowest bit.
 PACKED_MARKS: dict[str, int] = _LISTED["packed_marks"]
-# The most "rows", "columns", "batches", "experts", "top_k", "shared_experts" and "tile_rows".
+# The most "rows", "columns", "depth" (a GEMM's K), "batches", "experts", "top_k",
+# "shared_experts" and "tile_rows".
 LIMITS: dict[str, int] = _LISTED["limits"]
 
 

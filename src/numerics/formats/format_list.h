@@ -72,6 +72,7 @@ struct FormatInfo {
   bool has_global_scale;
   bool has_zero_points;
   bool has_quantizer;
+  bool has_search;
   int packed_scale_bytes;  // with the zero points; 0 if it is never packed
   bool has_packed8;
   bool decode_rounds;
@@ -103,6 +104,7 @@ constexpr FormatInfo format_info(Format format) {
                       .has_global_scale = F::kHasGlobalScale,
                       .has_zero_points = F::kHasZeroPoints,
                       .has_quantizer = F::kHasQuantizer,
+                      .has_search = F::kSearch.step != 0,
                       .packed_scale_bytes = F::kPackedScaleBytes,
                       .has_packed8 = F::kHasPacked8,
                       .decode_rounds = F::kDecodeRounds,

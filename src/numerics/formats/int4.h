@@ -116,6 +116,7 @@ struct Int4 : Int4Trait<BFloat16> {
   static constexpr Format kFormat = Format::kInt4;
   static constexpr const char* kName = "int4";
   static constexpr bool kHasQuantizer = true;
+  static constexpr ScaleSearch kSearch = {-80, 12, 4};  // 128 codes double a scale
 
   // The scale that this value alone needs: the codes reach 7 upwards and 8 downwards.
   static uint32_t extent(float x) { return magnitude_bits(divide(x, x > 0 ? 7.0F : 8.0F)); }

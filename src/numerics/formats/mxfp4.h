@@ -10,6 +10,7 @@ struct Mxfp4 : MxTrait<E2M1>, E2M1Words {
   static constexpr const char* kName = "mxfp4";
   static constexpr FormatSet kTokens =
       kSixteenBitTokens.with(kPacked8Tokens, Format::kMxfp8, kFormat);
+  static constexpr ScaleSearch kSearch = {-1, 0, 1};
   static constexpr int kPackedScaleBytes = 2;
   static constexpr bool kHasPacked8 = true;
   // How far below the row exponent a block can be and still fit E4M3 exactly.

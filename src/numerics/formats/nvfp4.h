@@ -11,6 +11,7 @@ struct Nvfp4 : Trait<E2M1, E4M3>, E2M1Words {
   static constexpr FormatSet kTokens = kSixteenBitTokens.with(kFormat);
   static constexpr bool kHasGlobalScale = true;
   static constexpr int kGroupSize = 16;
+  static constexpr ScaleSearch kSearch = {-3, 7, 1};  // 8 codes double a scale
   static constexpr int kPackedScaleBytes = 4;
   static constexpr bool kMaySpread = false;
 

@@ -59,6 +59,13 @@ inline uint32_t finite_extent(float x) {
   return magnitude_bits(x) < kInfinityBits ? magnitude_bits(x) : 0;
 }
 
+// The scales that a search tries for a block: its own code plus first, first + step, ..., last.
+struct ScaleSearch {
+  int first = 0;
+  int last = 0;
+  int step = 0;  // 0 if the format has no search
+};
+
 // The base of every format, with defaults that a format hides as it needs.
 template <class ElementType, class ScaleType = NoScale>
 struct Trait {
@@ -74,6 +81,7 @@ struct Trait {
   // Formats that differ only in their scales' type or in having zero points share a name for users.
   static constexpr const char* kFamily = nullptr;
   static constexpr bool kHasQuantizer = true;  // if not, values come only from checkpoints
+  static constexpr ScaleSearch kSearch = {};
 
   // What a row takes in a packed chunk beside its codes; 0 if it is never packed. The second is the
   // part of the first that holds zero points.

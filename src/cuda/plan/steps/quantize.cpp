@@ -143,6 +143,10 @@ void plan_quantize(Plan& plan, const Matrix& in, const Matrix& out,
   if (measure) add_matrix_extents(plan, in, out);
   quantize_rows(plan, in, out, measure ? GlobalScaleKind::kExtent : given, {});
   if (measure) add_global_scale_step(plan, out, true);
+  if (!options.search) return;
+  plan.add(stage_kernel("cuda/kernels/quantize/search.cuh", "search_kernel", in.format, out.format),
+           row_launch(plan, out.batches * out.rows * formats::scale_columns(out)),
+           MatrixPair{in, out});
 }
 
 void plan_quantize_output(Plan& plan, const Matrix& in, const Matrix& out, const TileTable& tiles,
