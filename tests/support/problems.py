@@ -103,6 +103,18 @@ def random_weights(*shape, format, device, **options):
     return stored(uneven(*shape, device=device, std=shape[-1] ** -0.5), format, **options)
 
 
+def random_int4(*shape, device, scale_dtype=torch.float16, zero_points=True, group_size=128):
+    """INT4 weights as a checkpoint may hold them, with scales that use every bit of their type."""
+    *leading, columns = shape
+    blocks = (*leading, 1 if group_size == -1 else math.ceil(columns / group_size))
+    data = torch.randint(256, (*leading, columns // 2), dtype=torch.uint8, device=device)
+    scales = (torch.rand(blocks, device=device) + 0.5) / (6 * columns**0.5)
+    zeros = torch.randint(-8, 8, blocks, dtype=torch.int8, device=device) if zero_points else None
+    return nm.QTensor(
+        "int4", data, scales.to(scale_dtype), zero_points=zeros, group_size=group_size
+    )
+
+
 def skewed_logits(tokens, experts, device):
     """Expert 1 gets most tokens and the next ones ever fewer; the first and the last get none."""
     logits = torch.randn(tokens, experts, device=device)

@@ -1,5 +1,7 @@
 """Quantising and dequantising give the oracle's bits, and so the same bits on both backends."""
 
+import math
+
 import pytest
 import torch
 
@@ -46,7 +48,7 @@ def test_a_given_global_scale_saturates(device, format):
     assert_quantizes_like_the_oracle(x, format, global_scale=scale)
 
 
-@pytest.mark.parametrize("group_size", [64, 128])
+@pytest.mark.parametrize("group_size", [64, 128, -1])
 def test_int4_group_sizes(device, group_size):
     assert_quantizes_like_the_oracle(uneven(9, 704, device=device), "int4", group_size=group_size)
 
@@ -60,3 +62,68 @@ def test_dequantize_every_code(device, format):
         got = wrap(q).dequantize(dtype)
         assert torch.equal(got.isnan(), want.isnan())
         assert_same_bits(got.nan_to_num(), want.to(dtype).nan_to_num(), f"{format} to {dtype}")
+
+
+@each_format
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
+def test_a_value_that_is_not_finite_stays_so(device, format, bad):
+    x = uneven(3, 256, device=device).bfloat16()
+    x[1, 5] = bad
+    scales = (None, 0.01) if format in ("fp8", "nvfp4") else (None,)
+    for scale in scales:
+        q = nm.quantize(x, format, global_scale=scale)
+        for values in (q.dequantize(), nm.pack(q).dequantize()):
+            assert not values[1, 5].isfinite() and values[0::2].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "most"),
+    [("mxfp4", None, 0.98), ("nvfp4", None, 0.8), ("int4", 32, 0.95), ("int4", -1, 0.8)],
+)
+def test_the_search_lowers_the_error_of_the_matrix_and_raises_that_of_no_row(
+    device, format, group_size, most
+):
+    x = uneven(2, 12, 288, device=device).bfloat16()
+    x[0, 0] = 0
+    x[1, 1, 7] = math.inf
+
+    def errors(q):
+        return (oracle.values(q) - x.double()).square().sum(-1)
+
+    usual = errors(nm.quantize(x, format, group_size=group_size))
+    q = nm.quantize(x, format, group_size=group_size, search=True)
+    searched, finite = errors(q), usual.isfinite()
+    assert torch.equal(searched.isfinite(), finite) and int(finite.sum()) == 23
+    assert (searched[finite] <= usual[finite] * 1.0001).all()
+    assert searched[finite].sum() < most * usual[finite].sum()
+
+    on_cpu = nm.quantize(x.cpu(), format, group_size=group_size, search=True)
+    assert_same_bits(q.data, on_cpu.data)
+    assert_same_bits(q.scales, on_cpu.scales)
+
+
+def test_the_search_is_refused_where_it_would_do_nothing():
+    with pytest.raises(ValueError, match="search has no effect on fp8_row"):
+        nm.quantize(torch.ones(2, 32), "fp8_row", search=True)
+
+
+def test_sizes_past_the_limits_are_refused_before_memory_is_taken():
+    with pytest.raises(ValueError, match="rows in all"):
+        nm.quantize(torch.ones(1, 4096).expand(2**31, -1), "nvfp4")
+    data = torch.zeros(1, 1, dtype=torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="columns"):
+        nm.QTensor("fp8", data.expand(2**20, 2**25), global_scale=1.0)
+
+
+@each_format
+def test_the_default_type_and_autocast_change_no_bit(device, format):
+    x = uneven(4, 128, device=device) * 1e-6
+    options = {"global_scale": 1e-8} if format in ("fp8", "nvfp4") else {}
+    want = nm.quantize(x, format, **options).dequantize()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.autocast(device, torch.bfloat16):
+            got = nm.pack(nm.quantize(x, format, **options)).dequantize()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_bits(got, want)

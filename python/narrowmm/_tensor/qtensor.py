@@ -177,6 +177,13 @@ class QTensor(Composite):
 
         return pickled(self)
 
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return self._arrangement._asdict(), self._parts
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Tensor]]) -> None:
+        fields, parts = state
+        self._set(Arrangement(**fields), parts)
+
     def __len__(self) -> int:
         return self.shape[0]
 

@@ -183,8 +183,7 @@ TEST(Quantize, BadValueSpoilsOnlyItsRow) {
       const std::vector<float> clean = values_of(quantized(in, format));
       static_cast<float*>(in.data)[5] = bad;
       const std::vector<float> spoiled = values_of(quantized(in, format));
-      const bool saturates = format == Format::kFp8 || format == Format::kFp8Block;
-      EXPECT_EQ(std::isfinite(spoiled[5]), saturates && std::isinf(bad));
+      EXPECT_FALSE(std::isfinite(spoiled[5]));
       EXPECT_TRUE(std::equal(clean.begin() + 128, clean.end(), spoiled.begin() + 128));
     }
   }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/backend.h"
+#include "narrowmm/quantize.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
 #include "support/matrices.h"
@@ -173,6 +174,39 @@ TEST(Pack, Mxfp4ScalesAreRelativeToTheLargestWithValues) {
 
   source.scale_bytes[3] = 255;
   EXPECT_EQ(scales_and_exponent(Layout::kPacked16), (std::vector{130, 118, 128, 255, 255}));
+}
+
+TEST(Pack, MarksARowThatFp16CannotHold) {
+  Owned source(Format::kMxfp4, {1, 3, 64});
+  source.scale_bytes.assign({130, 106, 130, 105, 130, 0});
+  std::fill_n(source.bytes.begin() + 80, 16, 0x80);  // the last block is all +-0
+  const std::vector<uint8_t> bytes = converted(source, {Layout::kPacked16}).bytes;
+  const int usual = packed::row_mark(false, false);
+  EXPECT_EQ(std::vector<int>(bytes.end() - 32, bytes.end() - 28),
+            (std::vector{usual, usual + 1, usual, usual}));
+}
+
+TEST(Pack, RefusesAViewOfAnotherLayoutVersion) {
+  const Owned source = random_matrix(Format::kInt4, {1, 3, 64}, 8);
+  const Owned stored = converted(source, {Layout::kPacked16});
+  const Owned out(Format::kFp32, {1, 3, 64});
+  Matrix view = packed_view({}, source, Format::kBf16);
+  view.data = stored.data;
+  dequantize({}, view, out);
+  EXPECT_EQ(values_of(out), values_of(source));
+  --view.packed_version;
+  EXPECT_THROW(dequantize({}, view, out), std::invalid_argument);
+}
+
+TEST(Pack, RefusesARowThatPacked8CannotHold) {
+  Owned source(Format::kMxfp4, {1, 1, 64});
+  const Owned target(Format::kMxfp4, {1, 1, 64}, {Layout::kPacked8});
+  source.scale_bytes.assign({130, 119});
+  convert({}, source, target);
+  EXPECT_EQ(values_of(target), values_of(source));
+  source.scale_bytes[1] = 118;
+  EXPECT_THROW(convert({}, source, target), std::invalid_argument);
+  EXPECT_EQ(packed_view({}, source, Format::kFp8Row).layout, Layout::kPacked16);
 }
 
 TEST(Pack, PaddingIsZeroUnderFiniteScales) {

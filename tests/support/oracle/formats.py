@@ -27,7 +27,8 @@ class Quantized(NamedTuple):
     data: torch.Tensor
     scales: torch.Tensor | None = None
     global_scale: torch.Tensor | None = None
-    group_size: int = 32
+    group_size: int = 32  # -1 for a whole row
+    zero_points: torch.Tensor | None = None
 
 
 @cache
@@ -54,6 +55,8 @@ def _encode(element, x):
 def _block_shape(format, rows, columns, group_size):
     whole = {"fp8": (rows, columns), "fp8_row": (1, columns), "fp8_block": (128, 128)}
     width = {"fp8_group": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16, "int4": group_size}
+    if format == "int4" and group_size == -1:
+        return 1, columns
     return whole[format] if format in whole else (1, width[format])
 
 
@@ -74,8 +77,8 @@ def _per_matrix(scale, like):
     return scale.reshape(1, 1) if scale.numel() == 1 else scale[..., None, None]
 
 
-def decode(format, data, scales=None, global_scale=None, group_size=32):
-    """Code x block scale x global scale, in float64."""
+def decode(format, data, scales=None, global_scale=None, group_size=32, zero_points=None):
+    """(Code - zero point) x block scale x global scale, in float64."""
     if format in ("mxfp4", "nvfp4", "int4"):
         data = data.view(torch.uint8)
         nibbles = torch.stack([data & 15, data >> 4], -1).flatten(-2)
@@ -85,7 +88,10 @@ def decode(format, data, scales=None, global_scale=None, group_size=32):
     if scales is not None:
         element = {"mxfp8": "e8m0", "mxfp4": "e8m0", "nvfp4": "e4m3"}.get(format)
         factors = _look_up(element, scales) if element else scales.double()
-        x = x * _spread(factors, _block_shape(format, *x.shape[-2:], group_size), x)
+        block = _block_shape(format, *x.shape[-2:], group_size)
+        if zero_points is not None:
+            x = x - _spread(zero_points.double(), block, x)
+        x = x * _spread(factors, block, x)
     return x if global_scale is None else x * _per_matrix(global_scale, x).double()
 
 
@@ -93,7 +99,7 @@ def values(x):
     """A plain tensor, or anything with the fields of `Quantized`, in float64."""
     if isinstance(x, torch.Tensor):
         return x.detach().double()
-    return decode(x.format, x.data, x.scales, x.global_scale, x.group_size)
+    return decode(x.format, x.data, x.scales, x.global_scale, x.group_size, x.zero_points)
 
 
 def _divide(a, b):
@@ -147,7 +153,7 @@ def _quantize_int4(x, block):
     scales = torch.maximum(_divide(_block_max(x, block) * 8, 7), _block_max(-x, block)).abs() / 8
     inverse = torch.where(scales == 0, 0, _divide(1.0, scales))
     codes = (x * _spread(inverse, block, x)).round().clamp(-8, 7).to(torch.int8).view(torch.uint8)
-    return Quantized("int4", _nibble_pairs(codes & 15), scales.bfloat16(), None, block[1])
+    return Quantized("int4", _nibble_pairs(codes & 15), scales.bfloat16())
 
 
 def quantize(x, format, global_scale=None, group_size=32):
@@ -155,7 +161,7 @@ def quantize(x, format, global_scale=None, group_size=32):
     x = x.float()
     block = _block_shape(format, *x.shape[-2:], group_size)
     if format == "int4":
-        return _quantize_int4(x, block)
+        return _quantize_int4(x, block)._replace(group_size=group_size)
     amax = _block_max(x.abs(), block)
     if format == "nvfp4":
         return _quantize_nvfp4(x, block, amax, global_scale)

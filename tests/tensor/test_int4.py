@@ -1,0 +1,110 @@
+"""INT4 as checkpoints store it: scales in any float type, zero points, and whole-row groups."""
+
+import pickle
+
+import pytest
+import torch
+
+import narrowmm as nm
+import oracle
+from checks import FP16_GEMM_BOUND, GEMM_BOUND, assert_rows_close, assert_same_bits
+from problems import INT4, Layer, random_int4, token_counts, uneven
+
+KINDS = [
+    {"scale_dtype": dtype, "zero_points": zero_points}
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    for zero_points in (False, True)
+]
+each_kind = pytest.mark.parametrize(
+    "kind", KINDS, ids=lambda kind: f"{kind['scale_dtype']}-{kind['zero_points']}"
+)
+
+
+def assert_same_tensors(got, want):
+    assert (got.format, got.group_size, got.shape) == ("int4", want.group_size, want.shape)
+    assert_same_bits(got.data, want.data)
+    assert_same_bits(got.scales, want.scales)
+    assert (got.zero_points is None) == (want.zero_points is None)
+    assert want.zero_points is None or torch.equal(got.zero_points, want.zero_points)
+
+
+@each_kind
+@pytest.mark.parametrize("group_size", [32, 64, 128, -1])
+def test_every_layout_holds_the_stored_values(device, kind, group_size):
+    whole = random_int4(2, 32, 330, device=device, group_size=group_size, **kind)
+    shard = whole[:, 3:, 168:]
+    assert torch.equal(oracle.values(whole)[:, 3:, 168:].float(), shard.dequantize())
+    for w in (whole, shard):
+        packed = nm.pack(w)
+        assert torch.equal(packed.dequantize(), w.dequantize())
+        assert_same_tensors(nm.layouts.convert(packed), w)
+    tiles = "linear" if group_size == -1 else "128x4"
+    shuffled = nm.layouts.convert(whole, shuffle=32, scale_layout=tiles)
+    assert_same_tensors(nm.layouts.convert(nm.pack(shuffled)), whole)
+
+
+@each_kind
+def test_saving_keeps_every_tensor(device, kind):
+    w = random_int4(40, 256, device=device, **kind)
+    assert_same_tensors(nm.layouts.convert(pickle.loads(pickle.dumps(nm.pack(w)))), w)
+    assert_same_tensors(nm.stack([w, w])[1], w)
+    saved, loaded = nm.Linear(w), nm.Linear(random_int4(40, 256, device=device, **kind))
+    loaded.load_state_dict(saved.state_dict())
+    x = uneven(3, 256, device=device).bfloat16()
+    assert_same_bits(loaded(x), saved(x))
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_gemm(device, kind, dtype):
+    bound = FP16_GEMM_BOUND if dtype == torch.float16 else GEMM_BOUND
+    for group_size, tokens in zip((32, 128), token_counts(device, cuda=(3, 300)), strict=True):
+        w = random_int4(200, 416, device=device, group_size=group_size, **kind)
+        x = uneven(tokens, 416, device=device).to(dtype)
+        for operand in (nm.pack(w), w):
+            assert_rows_close(nm.gemm(x, operand), oracle.gemm(x, w), bound, operand.layout)
+
+
+@pytest.mark.parametrize("kind", KINDS[2:], ids=str)
+def test_only_the_weight_is_rounded_and_never_its_scale(device, kind):
+    """Rounding both would put weights up to twice as far from their values."""
+    w = random_int4(128, 256, device=device, **kind)
+    x = torch.eye(256, dtype=torch.bfloat16, device=device)
+    got, want = nm.gemm(x, nm.pack(w), out_dtype=torch.float32).T, oracle.values(w)
+    half_a_step = torch.exp2(want.abs().log2().floor() - 8)
+    assert ((got - want).abs() <= 1.05 * half_a_step).all()
+
+
+@pytest.mark.parametrize("group_size", [128, -1])
+def test_layer_with_zero_points(device, group_size):
+    sizes = [(128, 384), (128, 384), (384, 128)]
+    matrices = [random_int4(4, *size, device=device, group_size=group_size) for size in sizes]
+    layer = Layer(device, INT4, matrices=matrices)
+    for tokens in token_counts(device):
+        layer.check_tokens(tokens)
+
+
+def test_zero_points_outside_the_codes_are_refused_or_give_nan(device):
+    w = random_int4(96, 256, device=device)
+    with pytest.raises(ValueError, match="subtract 8"):
+        unsigned = w.zero_points.cpu() + 8
+        nm.QTensor("int4", w.data.cpu(), w.scales.cpu(), zero_points=unsigned, group_size=128)
+    w.zero_points[5, 1] = 8
+    spoiled = torch.zeros(96, 256, dtype=torch.bool, device=device)
+    spoiled[5, 128:] = True
+    x = torch.ones(1, 256, dtype=torch.bfloat16, device=device)
+    for operand in (w, nm.pack(w)):
+        assert torch.equal(operand.dequantize().isnan(), spoiled)
+        assert torch.equal(nm.gemm(x, operand)[0].isnan(), spoiled.any(1))
+
+
+def test_what_cannot_have_zero_points_refuses_them():
+    w = random_int4(8, 128, device="cpu", group_size=32)
+    scales = torch.zeros(8, 4, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="zero_points has no effect: mxfp4"):
+        nm.QTensor("mxfp4", w.data, scales, zero_points=w.zero_points)
+    with pytest.raises(ValueError, match="has zero points"):
+        nm.layouts.prune(w)
+    x = torch.ones(8, 32, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match="only holds stored weights"):
+        nm.gemm(x, torch.ones(128, 32, dtype=torch.bfloat16), out=w)
