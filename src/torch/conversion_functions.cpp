@@ -30,6 +30,7 @@ Conversion read_quantize(Call& call) {
   args.options.measure_global_scale = args.out.global_scale != nullptr;
   call.read_out_global_scale(args.out, 1);
   call.flag("encodes", args.options.global_scale_encodes);
+  call.flag("search", args.options.search);
   return args;
 }
 

@@ -19,6 +19,7 @@ class Precision:
     weights: str | None = None  # None keeps them as they are
     act_format: str | None = AUTO
     group_size: int | None = None
+    search: bool = False  # in the formats that have one
 
     def check(self, function: str, argument: str) -> "Precision":
         if self.weights is not None:
@@ -40,7 +41,8 @@ class Precision:
 
     def apply(self, weights: Tensor) -> Operand:
         if self.weights in QUANTIZED:
-            return quantize(weights, self.weights, group_size=self.group_size)
+            search = self.search and FORMATS[self.weights].has_search
+            return quantize(weights, self.weights, group_size=self.group_size, search=search)
         if self.weights is not None:
             return weights.to(SIXTEEN_BIT[self.weights])
         return weights.bfloat16() if weights.dtype == torch.float32 else weights

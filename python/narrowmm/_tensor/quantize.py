@@ -27,6 +27,7 @@ def quantize(
     *,
     global_scale: Tensor | float | None = None,
     group_size: int | None = None,
+    search: bool = False,
 ) -> QTensor:
     """Rounds matrices [..., N, K] to `format`, with the same bits on the CPU and the GPU.
 
@@ -36,6 +37,8 @@ def quantize(
         global_scale: for fp8 and nvfp4, the multiplier that decodes: one value, or one for each
             matrix. None measures one for each matrix.
         group_size: for int4, the values under one scale: 32 (default), 64, 128, or -1 for a row.
+        search: for 4-bit formats, try scales near each block's usual one and keep that of least
+            squared error. It takes several times as long, so it is for weights.
     """
     check_type("quantize", "x", x, Tensor)
     if x.ndim < 2:
@@ -45,7 +48,7 @@ def quantize(
     arrangement = Arrangement(format, block_columns("quantize", info, group_size))
     if isinstance(global_scale, Tensor):  # the codes belong to the value that it has now
         global_scale = global_scale.detach().clone()
-    return quantize_as(x, arrangement, global_scale)
+    return quantize_as(x, arrangement, global_scale, search=search)
 
 
 def quantize_as(
@@ -54,11 +57,12 @@ def quantize_as(
     global_scale: Tensor | float | None = None,
     *,
     encodes: bool = False,
+    search: bool = False,
 ) -> QTensor:
     """quantize(), with any scale layout and phase. With `encodes`, global_scale divides."""
     out = allocate("quantize", arrangement, x.shape, x, global_scale)
     written = {"out": out} if global_scale is None else with_given_scale(out)
-    run("quantize", {"x": x, **written, "encodes": encodes or None})
+    run("quantize", {"x": x, **written, "encodes": encodes or None, "search": search or None})
     return out
 
 
