@@ -202,3 +202,15 @@ def test_a_profiled_config_runs_any_row_count(batches, device, file):  # noqa: F
         product = Product(device, format, m, batches=batches)
         run = runner.run_bmm if batches else runner.run_gemm
         product.check(run(*product.arguments, runner.get_best_config_id(m, *shape)), torch.float16)
+
+
+def test_mm_fp4_takes_an_alpha_for_each_row_and_batch_invariance(device):
+    product = Product(device)
+    a, b, a_scales, b_scales, *_ = product.arguments
+    alpha = torch.linspace(0.5, 2, len(a), device=device)
+    got = flashinfer.mm_fp4(a, b.T, a_scales, b_scales, alpha, batch_invariant=True)
+    assert_rows_close(got, oracle.gemm(product.x, product.w)[0] * alpha[:, None], GEMM_BOUND)
+    first = flashinfer.mm_fp4(a[:2], b.T, a_scales, b_scales, alpha[:2], batch_invariant=True)
+    assert_same_bits(first, got[:2])
+    with pytest.raises(ValueError, match="alpha"):
+        flashinfer.mm_fp4(a, b.T, a_scales, b_scales, alpha[:2])

@@ -78,6 +78,56 @@ def test_per_token_nvfp4(x):
     assert_quantized(got, oracle.quantize(x[:, None], "nvfp4", scale), None)
 
 
+def test_per_token_nvfp4_ignores_the_ambient_type(x):
+    def quantized(**options):
+        return flashinfer.nvfp4_quantize(x * 2**-12, 1 / 2688, per_token_activation=True, **options)
+
+    want = quantized()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.autocast(x.device.type):
+            got = quantized(out_scale=torch.tensor(4.0, dtype=torch.float32, device=x.device))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for result, expected in zip(got, (*want[:2], want[2] * 4), strict=True):
+        assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_nvfp4_keeps_a_value_that_is_not_finite(x, value, per_token):
+    x[3, 5] = value
+    scale = 1 / 2688 if per_token else 256.0
+    data, scales, *factors = flashinfer.nvfp4_quantize(x, scale, 2, per_token_activation=per_token)
+    blocks = scales.view(torch.float8_e4m3fn).float() * (factors[0][:, None] if factors else 1)
+    assert not blocks[3, 0].isfinite()
+    assert blocks[4].isfinite().all()
+    assert data.shape == (200, 48)
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0, torch.nan, torch.inf, 1e-50])
+def test_a_global_scale_that_cannot_work_is_refused(scale):
+    with pytest.raises(ValueError, match="a_global_sf"):
+        flashinfer.nvfp4_quantize(torch.ones(4, 32), scale)
+
+
+def test_nvfp4_without_a_global_scale_takes_one(x):
+    got = flashinfer.fp4_quantize(x, backend="auto", nvfp4_4over6=None, batch_invariant=True)
+    assert_quantized(got, oracle.quantize(x, "nvfp4", 1.0), 128)
+
+
+def test_an_alignment_past_the_limit_is_refused():
+    with pytest.raises(ValueError, match="alignment"):
+        flashinfer.mxfp8_quantize(torch.ones(4, 32), alignment=2**30)
+
+
+def test_scales_are_interleaved_into_out():
+    scales = torch.randint(256, (5, 6), dtype=torch.uint8)
+    out = torch.empty(128 * 8, dtype=torch.uint8)
+    assert flashinfer.block_scale_interleave(scales, out=out) is out
+    assert_same_bits(out, upstream.tile_scales(scales[None]).flatten())
+
+
 def test_mxfp8_pads_to_the_alignment(x):
     want = oracle.quantize(torch.nn.functional.pad(x, (0, 32)), "mxfp8")
     for swizzled in (False, True):
@@ -111,7 +161,9 @@ def test_quantizers_compile_and_replay(x):
     "change",
     [
         {"sf_vec_size": 32},
-        {"global_scale": None},
+        {"global_scale": 2.0},
+        {"nvfp4_4over6": object()},
+        {"input": torch.zeros(1, 32).expand(2**31, 32)},
         {"global_scale": torch.ones(3)},
         {"backend": "triton"},
         {"input": torch.zeros(4, 24)},
@@ -175,24 +227,32 @@ GROUPS = {
     "D": "gemm1_lora_delta",
     "q": "fp8_quantization_type",
     "h": "num_fused_shared_experts",
+    "V": "valid_hidden_size valid_intermediate_size",
+    "w": "workspace_buffer",
+    "Y": "hidden_states_scale_layout workspace_buffer nvfp4_4over6",
+    "Z": "localized_weights localized_streams localized_sm_count fc2_input_out",
 }
 # For each call: what both twins start with, then the rest of each.
 SIGNATURES = {
-    "bf16": ("X W1 W2 C r S F", "t a N A o", "D t a R A o"),
+    "bf16": ("X W1 W2 C r S F", "t a N A o w", "D t a R A o w"),
     "fp8_per_tensor_scale": (
         "X W1 output1_scales_scalar output1_scales_gate_scalar W2 output2_scales_scalar C "
         "use_routing_scales_on_input r F",
-        "t a N o",
-        "t a R o",
+        "t a N o gemm1_clamp_limit w",
+        "t a R o gemm1_clamp_limit w",
     ),
-    "fp8_block_scale": ("Xs W1s W2s C r S F", "t q h a N A o", "D o t q a A"),
+    "fp8_block_scale": (
+        "Xs W1s W2s C r S F",
+        "t q h a N A o V gemm1_bias gemm2_bias w",
+        "D o t q a A V w",
+    ),
     "fp4_block_scale": (
         "Xs W1s gemm1_bias A W2s gemm2_bias output1_scale_scalar output1_scale_gate_scalar "
         "output2_scale_scalar C r F a per_token_scale o t",
-        "N h",
-        "D",
+        "N h V Y Z",
+        "D V h Y routing_metadata Z",
     ),
-    "mxint4_block_scale": ("X W1s A W2s C r F", "o t N", "D o t"),
+    "mxint4_block_scale": ("X W1s A W2s C r F", "o t N V w", "D o t V w"),
 }
 
 

@@ -7,18 +7,12 @@ import torch
 
 import oracle
 from checks import Guards, assert_same_bits, capture
-from compat_calls import call, prepared
+from compat_calls import call, finalized, prepared
 from narrowmm import compat
 from narrowmm.compat import flashinfer, trtllm
 from upstream import RECIPES, Layer, block_major, pack_choices
 
 ONE_PER_FUNCTION = ["bf16", "fp8", "deepseek", "nvfp4", "mxint4"]
-
-
-def finalized(rows, weights, slot_to_row):
-    slot_to_row = slot_to_row.view(weights.shape)
-    parts = rows[slot_to_row.clamp_min(0)].double() * weights.double()[..., None]
-    return parts.where(slot_to_row[..., None] >= 0, 0).sum(1)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -77,7 +71,8 @@ def test_routing_methods_and_replay(method):
     layer = Layer("bf16", "cpu", hidden=64, intermediate=64, experts=8, top_k=top_k)
     bias = torch.randn(8) / 4
     groups = (4, 2) if method == 2 else (1, 1)
-    choices = oracle.route(layer.logits, oracle.ROUTING_METHODS[method], top_k, bias, *groups, 2.5)
+    formula = (bias, *groups, 2.5) if method in (2, 7) else ()  # the others read none of it
+    choices = oracle.route(layer.logits, oracle.ROUTING_METHODS[method], top_k, *formula)
     changes = {"routing_method_type": flashinfer.RoutingMethodType(method), "routing_bias": bias}
     changes |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
     layer.check(call(layer, **changes), choices)
@@ -226,7 +221,10 @@ def test_graph_replays_with_new_routing(recipe):
 @pytest.mark.parametrize(
     ("recipe", "name", "change"),
     [
-        ("bf16", "activation_type", lambda _: 10),
+        ("bf16", "activation_type", lambda _: 12),
+        ("bf16", "top_k", lambda _: 10**9),
+        ("nvfp4", "valid_hidden_size", lambda _: 257),
+        ("nvfp4", "hidden_states_scale_layout", lambda _: 3),
         ("bf16", "routing_method_type", lambda _: 10),
         ("bf16", "weight_layout", lambda _: 1),
         ("bf16", "gemm1_weights", lambda w: w.flatten(1, 2)),
@@ -255,8 +253,9 @@ def test_what_cannot_be_honoured_is_refused():
     layer = Layer("nvfp4", "cpu", biased=True)
     with pytest.raises(ValueError, match="gemm1_lora_delta"):
         call(layer, pack_choices(*layer.choices()), gemm1_lora_delta=torch.zeros(5, 2, 512))
-    with pytest.raises(ValueError, match="output"):
-        call(layer, do_finalize=False, output=torch.empty(5, 256, dtype=torch.bfloat16))
+    for name in ("nvfp4_4over6", "localized_weights", "localized_sm_count", "fc2_input_out"):
+        with pytest.raises(ValueError, match=name):
+            call(layer, **{name: 1})
     changes = prepared(layer)
     for name in ("gemm1_bias", "gemm2_weights_scale"):
         with pytest.raises(ValueError, match=name):

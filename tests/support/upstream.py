@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import oracle
-from checks import LAYER_BOUND, assert_quantized_layer_close, assert_rows_close
+from checks import LAYER_BOUND, assert_quantized_layer_close, assert_rows_close, poison
 
 
 def up_to(size, multiple):
@@ -90,7 +90,7 @@ RECIPES = {
     "mxfp4_fp8": Recipe("fp4_block_scale", "mxfp4", "fp8"),
     "mxint4": Recipe("mxint4_block_scale", "int4", None, block_major=True),
 }
-_ACTIVATION_TYPES = {"swiglu": 3, "geglu": 4, "relu2": 6}
+_ACTIVATION_TYPES = {"swiglu": 3, "geglu": 4, "relu2": 6, "swiglu_step": 7, "situ": 10}
 _GLOBALLY_SCALED = ("fp8", "nvfp4")
 
 
@@ -113,16 +113,18 @@ class Layer:
         activation="swiglu",
         clamped=False,
         biased=False,
+        gain=1,
     ):
         self.recipe, self.device = RECIPES[recipe], device
         self.batches = (local or experts) + shared
         self.gated = activation != "relu2"
         self.logits = torch.randn(tokens, experts, device=device)
-        self.hidden = hidden
+        self.hidden, self.gain = hidden, gain
         tokens_arguments = self.new_tokens(tokens)
         self.up = self._weights(intermediate, hidden)
         # One limit serves gate and up only if they share a global scale.
-        gate_scale = getattr(self.up, "global_scale", None) if clamped else None
+        limited = clamped or activation == "swiglu_step"
+        gate_scale = getattr(self.up, "global_scale", None) if limited else None
         self.gate = self._weights(intermediate, hidden, gate_scale) if self.gated else None
         self.down = self._weights(hidden, intermediate)
         self.options = {"activation": activation, "expert_offset": offset}
@@ -165,7 +167,7 @@ class Layer:
         """Magnitudes vary by row and by expert, so that a misplaced scale shows."""
         values = torch.randn(self.batches, rows, columns, device=self.device) / columns**0.5
         values *= torch.rand(self.batches, rows, 1, device=self.device) + 0.5
-        values *= self._per_expert(0.5, 1.5)[:, None, None]
+        values *= self.gain * self._per_expert(0.5, 1.5)[:, None, None]
         return self._quantize(values, self.recipe.weights, global_scale)
 
     def _arrange(self, parts, per_row=True):
@@ -192,11 +194,14 @@ class Layer:
         values = torch.randn(count, self.hidden, device=self.device)
         format = self.recipe.tokens
         self.x = self._quantize(values, format, 0.011 if format in _GLOBALLY_SCALED else None)
-        arguments = {"hidden_states": self.x.data}
+        return self._token_arguments(self.x)
+
+    def _token_arguments(self, x):
+        arguments = {"hidden_states": x.data}
         if self.recipe.stem in ("fp8_block_scale", "fp4_block_scale"):
-            scales = getattr(self.x, "scales", None)
+            scales = getattr(x, "scales", None)
             arguments["hidden_states_scale"] = (
-                scales.T.contiguous() if format == "fp8_group" else scales
+                scales.T.contiguous() if self.recipe.tokens == "fp8_group" else scales
             )
         return arguments
 
@@ -213,7 +218,7 @@ class Layer:
         if recipe.stem in ("fp4_block_scale", "mxint4_block_scale"):
             self.arguments.update(gemm1_alpha=None, gemm1_beta=None, gemm1_clamp_limit=None)
 
-    def _unit(self, weights):
+    def unit(self, weights):
         """The real value of one accumulator unit, per expert."""
         if self.intermediate_scale is None:
             return torch.ones(self.batches, device=self.device)
@@ -224,9 +229,9 @@ class Layer:
     def _add_scalars(self, clamped):
         scalars = [None] * 3
         if self.intermediate_scale is not None:
-            first = (self._unit(self.up) if self.gated else 1) / self.intermediate_scale
-            gate = self._unit(self.gate if self.gated else self.up)
-            scalars = [first, gate, self._unit(self.down)]
+            first = (self.unit(self.up) if self.gated else 1) / self.intermediate_scale
+            gate = self.unit(self.gate if self.gated else self.up)
+            scalars = [first, gate, self.unit(self.down)]
         word = {"fp8_per_tensor_scale": "scales", "fp4_block_scale": "scale"}.get(self.recipe.stem)
         if word:
             names = (
@@ -238,7 +243,7 @@ class Layer:
         if clamped:
             alpha, beta, limit = (self._per_expert(low, 2 * low) for low in (1.0, 0.5, 0.6))
             self.options.update(alpha=alpha, beta=beta, limit=limit)
-            unit = self._unit(self.up)
+            unit = self.unit(self.up)
             self.arguments.update(
                 gemm1_alpha=alpha, gemm1_beta=beta / unit, gemm1_clamp_limit=limit / unit
             )
@@ -246,11 +251,39 @@ class Layer:
     def _add_biases(self, hidden, intermediate):
         def bias(name, width):
             self.options[f"{name}_bias"] = torch.randn(self.batches, width, device=self.device) / 2
-            return self.options[f"{name}_bias"] / self._unit(getattr(self, name))[:, None]
+            return self.options[f"{name}_bias"] / self.unit(getattr(self, name))[:, None]
 
         first = [bias(name, intermediate) for name in ("up", "gate")[: 1 + self.gated]]
         self.arguments["gemm1_bias"] = self._arrange(first)
         self.arguments["gemm2_bias"] = self._arrange([bias("down", hidden)])
+
+    def pad(self, hidden, intermediate):
+        """Pads x and the weights with what upstream never reads. Their scales there are NaN."""
+
+        def padded(operand, rows, columns):
+            if torch.is_tensor(operand):
+                return grown(operand, rows, columns)
+            height, width = oracle.values(operand).shape[-2:]
+            parts = {
+                name: grown(
+                    part, part.shape[-2] * rows // height, part.shape[-1] * columns // width
+                )
+                for name in ("data", "scales")
+                if (part := getattr(operand, name)) is not None
+            }
+            return operand._replace(**parts)
+
+        def grown(part, rows, columns):
+            result = part.new_empty((*part.shape[:-2], rows, columns))
+            poison(result)
+            _movable(result)[..., : part.shape[-2], : part.shape[-1]] = _movable(part)
+            return result
+
+        first = [padded(w, intermediate, hidden) for w in (self.up, self.gate)]
+        self._add_weights("gemm1_weights", first)
+        self._add_weights("gemm2_weights", [padded(self.down, self.hidden, intermediate)])
+        self.arguments |= self._token_arguments(padded(self.x, len(self.logits), hidden))
+        self.arguments["intermediate_size"] = intermediate
 
     def choices(self):
         return oracle.route(self.logits, "renormalize", self.arguments["top_k"])

@@ -24,14 +24,26 @@ class RoutingMethodType(IntEnum):
     MiniMax2 = 7
     Sigmoid = 8
     TopKSigmoid = 9
+    Unspecified = 10
+    LogitBiasSigmoidRenorm = 11
+    LogitBiasSigmoid = 12
 
 
 class ActivationType(IntEnum):
     Gelu = 0
+    Relu = 1
+    Silu = 2
     Swiglu = 3
     Geglu = 4
+    SwigluBias = 5
     Relu2 = 6
+    SwigluStep = 7
     GegluTanh = 8
+    Identity = 9
+    Situ = 10
+    InvalidType = 11
+    ClampedRelu2 = 12
+    PowLU = 13
 
 
 class WeightLayout(IntEnum):
@@ -46,6 +58,12 @@ class SfLayout(IntEnum):
     layout_linear = 2
 
 
+SCALE_LAYOUTS = ("128x4", "8x4", "linear")  # by SfLayout
+
+
 class Fp8QuantizationType(IntEnum):
+    NoneFp8 = 0
     DeepSeekFp8 = 1
     MxFp8 = 2
+    PerTensorFp8 = 3
+    PerChannelFp8 = 4

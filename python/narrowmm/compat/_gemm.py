@@ -10,12 +10,21 @@ from narrowmm._native.backward import refuse_backward
 from narrowmm._native.checks import check_choice, check_shape
 from narrowmm._native.library import call_op
 from narrowmm._tensor.qtensor import QTensor
-from narrowmm.compat._tokens import tiled_fp4_tokens
-from narrowmm.compat._views import CODE_BYTES, check_dims, checked
+from narrowmm.compat._tokens import scaled_tokens
+from narrowmm.compat._views import CODE_BYTES, check_dims, checked, one_float
 from narrowmm.compat._weights import Storage, Weights, read_weights
 
 # Of these, only "trtllm" says something about the operands: its b is shuffled.
-_BACKENDS = ("auto", "cudnn", "cutlass", "cute-dsl", "b12x", "trtllm")
+_BACKENDS = (
+    "auto",
+    "cudnn",
+    "cutlass",
+    "cute-dsl",
+    "cutedsl_low_latency",
+    "b12x",
+    "cake",
+    "trtllm",
+)
 
 _fp4_gemm_op = torch.ops.narrowmm.fp4_gemm.default
 _fp4_bmm_op = torch.ops.narrowmm.fp4_bmm.default
@@ -50,8 +59,13 @@ def mm_fp4(
     backend: str = "auto",
     use_nvfp4: bool = True,
     enable_pdl: bool = True,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor:
-    """Returns alpha * a @ b, for a [M, K / 2] and column-major b [K / 2, N], or prepare(b.T)."""
+    """Returns alpha * a @ b, for a [M, K / 2] and column-major b [K / 2, N], or prepare(b.T).
+
+    `alpha` is one FP32 value, or one for each row of a.
+    """
     function = "mm_fp4"
     check_choice(function, "backend", backend, _BACKENDS)
     if block_size != (16 if use_nvfp4 else 32):
@@ -73,9 +87,13 @@ def mm_fp4(
         Storage("nvfp4" if use_nvfp4 else "mxfp4", shuffled=backend == "trtllm"),
         scale_layout="8x4" if use_8x4_sf_layout else "128x4",
     )
+    options: Any = {"dependent_launch": enable_pdl, "batch_invariant": batch_invariant}
     if alpha is not None:
-        check_one_float(function, "alpha", alpha)
-    return gemm(x, w, output_scale=alpha, out_dtype=out_dtype, out=out, dependent_launch=enable_pdl)
+        count = checked(function, "alpha", alpha, (torch.float32,)).numel()
+        if count != 1:
+            check_shape(function, "alpha", (count,), x.shape[:1], ", or one value")
+        options["output_scale" if count == 1 else "token_scale"] = alpha.flatten()
+    return gemm(x, w, out_dtype=out_dtype, out=out, **options)
 
 
 def operands(
@@ -89,7 +107,7 @@ def operands(
     """Views of the tokens and the weights, given those two and then their scales."""
     data, weights, scales, weight_scales = tensors
     check_dims(function, names[0], checked(function, names[0], data, CODE_BYTES), dims)
-    x = tiled_fp4_tokens(function, (names[0], names[2]), data, scales, storage.format, scale_layout)
+    x = scaled_tokens(function, (names[0], names[2]), data, scales, storage.format, scale_layout)
     if isinstance(weights, Tensor):
         check_dims(function, names[1], weights, dims)
     [w] = read_weights(
@@ -103,16 +121,11 @@ def operands(
     return x, w.weights
 
 
-def check_one_float(function: str, name: str, value: Any) -> None:
-    if checked(function, name, value, (torch.float32,)).numel() != 1:
-        raise ValueError(f"{function}: {name} has shape {list(value.shape)}, expected one value")
-
-
 def fp4_operands(
     function: str, tensors: tuple[Any, Any, Any, Any], global_scale: Any, mx: bool, dims: int
 ) -> tuple[QTensor, QTensor]:
     """operands(), with TensorRT-LLM's names and layouts."""
-    check_one_float(function, "globalScale", global_scale)
+    one_float(function, "globalScale", global_scale)
     names = ("mat1", "mat2", "mat1Scale", "mat2Scale")
     storage = Storage("mxfp4" if mx else "nvfp4", shuffled=False)
     return operands(function, names, tensors, storage, dims)

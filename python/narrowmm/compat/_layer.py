@@ -1,153 +1,207 @@
-"""Checks and translates the arguments of every compatible MoE call."""
+"""Translates the arguments of every compatible MoE call into one call of the layer."""
 
-from typing import Any, NamedTuple
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 
-from narrowmm import stages
-from narrowmm._functions.routing import Routing, route
-from narrowmm._native.call import Arguments as Call
-from narrowmm._native.checks import check_shape, refuse_unused
-from narrowmm._tensor.qtensor import Operand
-from narrowmm.compat._enums import number_of
-from narrowmm.compat._execution import ACTIVATIONS, Delivery, Epilogue, Layer
-from narrowmm.compat._routing import (
-    Experts,
-    Router,
-    TopK,
-    check_choices,
-    read_routing,
-    unpack_choices,
-)
-from narrowmm.compat._views import check_dims, checked
-from narrowmm.compat._weights import Projection, Storage, Weights, read_weights
+from narrowmm._functions.activation import KINDS
+from narrowmm._functions.fused import new_layer_output
+from narrowmm._functions.routing import routing_arguments
+from narrowmm._native.call import run
+from narrowmm._native.checks import check_shape
+from narrowmm._native.formats import FORMATS
+from narrowmm._tensor.qtensor import Operand, QTensor, storage_of
+from narrowmm.compat._activation import read_activation
+from narrowmm.compat._arguments import Arguments
+from narrowmm.compat._routing import Experts, read_choices, read_experts, read_replay, read_routing
+from narrowmm.compat._views import check_dims, checked, overlap
+from narrowmm.compat._weights import Storage, read_size, read_weights
 
-_GATED = (3, 4, 8)
-# Each call spells these two ways.
-_OUTPUT_SCALES = ("output1_{}_scalar", "output1_{}_gate_scalar", "output2_{}_scalar")
-
-
-class Gemm(NamedTuple):
-    weights: Weights
-    weights_scale: Tensor | None = None
-    bias: Tensor | None = None
+_Signature = ParamSpec("_Signature")
+_UNCUT = 2**30
 
 
 class Recipe(NamedTuple):
+    """What tells one call from another. Its own arguments override the layout."""
+
     format: str
-    use_shuffled_weight: bool = True
+    x: Operand
+    shuffled: bool = True
     weight_layout: int = 0
+    returns_list: bool = True  # also if the output is all there is
 
 
-def run_layer(
-    function: str,
-    selection: Router | TopK,
-    experts: Experts,
-    x: Operand,
-    gemms: tuple[Gemm, Gemm],
+def layer_call(
+    read_recipe: Callable[[Arguments], Recipe],
+) -> Callable[[Callable[_Signature, Any]], Callable[_Signature, Any]]:
+    """Implements a function that only declares one of upstream's signatures."""
+
+    def implement(declared: Callable[_Signature, Any]) -> Callable[_Signature, Any]:
+        function, parameters = declared.__name__, inspect.signature(declared).parameters
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        names = tuple(parameters)
+
+        def call(*args: _Signature.args, **kwargs: _Signature.kwargs) -> Any:
+            declared(*args, **kwargs)  # Python refuses a call that does not fit
+            given = Arguments(function, defaults | dict(zip(names, args, strict=False)) | kwargs)
+            recipe = read_recipe(given)
+            results = _run(given, recipe)
+            return results if recipe.returns_list or len(results) > 1 else results[0]
+
+        # torch.compile limits its compilations for each code object.
+        call.__code__ = call.__code__.replace(co_name=function)
+        return functools.update_wrapper(call, declared)
+
+    return implement
+
+
+def _run(given: Arguments, recipe: Recipe) -> list[Tensor]:
+    """Returns [output], or [gemm2_output, expert_weights, expanded_idx_to_permuted_idx].
+
+    With a LoRA delta, the indices if they are not there and gemm1_activation_output follow.
+    """
+    function, (tokens, hidden) = given.function, recipe.x.shape
+    experts = read_experts(given)
+    held, slots = experts.local + experts.shared, (tokens, experts.top_k + experts.shared)
+    intermediate = given.count("intermediate_size", 1)
+    valid = (_valid(given, "intermediate", intermediate), _valid(given, "hidden", hidden))
+    layer = read_activation(given, held)
+    layer |= _read_operands(given, recipe, layer["activation"], (held, intermediate, hidden), valid)
+    layer |= _read_experts(given, experts, tokens)
+    replay = read_replay(given, tokens, experts.top_k) if "logits" in layer else None
+    delta = _read_lora_delta(given, layer, (*slots, 2 * intermediate))
+    finalizes, output = bool(given.take("do_finalize", True)), given.take("output")
+    layer["dependent_launch"] = given.take("enable_pdl")
+    layer |= {"workspace": given.take("workspace_buffer"), "workspace_is_optional": True}
+    given.without_effect("tune_max_num_tokens")
+    given.refuse_rest()
+
+    new = storage_of(recipe.x).new_empty
+    if replay is not None:
+        layer["chosen_ids"] = new(replay.shape, dtype=torch.int32)
+    if delta is not None:
+        width = layer["up"].shape[-2]
+        activated = delta.new_zeros((delta.shape[0], intermediate))
+        layer |= {"up_addend": delta[:, :width], "gate_addend": delta[:, intermediate:][:, :width]}
+        layer["saved_intermediate"] = activated[:, :width]
+    if finalizes:
+        columns = _output_columns(function, output, replay, recipe.x.shape, valid[1])
+        layer |= {"out": output, "out_features": columns, "out_dtype": torch.bfloat16}
+        results = [run("moe", layer, functools.partial(new_layer_output, columns))]
+    else:  # as upstream, which leaves `output` alone then
+        results = _run_experts(layer, slots)
+    if replay is not None:
+        replay.copy_(layer["chosen_ids"])
+    return results if delta is None else _with_rows_by_slot(results, activated)
+
+
+def _valid(given: Arguments, dimension: str, padded: int) -> int:
+    name = f"valid_{dimension}_size"
+    valid = given.count(name, 1, if_none=_UNCUT)
+    if padded < valid != _UNCUT:
+        raise ValueError(f"{given.function}: {name} is {valid}, expected at most {padded}")
+    return valid
+
+
+def _read_operands(
+    given: Arguments,
     recipe: Recipe,
-    epilogue: Epilogue,
-    delivery: Delivery,
-) -> list[Tensor]:
-    """Returns [output], or [gemm2_output, expert_weights, expanded_idx_to_permuted_idx]."""
-    if delivery.gemm1_lora_delta is not None:
-        raise ValueError(
-            f"{function}: gemm1_lora_delta is given, expected None: LoRA is not offered"
-        )
-    experts.check(function)
-    activation = number_of(function, "activation_type", epilogue.activation_type, list(ACTIVATIONS))
-    epilogue = Epilogue(activation, *epilogue[1:])
-    _check_epilogue(function, epilogue, recipe, experts.held(), x.shape[0])
-    _check_output(function, delivery, *x.shape)
-    gated = epilogue.activation_type in _GATED
-    hidden, intermediate = x.shape[1], experts.intermediate_size
-    first = _read(
-        function, "gemm1", gemms[0], recipe, gated, (experts.held(), intermediate, hidden)
-    )
-    second = _read(
-        function, "gemm2", gemms[1], recipe, False, (experts.held(), hidden, intermediate)
-    )
-    fused = delivery.do_finalize and epilogue.per_token_scale is None
+    activation: str,
+    sizes: tuple[int, int, int],
+    valid: tuple[int, int],
+) -> dict[str, Any]:
+    """The tokens and the weights, without the padding that upstream does not read."""
+    function, x = given.function, recipe.x
+    held, rows, columns = sizes[0], read_size(valid[0], sizes[1]), read_size(valid[1], sizes[2])
+    shuffled = bool(given.take("use_shuffled_weight", recipe.shuffled))
+    dims = 4 if given.choice("weight_layout", (0, 2), recipe.weight_layout) == 2 else 3
+    found: dict[str, Any] = {"x": x if columns == sizes[2] else x[:, :columns]}
+    first = ("up", "gate") if KINDS[activation].gated else ("up",)
+    for gemm, roles, shape, cut in (
+        ("gemm1", first, (held, rows, columns), valid),
+        ("gemm2", ("down",), (held, columns, rows), (valid[1], valid[0])),
+    ):
+        names = (f"{gemm}_weights", f"{gemm}_weights_scale", f"{gemm}_bias")
+        weights, scales, bias = (given.take(name) for name in names)
+        if isinstance(weights, Tensor):
+            check_dims(function, names[0], weights, dims)
+        storage = Storage(recipe.format, shuffled, gated=len(roles) == 2)
+        projections = read_weights(function, names, weights, scales, bias, storage, cut)
+        subject = f"{'each half of ' if storage.gated else ''}{names[0]}, in elements,"
+        why = ": from local_num_experts, intermediate_size, hidden_states and any valid sizes"
+        check_shape(function, subject, projections[0].weights.shape, shape, why)
+        for role, projection in zip(roles, projections, strict=True):
+            found |= {role: projection.weights, f"{role}_bias": projection.bias}
 
-    layer = Layer(function, x, first, second[0], experts, epilogue, delivery)
-    call = Call(function)
-    if isinstance(selection, Router):
-        routing = read_routing(function, selection, experts, x.shape[0])
-        if fused and selection.routing_replay_out is None:
-            add_routing(call.read("logits", selection.routing_logits), routing)
-            return [layer.run_fused(call)]
-        ids, weights = _route(selection, routing)
-    else:
-        check_choices(function, selection, (x.shape[0], experts.top_k))
-        if fused and isinstance(selection, Tensor):
-            return [layer.run_fused(call.read("ids", selection).flag("packed_ids", True))]
-        ids, weights = unpack_choices(selection)
-    if fused:
-        return [layer.run_fused(call.read("ids", ids).read("weights", weights))]
-
-    if experts.shared():
-        weights = torch.nn.functional.pad(weights, (0, experts.shared()), value=1.0)
-    rows, slot_to_row = layer.run_stages(ids, weights)
-    if delivery.do_finalize:
-        return [stages.finalize(rows, slot_to_row, weights, out=delivery.output)]
-    returned = weights.bfloat16() if isinstance(selection, Router) else weights
-    return [rows, returned, slot_to_row.flatten()]
+    found["token_scale"] = given.floats("per_token_scale", x.shape[0])
+    if isinstance(x, QTensor):
+        found["act_format"] = x.format
+        if x.format == "nvfp4" and found["token_scale"] is not None:
+            # No scale was calibrated for it, and Hopper would widen it to BF16 again.
+            found["quantize_intermediate"] = False
+        elif FORMATS[x.format].has_global_scale:
+            found["intermediate_scale"] = 1.0  # the first output scale holds the real one
+    return found
 
 
-def only_tensor(result: list[Tensor]) -> Any:
-    """For the calls that return a finalised output bare."""
-    return result[0] if len(result) == 1 else result
-
-
-def _check_epilogue(
-    function: str, epilogue: Epilogue, recipe: Recipe, experts: int, tokens: int
-) -> None:
-    per_expert = {
-        "gemm1_alpha": epilogue.gemm1_alpha,
-        "gemm1_beta": epilogue.gemm1_beta,
-        "gemm1_clamp_limit": epilogue.gemm1_clamp_limit,
+def _read_experts(given: Arguments, experts: Experts, tokens: int) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "num_experts": experts.total,
+        "expert_offset": experts.offset,
+        "shared_experts": experts.shared,
+        "scale_on_input": bool(given.take("use_routing_scales_on_input")),
     }
-    if epilogue.activation_type not in _GATED:
-        refuse_unused(function, "on an activation without a gate", **per_expert)
-    for name, scales in zip(_OUTPUT_SCALES, epilogue.output_scales, strict=True):
-        per_expert[name.format("scales" if recipe.format == "fp8" else "scale")] = scales
-    for name, values in per_expert.items():
-        if values is not None:
-            checked(function, name, values, (torch.float32,), (experts,))
-    if epilogue.per_token_scale is not None:
-        checked(function, "per_token_scale", epilogue.per_token_scale, (torch.float32,), (tokens,))
+    if given.peek("topk_ids") is not None:
+        ids, weights = read_choices(given, (tokens, experts.top_k))
+        return found | {"ids": ids, "weights": weights, "packed_ids": weights is None}
+    logits, routing = read_routing(given, experts, tokens)
+    return found | {"logits": logits} | routing_arguments(given.function, routing)
 
 
-def _check_output(function: str, delivery: Delivery, tokens: int, hidden: int) -> None:
-    if delivery.output is None:
-        return
-    if not delivery.do_finalize:
-        refuse_unused(function, "with do_finalize=False", output=delivery.output)
-    shape = checked(function, "output", delivery.output, (torch.bfloat16,)).shape
-    if len(shape) != 2 or shape[0] != tokens or shape[1] > hidden:
-        raise ValueError(
-            f"{function}: output has shape {list(shape)}, expected [{tokens}, {hidden} or fewer]"
-        )
+def _read_lora_delta(given: Arguments, layer: dict[str, Any], shape: tuple[int, ...]) -> Any:
+    """[slots, 2 I], in the order of the weights' rows before interleaving: up, then gate."""
+    name = "gemm1_lora_delta"
+    # It is in real units, and the layer would add it in accumulator units.
+    scaled = layer["activation_input_scale"] is not None or layer["up_output_scale"] is not None
+    if given.peek(name) is None or "gate" not in layer or scaled:
+        return None
+    return checked(given.function, name, given.take(name), (torch.bfloat16,), shape).flatten(0, 1)
 
 
-def _read(
-    function: str, name: str, gemm: Gemm, recipe: Recipe, gated: bool, shape: tuple[int, int, int]
-) -> list[Projection]:
-    block_major = number_of(function, "weight_layout", recipe.weight_layout, (0, 2)) == 2
-    names = (f"{name}_weights", f"{name}_weights_scale", f"{name}_bias")
-    if isinstance(gemm.weights, Tensor):
-        check_dims(function, names[0], gemm.weights, 4 if block_major else 3)
-    storage = Storage(recipe.format, bool(recipe.use_shuffled_weight), gated)
-    why = ": from local_num_experts, intermediate_size and the width of hidden_states"
-    projections = read_weights(function, names, *gemm, storage)
-    subject = f"each half of {names[0]}" if gated else names[0]
-    check_shape(function, f"{subject}, in elements,", projections[0].weights.shape, shape, why)
-    return projections
+def _output_columns(
+    function: str, output: Any, replay: Tensor | None, shape: tuple[int, ...], valid: int
+) -> int:
+    tokens, columns = shape[0], min(shape[1], valid)
+    if output is None:
+        return columns
+    check_dims(function, "output", checked(function, "output", output, (torch.bfloat16,)), 2)
+    columns = min(columns, output.shape[1]) if valid == _UNCUT else columns
+    check_shape(function, "output", output.shape, (tokens, columns))
+    if replay is not None and not torch.compiler.is_compiling() and overlap(replay, output):
+        raise ValueError(f"{function}: routing_replay_out overlaps output")
+    return columns
 
 
-def _route(router: Router, routing: Routing) -> tuple[Tensor, Tensor]:
-    ids, weights = route(router.routing_logits, routing)
-    if router.routing_replay_out is not None:
-        router.routing_replay_out[: ids.shape[0]] = ids
-    return ids, weights
+def _run_experts(layer: dict[str, Any], slots: tuple[int, int]) -> list[Tensor]:
+    new = storage_of(layer["x"]).new_empty
+    rows = new((slots[0] * slots[1], layer["x"].shape[1]), dtype=torch.bfloat16)
+    slot_to_row, weights = new(slots, dtype=torch.int32), new(slots, dtype=torch.float32)
+    layer |= {"last_stage": "experts", "slot_to_row": slot_to_row, "slot_weights": weights}
+    if layer["scale_on_input"]:  # upstream returns the weights, although they are in the rows
+        weights = layer["chosen_weights"] = torch.empty_like(weights)
+    rows = run("moe", layer | {"out": rows})
+    dtype = torch.bfloat16 if layer.get("weights") is None else layer["weights"].dtype
+    return [rows, weights.to(dtype), slot_to_row.flatten()]
+
+
+def _with_rows_by_slot(results: list[Tensor], activated: Tensor) -> list[Tensor]:
+    """Upstream has one index for both kinds of rows, and the layer saves `activated` by slot."""
+    indices = torch.arange(activated.shape[0], dtype=torch.int32, device=activated.device)
+    if len(results) == 1:
+        return [*results, indices, activated]
+    rows, weights, slot_to_row = results
+    return [rows[slot_to_row], weights, indices.where(slot_to_row >= 0, -1), activated]

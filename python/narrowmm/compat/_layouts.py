@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from narrowmm.compat._views import checked
+
 _IndexCache = dict[Hashable, Tensor]
 
 
@@ -62,13 +64,16 @@ def shuffle_matrix_sf_a(
     return block_scale_interleave(input_tensor[rows])
 
 
-def block_scale_interleave(unswizzled_sf: Tensor) -> Tensor:
+def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Linear scales [R, C] or [B, R, C] as one flat tensor in 128x4, each matrix zero-padded."""
     if unswizzled_sf.dim() not in (2, 3):
         raise ValueError(
             f"unswizzled_sf has shape {list(unswizzled_sf.shape)}, expected [R, C] or [B, R, C]"
         )
-    return tile_scales(unswizzled_sf, 128)
+    tiled = tile_scales(unswizzled_sf, 128)
+    if out is None:
+        return tiled
+    return checked("block_scale_interleave", "out", out, (tiled.dtype,), tiled.shape).copy_(tiled)
 
 
 def tile_scales(scales: Tensor, tile_rows: int) -> Tensor:
@@ -113,8 +118,9 @@ def get_w2_permute_indices_with_cache(
     dst_w2_weight: Tensor,
     epilogue_tile_m: int,
     num_elts_per_sf: int | None = None,
+    is_gated_act_gemm: bool | None = None,
 ) -> Tensor:
-    """The same for the second GEMM."""
+    """The same for the second GEMM, whose rows do not depend on `is_gated_act_gemm`."""
     return _maybe_get_cached_w3_w1_permute_indices(
         _cache_permute_indices, dst_w2_weight, epilogue_tile_m, num_elts_per_sf, False
     )

@@ -1,15 +1,29 @@
 """FlashInfer's MoE calls with NVFP4 or MXFP4 weights."""
 
+from typing import Any
+
 from torch import Tensor
 
-from narrowmm.compat._execution import Delivery, Epilogue
-from narrowmm.compat._layer import Gemm, Recipe, run_layer
-from narrowmm.compat._routing import Experts, Router, TopK
+from narrowmm.compat._arguments import Arguments
+from narrowmm.compat._layer import Recipe, layer_call
+from narrowmm.compat._routing import TopK
 from narrowmm.compat._tokens import fp4_layer_tokens
 from narrowmm.compat._views import CODE_BYTES
 from narrowmm.compat._weights import Weights, fp4_format
 
 
+def _fp4(given: Arguments) -> Recipe:
+    """The number of scales tells the format; where padding hides that, the tokens do."""
+    first, second = (
+        fp4_format(given.peek(f"{gemm}_weights"), given.peek(f"{gemm}_weights_scale"))
+        for gemm in ("gemm1", "gemm2")
+    )
+    fp4_tokens = getattr(given.peek("hidden_states"), "dtype", None) in CODE_BYTES
+    format = first or second or ("nvfp4" if fp4_tokens else "mxfp4")
+    return Recipe(format, fp4_layer_tokens(given, format))
+
+
+@layer_call(_fp4)
 def trtllm_fp4_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -45,45 +59,20 @@ def trtllm_fp4_block_scale_moe(
     norm_topk_prob: bool = True,
     routing_replay_out: Tensor | None = None,
     num_fused_shared_experts: int | None = None,
-) -> list[Tensor]:
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    hidden_states_scale_layout: int | None = None,
+    workspace_buffer: Tensor | None = None,
+    nvfp4_4over6: None = None,
+    localized_weights: None = None,
+    localized_streams: None = None,
+    localized_sm_count: None = None,
+    fc2_input_out: None = None,
+) -> Any:
     """A layer with FP4 weights, and FP4, FP8 or BF16 tokens."""
-    function = "trtllm_fp4_block_scale_moe"
-    gemms = (
-        Gemm(gemm1_weights, gemm1_weights_scale, gemm1_bias),
-        Gemm(gemm2_weights, gemm2_weights_scale, gemm2_bias),
-    )
-    format = _weight_format(gemms, hidden_states)
-    scales = (output1_scale_scalar, output1_scale_gate_scalar, output2_scale_scalar)
-    return run_layer(
-        function,
-        Router(
-            routing_logits,
-            routing_bias,
-            routing_method_type,
-            n_group,
-            topk_group,
-            routed_scaling_factor,
-            norm_topk_prob,
-            routing_replay_out,
-        ),
-        Experts(
-            num_experts,
-            top_k,
-            intermediate_size,
-            local_expert_offset,
-            local_num_experts,
-            num_fused_shared_experts,
-        ),
-        fp4_layer_tokens(function, hidden_states, hidden_states_scale, format),
-        gemms,
-        Recipe(format),
-        Epilogue(
-            activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit, scales, per_token_scale
-        ),
-        Delivery(do_finalize, enable_pdl, output),
-    )
 
 
+@layer_call(_fp4)
 def trtllm_fp4_block_scale_routed_moe(
     topk_ids: TopK,
     routing_bias: Tensor | None,
@@ -117,33 +106,16 @@ def trtllm_fp4_block_scale_routed_moe(
     output: Tensor | None = None,
     tune_max_num_tokens: int = 8192,
     gemm1_lora_delta: Tensor | None = None,
-) -> list[Tensor]:
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    num_fused_shared_experts: int | None = None,
+    hidden_states_scale_layout: int | None = None,
+    workspace_buffer: Tensor | None = None,
+    nvfp4_4over6: None = None,
+    routing_metadata: None = None,
+    localized_weights: None = None,
+    localized_streams: None = None,
+    localized_sm_count: None = None,
+    fc2_input_out: None = None,
+) -> Any:
     """trtllm_fp4_block_scale_moe() with given experts and weights."""
-    function = "trtllm_fp4_block_scale_routed_moe"
-    gemms = (
-        Gemm(gemm1_weights, gemm1_weights_scale, gemm1_bias),
-        Gemm(gemm2_weights, gemm2_weights_scale, gemm2_bias),
-    )
-    format = _weight_format(gemms, hidden_states)
-    scales = (output1_scale_scalar, output1_scale_gate_scalar, output2_scale_scalar)
-    return run_layer(
-        function,
-        topk_ids,
-        Experts(num_experts, top_k, intermediate_size, local_expert_offset, local_num_experts),
-        fp4_layer_tokens(function, hidden_states, hidden_states_scale, format),
-        gemms,
-        Recipe(format),
-        Epilogue(
-            activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit, scales, per_token_scale
-        ),
-        Delivery(do_finalize, enable_pdl, output, gemm1_lora_delta),
-    )
-
-
-def _weight_format(gemms: tuple[Gemm, Gemm], hidden_states: Tensor) -> str:
-    """Told by the number of scales; where padding hides that, by the tokens' usual partner."""
-    for gemm in gemms:
-        format = fp4_format(gemm.weights, gemm.weights_scale)
-        if format is not None:
-            return format
-    return "nvfp4" if getattr(hidden_states, "dtype", None) in CODE_BYTES else "mxfp4"

@@ -4,17 +4,23 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowmm.compat._enums import number_of
-from narrowmm.compat._execution import Delivery, Epilogue
-from narrowmm.compat._layer import Gemm, Recipe, only_tensor, run_layer
-from narrowmm.compat._routing import Experts, Router, TopK, given_choices
-from narrowmm.compat._tokens import (
-    block_scaled_tokens,
-    per_tensor_tokens,
-)
+from narrowmm.compat._arguments import Arguments
+from narrowmm.compat._layer import Recipe, layer_call
+from narrowmm.compat._routing import TopK
+from narrowmm.compat._tokens import block_scaled_tokens, per_tensor_tokens
 from narrowmm.compat._weights import Weights
 
 
+def _fp8_per_tensor(given: Arguments) -> Recipe:
+    return Recipe("fp8", per_tensor_tokens(given), returns_list=False)
+
+
+def _fp8_blocks(given: Arguments) -> Recipe:
+    format = "fp8_block" if given.choice("fp8_quantization_type", (1, 2)) == 1 else "mxfp8"
+    return Recipe(format, block_scaled_tokens(given, format), returns_list=False)
+
+
+@layer_call(_fp8_per_tensor)
 def trtllm_fp8_per_tensor_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -41,36 +47,13 @@ def trtllm_fp8_per_tensor_scale_moe(
     norm_topk_prob: bool = True,
     routing_replay_out: Tensor | None = None,
     output: Tensor | None = None,
+    gemm1_clamp_limit: Tensor | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Any:
     """A layer with one FP8 scale for each matrix."""
-    function = "trtllm_fp8_per_tensor_scale_moe"
-    scales = (output1_scales_scalar, output1_scales_gate_scalar, output2_scales_scalar)
-    result = run_layer(
-        function,
-        Router(
-            routing_logits,
-            routing_bias,
-            routing_method_type,
-            n_group,
-            topk_group,
-            routed_scaling_factor,
-            norm_topk_prob,
-            routing_replay_out,
-        ),
-        Experts(num_experts, top_k, intermediate_size, local_expert_offset, local_num_experts),
-        per_tensor_tokens(function, hidden_states),
-        (Gemm(gemm1_weights), Gemm(gemm2_weights)),
-        Recipe("fp8"),
-        Epilogue(
-            activation_type,
-            output_scales=scales,
-            use_routing_scales_on_input=use_routing_scales_on_input,
-        ),
-        Delivery(do_finalize, enable_pdl, output),
-    )
-    return only_tensor(result)
 
 
+@layer_call(_fp8_per_tensor)
 def trtllm_fp8_per_tensor_scale_routed_moe(
     topk_ids: TopK,
     routing_bias: Tensor | None,
@@ -96,27 +79,13 @@ def trtllm_fp8_per_tensor_scale_routed_moe(
     activation_type: int = 3,
     routing_replay_out: Tensor | None = None,
     output: Tensor | None = None,
+    gemm1_clamp_limit: Tensor | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Any:
     """trtllm_fp8_per_tensor_scale_moe() with given experts and weights."""
-    function = "trtllm_fp8_per_tensor_scale_routed_moe"
-    scales = (output1_scales_scalar, output1_scales_gate_scalar, output2_scales_scalar)
-    result = run_layer(
-        function,
-        given_choices(function, topk_ids, routing_replay_out),
-        Experts(num_experts, top_k, intermediate_size, local_expert_offset, local_num_experts),
-        per_tensor_tokens(function, hidden_states),
-        (Gemm(gemm1_weights), Gemm(gemm2_weights)),
-        Recipe("fp8"),
-        Epilogue(
-            activation_type,
-            output_scales=scales,
-            use_routing_scales_on_input=use_routing_scales_on_input,
-        ),
-        Delivery(do_finalize, enable_pdl, output),
-    )
-    return only_tensor(result)
 
 
+@layer_call(_fp8_blocks)
 def trtllm_fp8_block_scale_moe(
     routing_logits: Tensor,
     routing_bias: Tensor | None,
@@ -149,39 +118,17 @@ def trtllm_fp8_block_scale_moe(
     gemm1_beta: Tensor | None = None,
     gemm1_clamp_limit: Tensor | None = None,
     output: Tensor | None = None,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    *,
+    gemm1_bias: Tensor | None = None,
+    gemm2_bias: Tensor | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Any:
     """A layer in DeepSeek's block FP8 (type 1) or in MXFP8 (type 2)."""
-    function = "trtllm_fp8_block_scale_moe"
-    format = _block_format(function, fp8_quantization_type)
-    result = run_layer(
-        function,
-        Router(
-            routing_logits,
-            routing_bias,
-            routing_method_type,
-            n_group,
-            topk_group,
-            routed_scaling_factor,
-            norm_topk_prob,
-            routing_replay_out,
-        ),
-        Experts(
-            num_experts,
-            top_k,
-            intermediate_size,
-            local_expert_offset,
-            local_num_experts,
-            num_fused_shared_experts,
-        ),
-        block_scaled_tokens(function, hidden_states, hidden_states_scale, format),
-        (Gemm(gemm1_weights, gemm1_weights_scale), Gemm(gemm2_weights, gemm2_weights_scale)),
-        Recipe(format, use_shuffled_weight, weight_layout),
-        Epilogue(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit),
-        Delivery(do_finalize, enable_pdl, output),
-    )
-    return only_tensor(result)
 
 
+@layer_call(_fp8_blocks)
 def trtllm_fp8_block_scale_routed_moe(
     topk_ids: TopK,
     routing_bias: Tensor | None,
@@ -212,23 +159,8 @@ def trtllm_fp8_block_scale_routed_moe(
     gemm1_alpha: Tensor | None = None,
     gemm1_beta: Tensor | None = None,
     gemm1_clamp_limit: Tensor | None = None,
+    valid_hidden_size: int | None = None,
+    valid_intermediate_size: int | None = None,
+    workspace_buffer: Tensor | None = None,
 ) -> Any:
     """trtllm_fp8_block_scale_moe() with given experts and weights."""
-    function = "trtllm_fp8_block_scale_routed_moe"
-    format = _block_format(function, fp8_quantization_type)
-    result = run_layer(
-        function,
-        topk_ids,
-        Experts(num_experts, top_k, intermediate_size, local_expert_offset, local_num_experts),
-        block_scaled_tokens(function, hidden_states, hidden_states_scale, format),
-        (Gemm(gemm1_weights, gemm1_weights_scale), Gemm(gemm2_weights, gemm2_weights_scale)),
-        Recipe(format, use_shuffled_weight, weight_layout),
-        Epilogue(activation_type, gemm1_alpha, gemm1_beta, gemm1_clamp_limit),
-        Delivery(do_finalize, enable_pdl, output, gemm1_lora_delta),
-    )
-    return only_tensor(result)
-
-
-def _block_format(function: str, fp8_quantization_type: int) -> str:
-    number = number_of(function, "fp8_quantization_type", fp8_quantization_type, (1, 2))
-    return "fp8_block" if number == 1 else "mxfp8"

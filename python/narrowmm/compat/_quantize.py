@@ -1,22 +1,22 @@
-"""FlashInfer's quantisers. All return scales as uint8."""
+"""FlashInfer's quantisers. All return scales as uint8, and all are always batch-invariant."""
 
 import torch
 from torch import Tensor
 
 from narrowmm._native.call import run
 from narrowmm._native.checks import check_choice, check_int, refuse_unused
-from narrowmm._native.formats import FORMATS, round_up
+from narrowmm._native.formats import FORMATS, check_size, round_up
 from narrowmm._native.library import FLOAT_FORMATS
 from narrowmm._tensor.arrangement import SCALE_TILE_ROWS, Arrangement
 from narrowmm._tensor.qtensor import QTensor
-from narrowmm.compat._enums import SfLayout, number_of
+from narrowmm.compat._enums import SCALE_LAYOUTS, SfLayout, number_of
 from narrowmm.compat._layouts import shuffle_matrix_a, shuffle_matrix_sf_a, tile_scales
-from narrowmm.compat._views import checked
+from narrowmm.compat._views import checked, one_float
 
 _FLOATS = tuple(FLOAT_FORMATS)
-_SCALE_LAYOUTS = ("128x4", "8x4", "linear")  # by SfLayout
-# Upstream's two implementations of one result.
-_BACKENDS = ("cuda", "cute-dsl")
+# Upstream's implementations of one result.
+_BACKENDS = ("auto", "cuda", "cute-dsl", "cake")
+_FP32 = torch.finfo(torch.float32)
 
 
 def fp4_quantize(
@@ -28,7 +28,10 @@ def fp4_quantize(
     is_sf_8x4_layout: bool = False,
     is_global_scale_inversed: bool = False,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
+    nvfp4_4over6: None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns codes [..., K / 2] and scales [padded rows, padded blocks]: NVFP4, or MXFP4.
 
@@ -36,6 +39,7 @@ def fp4_quantize(
     """
     function = "fp4_quantize"
     check_choice(function, "backend", backend, _BACKENDS)
+    refuse_unused(function, "here", nvfp4_4over6=nvfp4_4over6)
     if sf_vec_size != (32 if sf_use_ue8m0 else 16):
         raise ValueError(
             f"{function}: sf_vec_size is {sf_vec_size}, expected 32 with UE8M0 scales, else 16"
@@ -43,13 +47,14 @@ def fp4_quantize(
     if is_sf_8x4_layout and not is_sf_swizzled_layout:
         raise ValueError(f"{function}: is_sf_8x4_layout is set, expected is_sf_swizzled_layout too")
     layout = ("8x4" if is_sf_8x4_layout else "128x4") if is_sf_swizzled_layout else "linear"
-    checked(function, "input", input, _FLOATS)
+    floats(function, "input", input)
     column_major = input.ndim > 1 and input.stride(-2) == 1 and input.stride(-1) != 1
     rows = input.mT if column_major else input
     if sf_use_ue8m0:
         data, scales = _quantize(function, rows, "mxfp4", layout, enable_pdl)
     else:
-        scale = checked(function, "global_scale", global_scale, _FLOATS)
+        scale = input.new_ones(1) if global_scale is None else global_scale
+        scale = checked(function, "global_scale", scale, _FLOATS)
         scale = scale.to(input.device, torch.float32)
         encodes = not is_global_scale_inversed
         data, scales = _quantize(function, rows, "nvfp4", layout, enable_pdl, scale, encodes)
@@ -63,47 +68,57 @@ def nvfp4_quantize(
     do_shuffle: bool = False,
     sf_vec_size: int = 16,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
     per_token_activation: bool = False,
     expanded_idx_to_permuted_idx: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    nvfp4_4over6: None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, ...]:
     """fp4_quantize() to NVFP4. `do_shuffle` makes the b of mm_fp4(backend="trtllm").
 
     With `per_token_activation`, a row decodes by its amax times `a_global_sf` (1 / 2688), and those
-    factors come third.
+    factors come third, times `out_scale`.
     """
     function = "nvfp4_quantize"
     layout = number_of(function, "sfLayout", sfLayout, (0,) if do_shuffle else (0, 1, 2))
     check_choice(function, "sf_vec_size", sf_vec_size, (16,))
-    refuse_unused(
-        function, "in narrowmm", expanded_idx_to_permuted_idx=expanded_idx_to_permuted_idx
-    )
-    checked(function, "a", a, _FLOATS)
+    refuse_unused(function, "here", expanded_idx_to_permuted_idx=expanded_idx_to_permuted_idx)
+    refuse_unused(function, "here", nvfp4_4over6=nvfp4_4over6)
+    if not per_token_activation:
+        refuse_unused(function, "without per_token_activation", out_scale=out_scale)
+    floats(function, "a", a)
+    if not isinstance(a_global_sf, Tensor) and not _FP32.tiny <= a_global_sf <= _FP32.max:
+        raise ValueError(
+            f"{function}: a_global_sf is {a_global_sf}, expected a positive, finite FP32 number"
+        )
     scale = torch.as_tensor(a_global_sf, dtype=torch.float32, device=a.device)
     if per_token_activation:
-        scale = (a.abs().amax(-1).flatten().float() * scale).clamp_min(torch.finfo().tiny)
-    swizzled, small_tiles = _layout_flags("linear" if do_shuffle else _SCALE_LAYOUTS[layout])
-    data, scales = fp4_quantize(
-        a, scale, 16, False, swizzled, small_tiles, per_token_activation, enable_pdl, backend
-    )
+        scale = (a.abs().amax(-1).flatten().float() * scale).clamp_min(_FP32.tiny)
+    flags = (layout != 2 and not do_shuffle, layout == 1, per_token_activation)
+    data, scales = fp4_quantize(a, scale, 16, False, *flags, enable_pdl, backend)
     if do_shuffle:
         data = shuffle_matrix_a(data, 128)
         scales = shuffle_matrix_sf_a(scales, 128).view(-1, round_up(scales.shape[1], 4))
         if per_token_activation:
             scale = shuffle_matrix_a(scale[:, None], 128).flatten()
+    if out_scale is not None:
+        scale = scale * one_float(function, "out_scale", out_scale)
     return (data, scales, scale) if per_token_activation else (data, scales)
 
 
 def mxfp4_quantize(
     a: Tensor,
-    backend: str = "cuda",
+    backend: str = "auto",
     enable_pdl: bool | None = None,
     sfLayout: int = SfLayout.layout_128x4,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """fp4_quantize() to MXFP4."""
     layout = number_of("mxfp4_quantize", "sfLayout", sfLayout, (0, 1, 2))
-    swizzled, small_tiles = _layout_flags(_SCALE_LAYOUTS[layout])
-    return fp4_quantize(a, None, 32, True, swizzled, small_tiles, False, enable_pdl, backend)
+    return fp4_quantize(a, None, 32, True, layout != 2, layout == 1, False, enable_pdl, backend)
 
 
 def mxfp8_quantize(
@@ -111,8 +126,10 @@ def mxfp8_quantize(
     is_sf_swizzled_layout: bool = True,
     alignment: int = 32,
     enable_pdl: bool | None = None,
-    backend: str = "cuda",
+    backend: str = "auto",
     sf_swizzle_layout: int | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns E4M3 codes, with K padded to a multiple of `alignment`, and flat scales."""
     function = "mxfp8_quantize"
@@ -120,16 +137,19 @@ def mxfp8_quantize(
     check_int(function, "alignment", alignment, 1)
     if sf_swizzle_layout is None:
         sf_swizzle_layout = 0 if is_sf_swizzled_layout else 2
-    layout = _SCALE_LAYOUTS[number_of(function, "sf_swizzle_layout", sf_swizzle_layout, (0, 1, 2))]
-    padding = -checked(function, "input", input, _FLOATS).shape[-1] % alignment
+    layout = SCALE_LAYOUTS[number_of(function, "sf_swizzle_layout", sf_swizzle_layout, (0, 1, 2))]
+    padding = -floats(function, "input", input).shape[-1] % alignment
     if padding:
+        check_size(function, "input, padded to alignment,", (input.shape[-1] + padding,))
         input = torch.nn.functional.pad(input, (0, padding))
     data, scales = _quantize(function, input, "mxfp8", layout, enable_pdl)
     return data, scales.flatten()
 
 
-def _layout_flags(layout: str) -> tuple[bool, bool]:
-    return layout != "linear", layout == "8x4"
+def floats(function: str, name: str, value: Tensor) -> Tensor:
+    """Checks a quantiser's input, before memory is taken for it."""
+    check_size(function, name, checked(function, name, value, _FLOATS).shape)
+    return value
 
 
 def _quantize(

@@ -1,126 +1,102 @@
-"""Upstream's routing arguments. Fields have upstream's names."""
+"""Upstream's arguments that say which experts there are, and which each token takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowmm._functions.routing import METHODS, Routing
-from narrowmm._native.checks import check_int, refuse_unused
 from narrowmm._native.library import FLOAT_FORMATS
-from narrowmm.compat._enums import number_of
+from narrowmm.compat._arguments import Arguments
 from narrowmm.compat._views import checked
 
 # (id << 16) | BF16 weight bits in one int32 tensor, or ids and weights apart.
 TopK = Tensor | tuple[Tensor, Tensor]
 
 _FLOATS = tuple(FLOAT_FORMATS)
+_FORMULA = ("routing_bias", "n_group", "topk_group", "routed_scaling_factor", "norm_topk_prob")
 
 
 class Experts(NamedTuple):
-    num_experts: int
+    total: int
     top_k: int
-    intermediate_size: int
-    local_expert_offset: int
-    local_num_experts: int
-    num_fused_shared_experts: int | None = None
-
-    def shared(self) -> int:
-        return self.num_fused_shared_experts or 0
-
-    def held(self) -> int:
-        return self.local_num_experts + self.shared()
-
-    def check(self, function: str) -> None:
-        for name, value, least in zip(self._fields, self, (1, 1, 1, 0, 1, 0), strict=True):
-            if value is not None or name != "num_fused_shared_experts":
-                check_int(function, name, value, least)
-        if self.local_expert_offset + self.local_num_experts > self.num_experts:
-            raise ValueError(
-                f"{function}: local_expert_offset is {self.local_expert_offset} and "
-                f"local_num_experts is {self.local_num_experts}, expected a range within "
-                f"num_experts, {self.num_experts}"
-            )
-        if self.shared() and self.local_num_experts != self.num_experts:
-            raise ValueError(
-                f"{function}: num_fused_shared_experts is {self.shared()}, expected 0 with expert "
-                "parallelism, where every rank would add them"
-            )
+    offset: int
+    local: int
+    shared: int
 
 
-class Router(NamedTuple):
-    routing_logits: Tensor
-    routing_bias: Tensor | None
-    routing_method_type: int
-    n_group: int | None
-    topk_group: int | None
-    routed_scaling_factor: float | None
-    norm_topk_prob: bool = True
-    routing_replay_out: Tensor | None = None
+def read_experts(given: Arguments) -> Experts:
+    total, top_k = given.count("num_experts", 1), given.count("top_k", 1)
+    offset, local = given.count("local_expert_offset", 0), given.count("local_num_experts", 1)
+    shared = given.count("num_fused_shared_experts", 0, if_none=0)
+    if top_k > total:
+        raise ValueError(f"{given.function}: top_k is {top_k}, expected at most {total} experts")
+    if offset + local > total:
+        raise ValueError(
+            f"{given.function}: local_expert_offset is {offset} and local_num_experts is {local}, "
+            f"expected a range within num_experts, {total}"
+        )
+    if shared and local != total:
+        raise ValueError(
+            f"{given.function}: num_fused_shared_experts is {shared}, expected 0 with expert "
+            "parallelism, where every rank would add them"
+        )
+    choices = given.peek("topk_ids")
+    ids = choices[0] if isinstance(choices, tuple) and choices else choices
+    if isinstance(ids, Tensor) and ids.ndim == 2 and ids.shape[1] == top_k + shared:
+        # The caller has listed the shared experts too, after the routed ones.
+        return Experts(total + shared, top_k + shared, offset, local + shared, 0)
+    return Experts(total, top_k, offset, local, shared)
 
 
-def read_routing(function: str, router: Router, experts: Experts, tokens: int) -> Routing:
+def read_routing(given: Arguments, experts: Experts, tokens: int) -> tuple[Tensor, Routing]:
     """As upstream, a method reads only the arguments that its formula has."""
-    checked(
-        function, "routing_logits", router.routing_logits, _FLOATS, (tokens, experts.num_experts)
-    )
-    if router.routing_replay_out is not None:
-        _check_replay(function, router.routing_replay_out, tokens, experts.top_k)
-    method = METHODS[
-        number_of(function, "routing_method_type", router.routing_method_type, range(len(METHODS)))
-    ]
-    if method == "sigmoid_renormalize" and not router.norm_topk_prob:
+    function = given.function
+    logits = given.take("routing_logits")
+    checked(function, "routing_logits", logits, _FLOATS, (tokens, experts.total))
+    method = METHODS[given.choice("routing_method_type", range(10))]
+    if method == "sigmoid_renormalize" and not given.take("norm_topk_prob", True):
         method = "sigmoid"
-    if method not in ("deepseek_v3", "minimax2"):
-        return Routing(method, top_k=experts.top_k)
-
-    if router.routing_bias is not None:
-        checked(function, "routing_bias", router.routing_bias, _FLOATS, (experts.num_experts,))
-    groups, top_groups = 1, 1
-    if method == "deepseek_v3" and router.n_group is not None and router.n_group > 1:
-        groups, top_groups = router.n_group, router.topk_group or 0
-        if experts.num_experts % groups or not 1 <= top_groups <= groups:
+    options: dict[str, Any] = {}
+    if method in ("deepseek_v3", "minimax2"):
+        bias, scale = given.take("routing_bias"), given.take("routed_scaling_factor")
+        if bias is not None:
+            checked(function, "routing_bias", bias, _FLOATS, (experts.total,))
+        options = {"bias": bias, "scale": 1.0 if scale is None else scale}
+    if method == "deepseek_v3" and (groups := given.count("n_group", 0, if_none=1)) > 1:
+        top_groups = given.count("topk_group", 0, if_none=0)
+        if experts.total % groups or not 1 <= top_groups <= groups:
             raise ValueError(
-                f"{function}: n_group is {groups} and topk_group is {router.topk_group}, expected "
-                f"a divisor of num_experts, {experts.num_experts}, and 1 to n_group"
+                f"{function}: n_group is {groups} and topk_group is {top_groups}, expected "
+                f"a divisor of num_experts, {experts.total}, and 1 to n_group"
             )
-    return Routing(
-        method,
-        top_k=experts.top_k,
-        bias=router.routing_bias,
-        groups=groups,
-        top_groups=top_groups,
-        scale=1.0 if router.routed_scaling_factor is None else router.routed_scaling_factor,
-    )
+        options |= {"groups": groups, "top_groups": top_groups}
+    given.without_effect(*_FORMULA)
+    return logits, Routing(method, top_k=experts.top_k, **options)
 
 
-def _check_replay(function: str, replay: Tensor, tokens: int, top_k: int) -> None:
-    shape = checked(function, "routing_replay_out", replay, (torch.int16,)).shape
+def read_replay(given: Arguments, tokens: int, top_k: int) -> Tensor | None:
+    """The rows of routing_replay_out that get this call's ids."""
+    function, name = given.function, "routing_replay_out"
+    if (replay := given.take(name)) is None:
+        return None
+    shape = checked(function, name, replay, (torch.int16,)).shape
     if len(shape) != 2 or shape[0] < tokens or shape[1] != top_k:
         raise ValueError(
-            f"{function}: routing_replay_out has shape {list(shape)}, expected "
-            f"[{tokens} or more, {top_k}]"
+            f"{function}: {name} has shape {list(shape)}, expected [{tokens} or more, {top_k}]"
         )
+    return replay[:tokens]
 
 
-def check_choices(function: str, topk_ids: TopK, shape: tuple[int, int]) -> None:
-    if not isinstance(topk_ids, tuple):
-        checked(function, "topk_ids", topk_ids, (torch.int32,), shape)
-    elif len(topk_ids) == 2:
-        checked(function, "topk_ids", topk_ids[0], (torch.int32, torch.int64), shape)
-        checked(function, "topk_weights", topk_ids[1], _FLOATS, shape)
-    else:
+def read_choices(given: Arguments, shape: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
+    """The ids, and the weights unless they are packed into the ids."""
+    function, choices = given.function, given.take("topk_ids")
+    given.without_effect("routing_method_type", *_FORMULA)
+    if not isinstance(choices, tuple):
+        return checked(function, "topk_ids", choices, (torch.int32,), shape), None
+    if len(choices) != 2:
         raise ValueError(
-            f"{function}: topk_ids holds {len(topk_ids)} items, expected (ids, weights)"
+            f"{function}: topk_ids holds {len(choices)} items, expected (ids, weights)"
         )
-
-
-def unpack_choices(topk_ids: TopK) -> tuple[Tensor, Tensor]:
-    if isinstance(topk_ids, tuple):
-        return topk_ids
-    return topk_ids >> 16, topk_ids.to(torch.int16).view(torch.bfloat16)
-
-
-def given_choices(function: str, topk_ids: TopK, routing_replay_out: Tensor | None) -> TopK:
-    refuse_unused(function, "with given topk_ids", routing_replay_out=routing_replay_out)
-    return topk_ids
+    ids = checked(function, "topk_ids", choices[0], (torch.int32, torch.int64), shape)
+    return ids, checked(function, "topk_weights", choices[1], _FLOATS, shape)

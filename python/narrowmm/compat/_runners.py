@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowmm import stages
 from narrowmm._functions.gemm import gemm
 from narrowmm._native.checks import check_int
-from narrowmm._native.formats import float_format, round_up
+from narrowmm._native.formats import check_size, float_format, round_up
 from narrowmm._native.tuning import autotune
 from narrowmm.compat._gemm import fp4_operands
 from narrowmm.compat._weights import Weights
@@ -50,6 +50,8 @@ class _Runner:
             raise ValueError("run_profile: buckets is empty, expected at least one M")
         for m in buckets:
             check_int("run_profile", "an M in buckets", m, 1)
+        for name, rows in (("[b, n, k]", shape[0]), ("[b, an M in buckets, k]", max(buckets))):
+            check_size("run_profile", name, (shape[2], rows, shape[1]))
         with self._profile_lock:
             for m in buckets:
                 known = self._best.get(shape, {})
@@ -73,7 +75,7 @@ class _Runner:
             scales.append(empty.new_full((count,), _ONE_IN_E4M3))
         with autotune(progress=False) as results:
             tensors = (codes[0], codes[1], scales[0], scales[1])
-            self._run("run_profile", tensors, torch.ones(1, device="cuda"), False, 0)
+            self._run("run_profile", tensors, empty.new_ones(1, dtype=torch.float32), False, 0)
         if not results:
             raise RuntimeError(
                 f"run_profile: no config could be timed for m = {m}, n = {n}, k = {k}"

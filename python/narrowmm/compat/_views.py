@@ -1,5 +1,6 @@
 """Checks upstream's tensors under their own names."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,12 +31,29 @@ def checked(
     return value
 
 
+def one_float(function: str, name: str, value: Any) -> Tensor:
+    if checked(function, name, value, (torch.float32,)).numel() != 1:
+        raise ValueError(f"{function}: {name} has shape {list(value.shape)}, expected one value")
+    return value.flatten()
+
+
 def check_dims(function: str, name: str, tensor: Tensor, *dims: int) -> None:
     if tensor.ndim not in dims:
         expected = " or ".join([str(count) for count in dims])
         raise ValueError(
             f"{function}: {name} has shape {list(tensor.shape)}, expected {expected} dimensions"
         )
+
+
+def overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the bytes that they span meet."""
+    starts, ends = [], []
+    for tensor in (first, second):
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        items = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+        starts.append(tensor.data_ptr())
+        ends.append(tensor.data_ptr() + items * tensor.itemsize)
+    return not first.is_meta and max(starts) < min(ends)
 
 
 def codes(function: str, name: str, value: Any, format: str) -> Tensor:
@@ -54,9 +72,7 @@ def scale_buffer(
 ) -> Tensor:
     """Scales that upstream reads as flat memory, whatever their shape, viewed as `shape`."""
     scales = block_scales(function, name, value, format)
-    count = 1
-    for size in shape:
-        count *= size
+    count = math.prod(shape)
     if scales.numel() != count:
         raise ValueError(
             f"{function}: {name} has shape {list(scales.shape)}, expected {count} {format} scales "

@@ -1,12 +1,13 @@
 """Weights as upstream's callers prepare them: read in place, or packed once."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowmm._native.checks import check_choice, check_shape, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS
+from narrowmm._native.checks import check_choice, check_int, check_shape, check_type, refuse_unused
+from narrowmm._native.formats import FORMATS, round_up
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.packing import packed
 from narrowmm._tensor.qtensor import QTensor
@@ -31,11 +32,16 @@ class Projection(NamedTuple):
 
 
 class PreparedWeights:
-    """The result of prepare(): a copy of weights, scales and bias. It must not be saved."""
+    """The result of prepare(): a copy of weights, scales and bias. A pickle packs it anew."""
 
-    def __init__(self, storage: Storage, projections: list[Projection]) -> None:
-        self._storage = storage
-        self._projections = projections
+    __module__ = "narrowmm.compat"
+
+    def __init__(self, storage: tuple[Any, ...], projections: Sequence[tuple[Any, ...]]) -> None:
+        self._storage = Storage(*storage)
+        self._projections = [Projection(*each) for each in projections]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PreparedWeights, ((*self._storage,), [(*each,) for each in self._projections])
 
     def __repr__(self) -> str:
         parts = ", ".join(repr(projection.weights) for projection in self._projections)
@@ -53,6 +59,7 @@ def prepare(
     shuffled: bool,
     gated: bool = False,
     bias: Tensor | None = None,
+    valid_shape: tuple[int, int] | None = None,
 ) -> PreparedWeights:
     """Packs one GEMM's weights, as a compatible call takes them, into the fastest layout.
 
@@ -65,6 +72,8 @@ def prepare(
         shuffled: whether the rows went through shuffle_matrix_a().
         gated: the rows hold both up and gate, as a gated layer's gemm1_weights do.
         bias: FP32 [experts, N], in the order of the rows.
+        valid_shape: for a call with valid_hidden_size or valid_intermediate_size, the (N, K) of
+            one projection without its padding.
     """
     check_choice("prepare", "format", format, _FORMATS)
     check_type("prepare", "weights", weights, Tensor)
@@ -73,6 +82,10 @@ def prepare(
     check_dims("prepare", "weights", weights, 2, 3, 4)
     storage = Storage(format, shuffled, gated)
     views = _views("prepare", ("weights", "scales", "bias"), weights, scales, bias, storage)
+    if valid_shape is not None:
+        for size in valid_shape:
+            check_int("prepare", "valid_shape", size, 1)
+        views = [_corner(view, valid_shape) for view in views]
     return PreparedWeights(storage, [_pack(view, weights) for view in views])
 
 
@@ -88,8 +101,29 @@ def _pack(view: Projection, source: Tensor) -> Projection:
         return Projection(weights, None)
     arrangement = view.weights._arrangement
     order = stored_rows(view.bias.shape[-1], arrangement.shuffle)
-    bias = view.bias.detach()[..., order[arrangement.first :: arrangement.step]]
+    bias = view.bias.detach()[
+        ..., order[arrangement.first :: arrangement.step][: weights.shape[-2]]
+    ]
     return Projection(weights, bias.contiguous())
+
+
+def read_size(valid: int, padded: int) -> int:
+    """Upstream reads the padding up to a multiple of 128, so it holds zeros. The rest may not."""
+    return min(round_up(valid, 128), padded)
+
+
+def _corner(view: Projection, valid_shape: tuple[int, int]) -> Projection:
+    """The rows and columns that are read, in place."""
+    arrangement, parts = view.weights._arrangement, view.weights._parts
+    *leading, rows, columns = view.weights.shape
+    size = (read_size(valid_shape[0], rows), read_size(valid_shape[1], columns))
+    if size == (rows, columns):
+        return view
+    if arrangement.scale_layout != "linear":  # their padded shape gives their strides
+        tiled_rows = round_up(rows * arrangement.step, 128)
+        parts = parts | {"scales": parts["scales"].view(*(leading or [1]), tiled_rows, -1)}
+    bias = None if view.bias is None else view.bias[..., : size[0] * arrangement.step]
+    return Projection(QTensor._of(arrangement._replace(size=size), parts), bias)
 
 
 def read_weights(
@@ -99,6 +133,7 @@ def read_weights(
     scales: Any,
     bias: Any,
     storage: Storage,
+    valid_shape: tuple[int, int] | None = None,
 ) -> list[Projection]:
     """Up and, if gated, gate. `names` are those of the tensors."""
     if isinstance(weights, PreparedWeights):
@@ -110,7 +145,8 @@ def read_weights(
                 f"expected {_describe(storage)}"
             )
         return weights._projections
-    return _views(function, names, weights, scales, bias, storage)
+    views = _views(function, names, weights, scales, bias, storage)
+    return views if valid_shape is None else [_corner(view, valid_shape) for view in views]
 
 
 def fp4_format(weights: Any, scales: Any) -> str | None:

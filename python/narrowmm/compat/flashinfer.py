@@ -1,4 +1,4 @@
-"""FlashInfer 0.6.18's trtllm MoE and FP4 calls. docs/migration.md lists what differs."""
+"""FlashInfer 0.7.8's trtllm MoE and FP4 calls. docs/migration.md lists what differs."""
 
 from narrowmm.compat._enums import (
     ActivationType,
