@@ -3,6 +3,7 @@
 With the traffic "routed" there are no logits: the layer has a BF16 router.
 """
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -64,7 +65,7 @@ class MoeProblem:
             # Tokens are standard normal; the activation multiplies two such numbers.
             largest = 448 if recipe.act_format == "fp8" else 2688
             options.update(input_scale=6 / largest, intermediate_scale=36 / largest)
-        self._make_layer = partial(
+        self._make_layer: Callable[..., MoE] = partial(
             MoE,
             routing=_routing(shape, device),
             act_format=recipe.act_format,
