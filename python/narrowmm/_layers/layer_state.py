@@ -1,116 +1,102 @@
 """A layer's buffers and settings, and the calls that they make up."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowmm._functions.activation import as_activation
-from narrowmm._functions.fused import SETTINGS, layer_arguments
+from narrowmm._functions.fused import SETTINGS, layer_arguments, new_layer_output
 from narrowmm._functions.routing import Routing
-from narrowmm._layers.module import PackedModule
-from narrowmm._native.call import Description, ask, describe
-from narrowmm._native.checks import check_device, check_int, check_shape, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS, float_format
-from narrowmm._tensor.parts import per_matrix
-from narrowmm._tensor.qtensor import Operand
+from narrowmm._layers.loading import LoadableModule
+from narrowmm._layers.module import NUMBERS
+from narrowmm._layers.scales import held_numbers
+from narrowmm._native.call import Arguments, ask, run
+from narrowmm._native.checks import check_int, refuse_unused
+from narrowmm._native.formats import FORMATS
+from narrowmm._tensor.qtensor import Operand, QTensor
 from narrowmm._tensor.quantize import quantize_tokens
 
-_BIASES = ("gate_bias", "up_bias", "down_bias")
 
-
-class LayerState(PackedModule):
-    """Every tensor of a layer is a buffer, and its spec is built once rather than on each call."""
+class LayerState(LoadableModule):
+    """Every tensor of a layer is a buffer, and is described once rather than on each call."""
 
     hidden_size: int
     num_experts: int
     _settings: dict[str, Any]  # the options that are not tensors
 
-    def _hold_options(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Moves the options' tensors into buffers, and returns the rest."""
-        settings: dict[str, Any] = dict(options)
-        like = self._buffers["up"]
-        for name in (*_BIASES, "expert_map"):
-            tensor = settings.pop(name, None)
-            if tensor is not None:
-                check_type("MoE", name, tensor, Tensor)
-                self._hold(name, tensor.int() if tensor.dtype == torch.int64 else tensor)
-        # As tensors, so that load_weights() can change them under a captured graph.
-        for name, shape in (("input_scale", ()), ("intermediate_scale", like.shape[:1])):
-            scale = settings.pop(name, None)
-            if scale is not None:
-                self._hold(name, per_matrix("MoE", name, scale, shape, like))
+    def _take_tensors(self, options: Arguments, up: QTensor) -> dict[str, Tensor]:
+        """Keeps the options that are no tensors as settings, and returns the others."""
+        for name in options.keys() - SETTINGS:
+            raise TypeError(f"MoE: there is no option {name!r}")
+        settings = {name: value for name, value in options.items() if value is not None}
+        names = [
+            key for key, each in settings.items() if key in NUMBERS or isinstance(each, Tensor)
+        ]
+        tensors = {name: settings.pop(name) for name in names}
         activation = as_activation("MoE", settings.get("activation", "swiglu"))
         numbers: dict[str, Any] = {}
         for name, value in activation._constants().items():
-            if isinstance(value, Tensor):
-                self._hold(name, per_matrix("MoE", name, value, like.shape[:1], like))
-            else:
-                numbers[name] = value
+            (tensors if isinstance(value, Tensor) else numbers)[name] = value
         settings["activation"] = type(activation)(activation.kind, **numbers)
         routing = settings.get("routing")
         if isinstance(routing, Routing) and routing.bias is not None:
-            self._hold("routing_bias", routing.bias)
+            tensors["routing_bias"] = routing.bias
             settings["routing"] = replace(routing, bias=None)
-        return settings
-
-    def _hold_router(self, router: Tensor | None, bias: Tensor | None) -> None:
-        if router is None:
-            refuse_unused("MoE", "without router", router_bias=bias)
-        elif self.routing is None:
-            refuse_unused("MoE", "without routing", router=router)
-        shapes = {
-            "router": (self.num_experts, self.hidden_size),
-            "router_bias": (self.num_experts,),
-        }
-        for name, tensor in (("router", router), ("router_bias", bias)):
-            if tensor is not None:
-                check_type("MoE", name, tensor, Tensor)
-                float_format("MoE", f"the type of {name}", tensor.dtype)
-                check_shape("MoE", name, tensor.shape, shapes[name])
-                check_device("MoE", name, tensor, self._buffers["up"].device)
-                self._hold(name, tensor)
+        for name in tensors.keys() & NUMBERS:
+            shape = () if name == "input_scale" else up.shape[:1]
+            tensors[name] = held_numbers("MoE", name, tensors[name], shape, up.device)
+        self._settings = settings
+        return tensors
 
     def _options(self) -> dict[str, Any]:
-        """The options that fused_moe() would take for this layer."""
+        """The options that fused_moe() would take for this layer's experts."""
         buffers = self._buffers
-        options: Any = dict(self._settings)
-        options |= {
-            name: tensor
-            for name, tensor in buffers.items()
-            if name in SETTINGS - {"router", "router_bias"}
+        options = self._settings | {key: buffers[key] for key in buffers if key in SETTINGS}
+        activation = options["activation"]
+        constants = {
+            each.name: buffers[each.name] for each in fields(activation) if each.name in buffers
         }
-        constants = {name: buffers[name] for name in ("alpha", "beta", "limit") if name in buffers}
-        options["activation"] = replace(options["activation"], **constants)
+        options["activation"] = replace(activation, **constants)
         if "routing_bias" in buffers:
             options["routing"] = replace(options["routing"], bias=buffers["routing_bias"])
         return options
 
     def _changed(self) -> None:
-        (self._spec, inputs, _), _ = describe(
-            "moe", layer_arguments("MoE", *self.weights(), self._options())
-        )
-        keys = {id(tensor): key for key, tensor in self._buffers.items()}
-        self._keys = [keys[id(tensor)] for tensor in inputs]
+        self._describe("moe", layer_arguments("MoE", *self.weights(), self._options()))
 
     @property
     def routing(self) -> Routing | None:
-        return self._options().get("routing")
+        routing: Routing | None = self._settings.get("routing")
+        bias = self._buffers.get("routing_bias")
+        return routing if routing is None or bias is None else replace(routing, bias=bias)
 
     def weights(self) -> tuple[Operand | None, Operand, Operand]:
         """The layer's own gate, up and down, packed as fused_moe() takes them."""
         gate = self._operand("gate") if "gate" in self._weights else None
         return gate, self._operand("up"), self._operand("down")
 
-    def _held(self) -> Description:
-        return self._spec, tuple([self._buffers[key] for key in self._keys]), ()
+    def _run(self, arguments: Arguments) -> Tensor:
+        """One call of the library, with the layer's own arguments added to these."""
+        return run("moe", arguments, self._new_output, self._description())
+
+    def _ask(self, question: str, arguments: Arguments) -> Any:
+        return ask(question, arguments, self._description())
+
+    def _columns(self) -> int:
+        """Of the experts' sum."""
+        return self._settings.get("out_features") or self._weight("down").shape[1]
+
+    def _new_output(self, arguments: Arguments) -> Tensor:
+        only_routes = arguments.get("last_stage") == "router"
+        return new_layer_output(self.num_experts if only_routes else self._columns(), arguments)
 
     def _token_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
         up = self._weight("up")
-        return dtype or (up.data.dtype if FORMATS[up.format].is_float else torch.bfloat16)
+        return dtype or (up.data.dtype if up._info.is_float else torch.bfloat16)
 
-    def _ask(
+    def _probes(
         self,
         question: str,
         tokens: int,
@@ -119,28 +105,33 @@ class LayerState(PackedModule):
         out_dtype: torch.dtype | None = None,
         masked: bool = False,
         quantized: bool = False,
-    ) -> Any:
-        """A call with so many tokens, which have shapes but no memory."""
+    ) -> list[dict[str, Any]]:
+        """Each way to call the layer with so many tokens, which have shapes but no memory."""
         check_int("MoE", "the token count", tokens, 0)
-        experts, _, hidden = self._weight("up").shape
+        up = self._weight("up")
+        experts, _, hidden = up.shape
         shape = (experts, tokens, hidden) if masked else (tokens, hidden)
         values = torch.empty(shape, dtype=self._token_dtype(dtype), device="meta")
         x: Operand = values
         if quantized and self.act_format is not None:
             scale = 1.0 if FORMATS[self.act_format].has_global_scale else None
-            x, _ = quantize_tokens(values, self.act_format, scale, self._weight("up").column_phase)
-        call: dict[str, Any] = {"x": x, "out_dtype": out_dtype}
-        routing = self._settings.get("routing")
-        if masked or routing is not None:
-            refuse_unused("MoE", "with masked or a routing", top_k=top_k)
+            x, _ = quantize_tokens(values, self.act_format, scale, up.column_phase)
+        common = {"x": x, "out_dtype": out_dtype}
         if masked:
-            call["rows"] = values.new_empty(experts, dtype=torch.int32)
-        elif routing is not None:
-            call["assume_logits"] = True
-        elif top_k is None:
+            refuse_unused("MoE", "with masked", top_k=top_k)
+            return [common | {"rows": values.new_empty(experts, dtype=torch.int32)}]
+
+        probes: list[dict[str, Any]] = []
+        routing = self.routing
+        if routing is not None:
+            if top_k not in (None, routing.top_k):
+                raise ValueError(f"MoE: top_k is {top_k}, expected the routing's, {routing.top_k}")
+            top_k = routing.top_k
+            probes.append(common | {"assume_logits": True})
+            if x is values and "router" in self._options():
+                probes.append(common)
+        if top_k is None:
             raise ValueError("MoE: top_k is missing, expected one as the layer has no routing")
-        else:
-            check_int("MoE", "top_k", top_k, 1)
-            call["ids"] = values.new_empty((tokens, top_k), dtype=torch.int32)
-            call["weights"] = values.new_empty((tokens, top_k), dtype=torch.float32)
-        return ask(question, call, self._held())
+        check_int("MoE", "top_k", top_k, 1)
+        ids = values.new_empty((tokens, top_k), dtype=torch.int32)
+        return [*probes, common | {"ids": ids, "weights": ids.float()}]

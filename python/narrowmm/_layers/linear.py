@@ -1,21 +1,26 @@
 """A linear layer with narrow weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from narrowmm._functions.gemm import gemm
-from narrowmm._functions.gemm_arguments import ask_gemm
-from narrowmm._layers.module import PackedModule
+from narrowmm._functions.gemm_arguments import complete, new_output
+from narrowmm._layers.loading import LoadableModule
+from narrowmm._layers.scales import held_numbers
 from narrowmm._native.backward import refuse_backward
+from narrowmm._native.call import Arguments, ask, run
 from narrowmm._native.checks import check_device, check_shape, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS, float_format, quantized_format
-from narrowmm._tensor.parts import per_matrix
+from narrowmm._native.formats import check_size, float_format, quantized_format
 from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor
 from narrowmm._tensor.quantize import quantize_tokens
 
 
-class Linear(PackedModule):
+class Linear(LoadableModule):
     """y = x @ weight.T + bias, on weights that are packed once.
+
+    If pack() would return the weight as it is, the layer shares it, the bias and the input scale
+    with the caller. Otherwise it copies all three.
 
     Args:
         weight: [out_features, in_features], in BF16, FP16 or quantised.
@@ -43,60 +48,72 @@ class Linear(PackedModule):
         info = None if act_format is None else quantized_format("Linear", "act_format", act_format)
         if info is None or not info.has_global_scale:
             refuse_unused("Linear", f"with act_format={act_format!r}", input_scale=input_scale)
-        self._hold_weights({"weight": w})
+        others = {}
         if bias is not None:
             check_type("Linear", "bias", bias, Tensor)
             float_format("Linear", "the type of bias", bias.dtype)
             check_shape("Linear", "bias", bias.shape, (self.out_features,))
             check_device("Linear", "bias", bias, w.device)
-            self._hold("bias", bias)
+            others["bias"] = bias
         if input_scale is not None:
-            self._hold("input_scale", per_matrix("Linear", "input_scale", input_scale, (), w.data))
-        self._options: dict[str, object] = {}
-        if batch_invariant:
-            self._options["batch_invariant"] = batch_invariant
-        if fast_accum:
-            self._options["fast_accum"] = fast_accum
-        if backend is not None:
-            self._options["backend"] = backend
+            others["input_scale"] = held_numbers("Linear", "input_scale", input_scale, (), w.device)
+        options = {"batch_invariant": batch_invariant, "fast_accum": fast_accum, "backend": backend}
+        self._options = {name: value for name, value in options.items() if value}
+        self._hold({"weight": w}, others)
         self._changed()
-        self._check()
+        dtype = w.data.dtype if w._info.is_float else torch.bfloat16
+        self._ask("check_gemm", 1, dtype, dtype)
 
-    def _check(self) -> None:
-        w = self._weight("weight")
-        dtype = w.data.dtype if FORMATS[w.format].is_float else torch.bfloat16
-        x: Operand = torch.empty((1, self.in_features), dtype=dtype, device="meta")
-        if self.act_format is not None and isinstance(x, Tensor):
-            x, _ = quantize_tokens(x, self.act_format, None, w.column_phase)
-        ask_gemm("check_gemm", x, w, bias=self._buffers.get("bias"), **self._options)
+    def _changed(self) -> None:
+        w, bias = self._weight("weight"), self._buffers.get("bias")
+        arguments: dict[str, Any] = {"x": None, "w": w, "bias": bias, "out": None}
+        complete(arguments, self._options)
+        self._describe("gemm", arguments)
+
+    def _ask(self, question: str, tokens: int, dtype: torch.dtype, out_dtype: torch.dtype) -> None:
+        x = torch.empty((tokens, self.in_features), dtype=dtype, device="meta")
+        arguments: dict[str, Any] = {"x": x}
+        if self.act_format is not None:
+            arguments = self._quantized(x, 1.0 if "input_scale" in self._buffers else None)
+        ask(question, arguments | {"out_dtype": out_dtype}, self._description())
+
+    def _prepare(self, max_tokens: int, dtype: torch.dtype, out_dtype: torch.dtype) -> None:
+        """Compiles and loads every kernel for up to so many tokens."""
+        self._ask("prepare_gemm_or_fewer_rows", max_tokens, dtype, out_dtype)
+        if self.act_format is not None:
+            x = self._weight("weight").data.new_zeros((1, self.in_features), dtype=dtype)
+            self._quantized(x, self._buffers.get("input_scale"))
+
+    def _quantized(self, x: Tensor, scale: Tensor | float | None) -> dict[str, Any]:
+        assert self.act_format is not None
+        phase = self._weights["weight"][0].column_phase
+        tokens, token_scale = quantize_tokens(x, self.act_format, scale, phase)
+        return {"x": tokens, "token_scale": token_scale}
 
     def forward(
         self, x: Operand, *, out_dtype: torch.dtype | None = None, out: Tensor | None = None
     ) -> Tensor:
         """Takes [..., in_features], in BF16, FP16 or already in act_format."""
-        buffers = self._buffers
-        options = self._options
-        w, bias = self._weight("weight"), buffers.get("bias")
+        arguments: dict[str, Any] = {"x": x, "out_dtype": out_dtype, "out": out}
         if self.act_format is None or isinstance(x, QTensor):
-            return gemm(x, w, bias=bias, out_dtype=out_dtype, out=out, **options)
+            return run("gemm", arguments, self._new_output, self._description())
+
         check_type("Linear", "x", x, Tensor, QTensor)
         check_shape("Linear", "x", x.shape, (*x.shape[:-1], self.in_features))
+        check_size("Linear", "x", x.shape)
         shape = (*x.shape[:-1], self.out_features)
-        tokens, token_scale = quantize_tokens(
-            x.reshape(-1, self.in_features),
-            self.act_format,
-            buffers.get("input_scale"),
-            w.column_phase,
-        )
-        if token_scale is not None:
-            options = {**options, "token_scale": token_scale}
         if out is None:
-            y = gemm(tokens, w, bias=bias, out_dtype=out_dtype or x.dtype, **options)
-            return refuse_backward(y.view(shape), [x])
-        check_shape("Linear", "out", out.shape, shape)
-        rows = out.view(-1, self.out_features)
-        gemm(tokens, w, bias=bias, out_dtype=out_dtype, out=rows, **options)
-        return refuse_backward(out, [x])
+            arguments["out_dtype"] = out_dtype or x.dtype
+        else:
+            check_shape("Linear", "out", out.shape, shape)
+            arguments["out"] = out.view(-1, self.out_features)
+        rows = x.reshape(-1, self.in_features)
+        arguments |= self._quantized(rows, self._buffers.get("input_scale"))
+        y = run("gemm", arguments, self._new_output, self._description())
+        return refuse_backward(y.view(shape) if out is None else out, [x])
+
+    def _new_output(self, arguments: Arguments) -> Tensor:
+        return new_output({**arguments, "w": self._weight("weight")})
 
     def load_weights(
         self,

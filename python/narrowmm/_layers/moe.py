@@ -1,27 +1,28 @@
 """The Mixture-of-Experts layer."""
 
-from collections.abc import Sequence
-from os import PathLike
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import RMSNorm
 
-from narrowmm._functions.fused import new_layer_output
-from narrowmm._functions.gemm import gemm
-from narrowmm._functions.gemm_arguments import ask_gemm
-from narrowmm._layers.layer_state import LayerState
-from narrowmm._native.call import Arguments, run
-from narrowmm._native.checks import check_device, check_shape
-from narrowmm._native.formats import FORMATS, quantized_format
+from narrowmm._functions.fused import CALL_OPTIONS
+from narrowmm._functions.options import option_arguments
+from narrowmm._layers.block import Block
+from narrowmm._layers.linear import Linear
+from narrowmm._native.checks import check_device, check_type
+from narrowmm._native.formats import quantized_format
 from narrowmm._tensor.qtensor import Operand, as_qtensor
 
 
-class MoE(LayerState):
+class MoE(Block):
     """Routes each token, runs its experts, down(activation(gate x, up x)), and sums them.
 
-    The layer runs where its weights are. It packs 4-bit weights, and shares the others with the
-    caller. Per-expert tensors count the experts held here, shared ones last.
+    The layer runs where its weights are. If pack() would return all of them as they are, it shares
+    them with the caller, with their biases, scales and constants. Otherwise it copies all of these.
+    What chooses experts is always shared. Per-expert tensors count the experts held here, shared
+    ones last.
 
     Args:
         gate, up: [E, I, H]. gate is None for an ungated activation.
@@ -33,14 +34,25 @@ class MoE(LayerState):
         input_scale, intermediate_scale: calibrated global scales for fp8 and nvfp4, one value and
             one or [E]. None measures one per token.
         gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H].
+        expert_scale: [E], multiplies each expert's output.
+        output_scale: a number that multiplies the routed experts' sum.
         scale_on_input: the routing weight multiplies the expert's input, not its output.
         num_experts, expert_offset: the experts here are ids expert_offset and up, of num_experts.
             Other ids, -1 among them, contribute nothing.
-        expert_map: int32 [num_experts], from id to index here or -1; replaces expert_offset.
+        expert_map: integers [num_experts], from id to index here or -1; replaces expert_offset.
         shared_experts: the last so many experts take every token, with weight 1.
+        shared: a layer of one expert, of any width and format, that takes every token. Its router,
+            if it has one, gates it.
+        latent_in, latent_out: project x to the routed experts' width, and their sum back.
+        latent_norm, router_norm: normalise that sum, and the router's input, in FP32.
+        token_experts: integers [vocabulary, top_k]. A token's id chooses its experts, and the
+            routing only weighs them.
         out_features: write only this many of the H columns, if H was padded.
         batch_invariant, fast_accum, max_sms, dependent_launch: as for gemm().
     """
+
+    # The package sets this: reading checkpoints builds on layers, and not the reverse.
+    from_checkpoint: ClassVar[Callable[..., "MoE"]]
 
     def __init__(
         self,
@@ -50,6 +62,12 @@ class MoE(LayerState):
         *,
         router: Tensor | None = None,
         router_bias: Tensor | None = None,
+        router_norm: RMSNorm | None = None,
+        token_experts: Tensor | None = None,
+        shared: "MoE | None" = None,
+        latent_in: Linear | None = None,
+        latent_norm: RMSNorm | None = None,
+        latent_out: Linear | None = None,
         **options: Any,
     ) -> None:
         super().__init__(options.get("act_format"))
@@ -64,42 +82,28 @@ class MoE(LayerState):
                     "first"
                 )
             check_device("MoE", name, w.data, weights["up"].device)
-        self._hold_weights(weights)
-        experts, self.intermediate_size, self.hidden_size = up.shape
-        self._settings = self._hold_options(options)
-        self._changed()
-        # With no tokens, a query only checks its arguments.
-        self._ask("moe_workspace_bytes", 0, 1 if self.routing is None else None)
-        self.local_experts: int = experts - options.get("shared_experts", 0)
-        self.num_experts: int = options.get("num_experts") or (
-            options.get("expert_offset", 0) + self.local_experts
+        tensors = self._take_tensors(options, weights["up"])
+        tables = {"router": router, "router_bias": router_bias, "token_experts": token_experts}
+        for name, table in tables.items():
+            if table is not None:
+                check_type("MoE", name, table, Tensor)
+                tensors[name] = table
+        tensors |= self._take_parts(
+            {"shared": shared, "latent_in": latent_in, "latent_out": latent_out},
+            {"router_norm": router_norm, "latent_norm": latent_norm},
+            weights["up"].data,
         )
-        if "expert_map" in self._buffers:
-            self.num_experts = len(self._buffers["expert_map"])
-        self.out_features: int = options.get("out_features") or down.shape[1]
-        self._hold_router(router, router_bias)
-        usual = {"batch_invariant": False, "max_sms": None, "dependent_launch": True}
-        self._router_options: Any = {
-            name: value for name, value in options.items() if usual.get(name, value) is not value
-        }
-
-    @staticmethod
-    def from_checkpoint(source: str | PathLike[str], *, layer: int, **options: Any) -> "MoE":
-        """Reads one layer, with its router and shared experts, from a folder or a Hub name.
-
-        Args:
-            layer: the index of the decoder layer.
-            device: the default is the GPU, if there is one.
-            quantize, group_size: convert a 16-bit checkpoint to this format while reading it.
-            act_format: the default, "auto", is FP8 for FP8 weights, and else 16 bits (None).
-            tp, ep: (rank, size). Reads that share of I or of the experts; the ranks' outputs sum
-                to the layer's.
-            revision: a Hub branch, tag or commit.
-            batch_invariant, fast_accum, max_sms, dependent_launch: as for the constructor.
-        """
-        from narrowmm._checkpoint.reader import load_layer
-
-        return load_layer(source, layer, **options)
+        self._hold(weights, tensors)
+        self._changed()
+        settings = self._settings
+        experts, self.intermediate_size, _ = up.shape
+        self.local_experts: int = experts - settings.get("shared_experts", 0)
+        known = settings.get("expert_offset", 0) + self.local_experts
+        known = tensors["expert_map"].numel() if "expert_map" in tensors else known
+        self.num_experts = settings.get("num_experts") or known
+        self._check_parts()
+        # With no tokens, a query only checks its arguments.
+        self._ask("moe_workspace_bytes", self._probes(0, 1 if self.routing is None else None)[0])
 
     def forward(
         self,
@@ -113,6 +117,8 @@ class MoE(LayerState):
         out: Tensor | None = None,
         workspace: Tensor | None = None,
         config: str | None = None,
+        token_ids: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
         """Returns the layer's output for x [..., H], in BF16, FP16 or already in act_format.
 
@@ -125,37 +131,28 @@ class MoE(LayerState):
             out: where to write the result; may be x.
             workspace: uint8 scratch of workspace_bytes(); the default allocates.
             config: one of configs().
+            token_ids: [...], for a layer with token_experts.
+            padding: bool [...]. A token for which it is true goes to no expert, and gives zeros.
+            chosen_ids, chosen_weights: int32 and FP32 [..., top_k], where to write the choices.
+            gate_addend, up_addend: [..., top_k + shared_experts, I], added before the activation.
+            saved_gate, saved_up: like those, where to write what the activation takes.
         """
-        buffers = self._buffers
-        if logits is None and ids is None and rows is None and "router" in buffers:
-            logits = self.router_logits(x)
-        arguments = {"x": x, "logits": logits, "ids": ids, "weights": weights, "rows": rows}
-        arguments |= {"out_dtype": out_dtype, "out": out, "workspace": workspace, "config": config}
-        return run("moe", arguments, self._new_output, self._held())
-
-    def _new_output(self, arguments: Arguments) -> Tensor:
-        return new_layer_output(self.out_features, arguments)
-
-    def router_logits(self, x: Operand) -> Tensor:
-        """The router's FP32 logits for x [..., H]."""
-        router, bias = self._buffers.get("router"), self._buffers.get("router_bias")
-        if router is None:
-            raise ValueError("MoE: the layer has no router; build it with router=")
-        if not isinstance(x, Tensor):
-            raise TypeError(
-                f"MoE: x is a {type(x).__name__}, expected a Tensor for the router; pass logits "
-                "with quantised tokens"
-            )
-        if x.dtype == router.dtype and x.dtype != torch.float32:
-            return gemm(x, router, bias=bias, out_dtype=torch.float32, **self._router_options)
-        if "batch_invariant" in self._router_options:
-            raise TypeError(
-                f"MoE: x is {x.dtype} and router is {router.dtype}, expected one 16-bit type with "
-                "batch_invariant"
-            )
-        check_shape("MoE", "x", x.shape, (*x.shape[:-1], self.hidden_size))
-        logits = x.float() @ router.float().T
-        return logits if bias is None else logits + bias
+        arguments: dict[str, Any] = {
+            "x": x,
+            "logits": logits,
+            "ids": ids,
+            "weights": weights,
+            "rows": rows,
+            "out_dtype": out_dtype,
+            "out": out,
+            "workspace": workspace,
+            "config": config,
+        }
+        if options:
+            arguments |= option_arguments("MoE", options, CALL_OPTIONS)
+        if token_ids is not None or self._is_block():
+            return self._run_block(arguments | {"token_ids": token_ids})
+        return self._run(arguments)
 
     def warmup(
         self,
@@ -174,34 +171,27 @@ class MoE(LayerState):
         Args:
             dtype: of x. The default is that of 16-bit weights, else BF16.
             out_dtype: as the calls will give it.
-            top_k: for a layer without routing.
+            top_k: for calls with ids; a layer with routing knows it.
             masked: the calls will give rows, and `max_tokens` is their capacity.
             quantized: the calls will give x in act_format.
         """
-        self._ask("prepare_moe", max_tokens, top_k, dtype, out_dtype, masked, quantized)
-        router = self._buffers.get("router")
-        if router is None or router.dtype != self._token_dtype(dtype) or masked or quantized:
-            return
-        ask_gemm(
-            "prepare_gemm_or_fewer_rows",
-            router.new_empty((max_tokens, self.hidden_size), device="meta"),
-            router,
-            bias=self._buffers.get("router_bias"),
-            out_dtype=torch.float32,
-            **self._router_options,
-        )
+        if self._is_block():
+            out_dtype = torch.float32
+            self._prepare_parts(max_tokens, self._token_dtype(dtype))
+        for probe in self._probes(max_tokens, top_k, dtype, out_dtype, masked, quantized):
+            self._ask("prepare_moe", probe)
 
     def workspace_bytes(
         self, max_tokens: int, *, top_k: int | None = None, masked: bool = False
     ) -> int:
         """Enough scratch for up to `max_tokens` tokens, with any types, routing and config."""
-        up = self._weight("up")
-        dtypes = [None] if FORMATS[up.format].is_float else [torch.bfloat16, torch.float16]
+        dtypes = [None] if self._is_float("up") else [torch.bfloat16, torch.float16]
         return max(
-            self._ask("moe_workspace_bytes", max_tokens, top_k, dtype, out_dtype, masked, quantized)
+            self._ask("moe_workspace_bytes", probe)
             for dtype in dtypes
             for out_dtype in (None, torch.float32)
             for quantized in {False, self.act_format is not None}
+            for probe in self._probes(max_tokens, top_k, dtype, out_dtype, masked, quantized)
         )
 
     def configs(
@@ -213,7 +203,7 @@ class MoE(LayerState):
         masked: bool = False,
     ) -> list[str]:
         """The valid values of `config` for so many tokens, best first by the cost model."""
-        return self._ask("moe_configs", tokens, top_k, dtype, masked=masked)
+        return self._ask("moe_configs", self._probes(tokens, top_k, dtype, masked=masked)[0])
 
     def load_weights(
         self,
@@ -226,17 +216,20 @@ class MoE(LayerState):
         down_bias: Tensor | None = None,
         input_scale: Tensor | float | None = None,
         intermediate_scale: Tensor | float | None = None,
+        expert_scale: Tensor | float | None = None,
         experts: Sequence[int] | Tensor | None = None,
     ) -> None:
         """Overwrites what is given in place, so that captured graphs stay valid.
 
         Formats and shapes must be the layer's own; nothing changes if one is not. With `experts`,
-        the tensors hold only the experts with those local indices.
+        the tensors hold only the experts with those local indices, but input_scale is still the one
+        value of all experts.
         """
         indices = None
         if experts is not None:
-            indices = experts.tolist() if isinstance(experts, Tensor) else list(experts)
             count = len(self._buffers["up"])
+            some = experts[: count + 1]  # more than `count` cannot be right
+            indices = some.tolist() if isinstance(some, Tensor) else list(some)
             if len(set(indices)) < len(indices) or not set(indices) <= set(range(count)):
                 raise ValueError(
                     f"load_weights: experts is {indices}, expected distinct indices below {count}"
@@ -250,6 +243,7 @@ class MoE(LayerState):
             "down_bias": down_bias,
             "input_scale": input_scale,
             "intermediate_scale": intermediate_scale,
+            "expert_scale": expert_scale,
         }
         self._load("load_weights", given, indices)
 

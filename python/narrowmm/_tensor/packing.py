@@ -1,5 +1,11 @@
-"""Moving weights between layouts, unchanged in value."""
+"""Moving weights between layouts, unchanged in value.
 
+A result is either its source itself or shares no tensor with it. With some of each, a change in
+place to one would join new codes to old scales in the other.
+"""
+
+import copyreg
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -7,8 +13,10 @@ from torch import Tensor
 
 from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_device, check_shape
-from narrowmm._native.formats import FORMATS, quantized_format, round_up
+from narrowmm._native.formats import PACKED8_TOKENS, quantized_format, round_up
 from narrowmm._tensor.arrangement import Arrangement
+from narrowmm._tensor.memory import can_hold, overlap, write
+from narrowmm._tensor.packed_bytes import check_bytes, labelled, row_bytes
 from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, unwrapped
 from narrowmm._tensor.quantize import allocate
 
@@ -16,59 +24,94 @@ from narrowmm._tensor.quantize import allocate
 @overload
 def pack(w: Tensor, *, act_format: str | None = None, out: Tensor | None = None) -> Tensor: ...
 @overload
-def pack(w: QTensor, *, act_format: str | None = None, out: QTensor | None = None) -> QTensor: ...
+def pack(w: QTensor, *, act_format: str | None = None, out: Operand | None = None) -> QTensor: ...
 def pack(w: Operand, *, act_format: str | None = None, out: Operand | None = None) -> Operand:
     """Returns weights [..., N, K] in the layout that runs fastest, unchanged in value.
 
     4-bit weights are copied into a private layout, which must not be saved: `layouts.convert`
-    undoes it. Other weights come back as they are, unless their rows need aligning.
+    undoes it. Other weights come back as they are, unless their rows or their scales' rows need
+    aligning. A copy shares nothing with `w`.
 
     Args:
         w: the weights, in any layout.
         act_format: the format of the tokens that they will meet; None for BF16 or FP16.
-        out: an earlier result for weights of this format and shape, to overwrite in place.
+        out: an earlier result for weights of this format and shape, to overwrite in place. Or, for
+            4-bit weights, uint8 [..., packed_size(w)]: the result then lies wholly in these bytes,
+            one row for each matrix, and wrap_packed(out) gives it again.
     """
     if act_format is not None:
         quantized_format("pack", "act_format", act_format)
     source = as_qtensor("pack", "w", w)
     if out is None:
         return unwrapped(packed(source, act_format))
+    if isinstance(out, Tensor) and out.dtype == torch.uint8:
+        return _packed_into_bytes(source, act_format, out)
     target = as_qtensor("pack", "out", out)
     check_device("pack", "out", target.data, source.device)
     check_loadable("pack", "w", source, target)
-    if target._arrangement.layout == "packed8" and act_format not in (None, "fp8_row"):
-        raise ValueError(f"pack: act_format is {act_format!r}, expected 'fp8_row' as for out")
+    if target._arrangement.layout == "packed8" and act_format not in (None, PACKED8_TOKENS):
+        raise ValueError(
+            f"pack: act_format is {act_format!r}, expected {PACKED8_TOKENS!r} as for out"
+        )
+    for name, part in target._parts.items():
+        if 0 in part.stride() and not can_hold(part, plain(source)._parts[name]):
+            raise ValueError(f"pack: out has its {name} expanded, expected room for those of w")
     copy_into(source, target)
     return out
 
 
-def packed(w: QTensor, act_format: str | None) -> QTensor:
-    arrangement = w._arrangement
-    if not (arrangement.is_plain() or arrangement.is_packed() or w.layout == "sparse"):
-        w = plain(w)
-    view = _packed_view(w, act_format)
-    *leading, rows, columns = w.shape
-    if view["in_place"]:
-        return _with_padded_scales(w)
+def packed_size(w: QTensor) -> int:
+    """The bytes that pack(w, out=) needs for each matrix of 4-bit weights, for any act_format.
 
-    if view["layout"] == "sparse":
-        return w.clone()
-    parts = dict(w._parts)
-    parts.pop("metadata", None)
-    if not view["layout"].startswith("packed"):
-        arrangement = w._arrangement.plain()
-        width = round_up(columns, 16 // w.data.itemsize)
-        parts["data"] = w.data.new_zeros((*leading, rows, width))[..., :columns]
-    else:
-        arrangement = w._arrangement.plain()._replace(layout=view["layout"], size=(rows, columns))
-        parts.pop("scales", None)
-        parts["data"] = w.data.new_empty((*leading, view["batch_stride_bytes"]))
-    # A copy shares nothing with its source, so that loading into it cannot half change the source.
-    for name in parts.keys() - {"data"}:
-        parts[name] = parts[name].clone(memory_format=torch.contiguous_format)
+    `w` may be on the meta device.
+    """
+    source = as_qtensor("packed_size", "w", w)
+    if not source._info.is_packable:
+        raise ValueError(
+            f"packed_size: w is {source.format}, expected 4-bit weights: the others need no bytes "
+            "but their own"
+        )
+    return row_bytes(packed(source.to("meta"), None).data.shape[-1])
+
+
+def _packed_into_bytes(w: QTensor, act_format: str | None, rows: Tensor) -> QTensor:
+    check_bytes("pack", "out", rows)
+    check_shape("pack", "out", rows.shape, (*w.shape[:-2], packed_size(w)))
+    check_device("pack", "out", rows, w.device)
+    source = _readable(w)
+    if any(overlap(part, rows) for part in source._tensors):
+        source = source.clone()
+    view = _packed_view(source, act_format)
+    result = labelled(rows.detach(), _arranged(w, view["layout"]), view["batch_stride_bytes"])
+    copy_into(source, result)
+    return result
+
+
+def packed(w: QTensor, act_format: str | None, *, copy: bool = False) -> QTensor:
+    """`w` itself if it runs fastest as it is and `copy` is not set, else a copy of all of it."""
+    source = _readable(w)
+    view = _packed_view(source, act_format)
+    layout, scales = view["layout"], source.scales
+    if layout == source._arrangement.layout != "row_major":
+        return source if view["in_place"] and not copy else source.clone()
+    # cuBLASLt takes a matrix's block scales only in rows of a multiple of 4.
+    pads_scales = scales is not None and w._is_single and w._info.fp8_scaling == "block"
+    scales_fit = scales is None or scales.stride() == (round_up(scales.shape[-1], 4), 1)
+    if view["in_place"] and (scales_fit or not pads_scales) and (source is not w or not copy):
+        return source
+
+    arrangement = _arranged(w, layout)
+    like = allocate("pack", arrangement.plain(), w.shape, torch.empty(0, device="meta"))._parts
+    parts = {}
+    if arrangement.is_packed():
+        parts["data"] = w.data.new_empty((*w.shape[:-2], view["batch_stride_bytes"]))
+        like = {name: part for name, part in like.items() if name == "global_scale"}
+    multiples = {"data": 16 // w.data.itemsize, "scales": 4 if pads_scales else 1}
+    for name, part in like.items():
+        parts[name] = _with_padded_rows(part, multiples.get(name, 1), w.device)
     result = QTensor._of(arrangement, parts)
-    _convert(w, result)
-    return _with_padded_scales(result)
+    copy_into(source, result)
+    return result
 
 
 def compile_packing(w: Operand | None) -> None:
@@ -78,21 +121,28 @@ def compile_packing(w: Operand | None) -> None:
         ask("prepare_convert", {"x": source, "out": w})
 
 
+def _readable(w: QTensor) -> QTensor:
+    return w if w.layout in ("packed", "sparse") else plain(w)
+
+
+def _arranged(w: QTensor, layout: str) -> Arrangement:
+    arrangement = w._arrangement.plain()
+    if layout == arrangement.layout:
+        return arrangement
+    return arrangement._replace(layout=layout, size=(w.shape[-2], w.shape[-1]))
+
+
 def _packed_view(w: QTensor, act_format: str | None) -> dict[str, Any]:
-    tokens = act_format or (w.format if FORMATS[w.format].is_float else "bf16")
-    return ask("packed_view", {"x": w, "act_format": tokens})
+    tokens = act_format or (w.format if w._info.is_float else "bf16")
+    view: dict[str, Any] = ask("packed_view", {"x": w, "act_format": tokens})
+    return view
 
 
-def _with_padded_scales(w: QTensor) -> QTensor:
-    """cuBLASLt takes a matrix's block scales only in rows of a multiple of 4."""
-    scales = w.scales
-    if w.format != "fp8_block" or scales is None or scales.ndim != 2:
-        return w
-    rows, columns = scales.shape
-    if scales.stride() == (round_up(columns, 4), 1):
-        return w
-    padded = scales.new_zeros((rows, round_up(columns, 4)))[:, :columns]
-    return QTensor._of(w._arrangement, {**w._parts, "scales": padded.copy_(scales.detach())})
+def _with_padded_rows(like: Tensor, multiple: int, device: torch.device) -> Tensor:
+    if like.ndim == 0 or like.shape[-1] % multiple == 0:
+        return like.new_empty(like.shape, device=device)
+    *leading, columns = like.shape
+    return like.new_zeros((*leading, round_up(columns, multiple)), device=device)[..., :columns]
 
 
 def plain(w: QTensor) -> QTensor:
@@ -106,18 +156,25 @@ def rearranged(w: QTensor, arrangement: Arrangement) -> QTensor:
     return result
 
 
-def pickled(w: QTensor) -> tuple[Any, ...]:
-    """How to rebuild `w`. The packed layout may change, so it is packed again, never stored."""
-    layout = w._arrangement.layout
-    source = plain(w) if w._arrangement.is_packed() else w
-    return unpickled, (source._arrangement._asdict(), source._parts, layout)
+def _pickled(w: QTensor) -> tuple[Any, ...]:
+    """The packed layout may change, so such weights are packed again, never stored."""
+    if w._arrangement.is_packed():
+        return partial(pack, act_format=packed_for(w._arrangement.layout)), (plain(w),)
+    return copyreg.__newobj__, (QTensor,), w.__getstate__()  # type: ignore[attr-defined]
 
 
-def unpickled(arrangement: dict[str, Any], parts: dict[str, Tensor], layout: str) -> QTensor:
-    w = QTensor._of(Arrangement(**arrangement), parts)
-    if layout == w._arrangement.layout:
-        return w
-    return packed(w, "fp8_row" if layout == "packed8" else None)
+copyreg.pickle(QTensor, _pickled)
+
+
+def packed_for(layout: str) -> str | None:
+    """The act_format that gives this layout."""
+    return PACKED8_TOKENS if layout == "packed8" else None
+
+
+def fits_layout(source: QTensor, target: QTensor) -> bool:
+    """False if the target is packed for FP8 arithmetic, in which the source would not be exact."""
+    in_fp8 = target._arrangement.layout == "packed8"
+    return not in_fp8 or _packed_view(source, PACKED8_TOKENS)["layout"] == "packed8"
 
 
 def check_loadable(function: str, argument: str, source: QTensor, target: QTensor) -> None:
@@ -128,8 +185,7 @@ def check_loadable(function: str, argument: str, source: QTensor, target: QTenso
         raise ValueError(f"{function}: {argument} is {given.spec()}, expected {expected.spec()}")
     if target.layout == "sparse" and source.layout != "sparse":
         raise ValueError(f"{function}: {argument} is dense, expected 2:4 sparse weights")
-    in_fp8 = target._arrangement.layout == "packed8"
-    if in_fp8 and _packed_view(source, "fp8_row")["layout"] != "packed8":
+    if not fits_layout(source, target):
         raise ValueError(
             f"{function}: the scales within a row of {argument} span too wide a range for the "
             "FP8 layout that the old weights were packed in; pack them anew instead"
@@ -140,11 +196,7 @@ def copy_into(source: QTensor, target: QTensor) -> None:
     """Copies values between two layouts of one format, keeping the target's addresses."""
     copied = list(target._parts)
     if source._arrangement != target._arrangement or target._arrangement.step != 1:
-        _convert(source.to(target.device), target)
+        run("convert", {"x": source.to(target.device), "out": target})
         copied = ["global_scale"] if target.global_scale is not None else []
     for name in copied:
-        target._parts[name].detach().copy_(source._parts[name].detach())
-
-
-def _convert(source: QTensor, target: QTensor) -> None:
-    run("convert", {"x": source, "out": target})
+        write(target._parts[name], source._parts[name])

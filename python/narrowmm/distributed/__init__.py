@@ -5,3 +5,6 @@ from narrowmm.distributed._expert import ExpertParallel
 from narrowmm.distributed._tensor import TensorParallel
 
 __all__ = ["ExpertParallel", "TensorParallel", "expert_shard", "intermediate_shard"]
+
+# Pickles then name public paths, which stay when files move.
+ExpertParallel.__module__ = TensorParallel.__module__ = __name__

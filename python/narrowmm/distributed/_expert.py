@@ -11,8 +11,8 @@ from narrowmm._checkpoint.reader import Reader
 from narrowmm._functions.routing import route
 from narrowmm._layers.moe import MoE
 from narrowmm._layers.shards import expert_shard
-from narrowmm._layers.shared_expert import MoEWithSharedExpert, SharedExpert
 from narrowmm._native.checks import check_choice, check_int, check_shape, check_type, refuse_unused
+from narrowmm._native.formats import LIMITS, check_size
 from narrowmm.distributed._group import place_in
 from narrowmm.stages import finalize
 
@@ -29,7 +29,7 @@ class ExpertParallel(torch.nn.Module):
             a call never waits on the host. None sends only live rows, and waits for their counts.
     """
 
-    shared: SharedExpert | None
+    shared: MoE | None
 
     def __init__(
         self, layer: MoE, *, group: dist.ProcessGroup | None = None, capacity: int | None = None
@@ -39,9 +39,11 @@ class ExpertParallel(torch.nn.Module):
         if capacity is not None:
             check_int("ExpertParallel", "capacity", capacity, 1)
         rank, self.size = place_in(group)
+        arriving = ((capacity or 1) * self.size, layer.hidden_size)
+        check_size("ExpertParallel", "what arrives at full capacity", arriving)
         options = layer._options()
         refuse_unused("ExpertParallel", "here", expert_map=options.get("expert_map"))
-        if options.get("shared_experts") or isinstance(layer, MoEWithSharedExpert):
+        if options.get("shared_experts") or "shared" in layer._modules:
             raise ValueError(
                 "ExpertParallel: layer has shared experts, expected routed ones only: they would "
                 "count once for each rank that a token visits. Add their output yourself, or use "
@@ -86,36 +88,45 @@ class ExpertParallel(torch.nn.Module):
         *,
         ids: Tensor | None = None,
         weights: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         """As MoE's call, for this rank's tokens: any number of them, or none."""
         check_type("ExpertParallel", "x", x, Tensor)
         check_choice("ExpertParallel", "the type of x", x.dtype, (torch.bfloat16, torch.float16))
         check_shape("ExpertParallel", "x", x.shape, (*x.shape[:-1], self.layer.hidden_size))
-        ids, weights = self._choices(x, logits, ids, weights)
+        check_size("ExpertParallel", "x", x.shape)
+        layer = self.layer
+        given = {"x": x, "logits": logits, "ids": ids, "weights": weights, "token_ids": token_ids}
+        ids, weights = self._choices(**layer._with_choices(given))
         tokens = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        message = _Message(tokens, ids, weights)
+        message = _Message(layer._to_latent(tokens), ids, weights)
         if self.capacity is None:
             rows, row_of = self._visit_owners(message, ids)
         else:
             rows, row_of = self._visit_all(message, self.capacity)
-        if self.shared is None:
-            y = finalize(rows, row_of)
-        else:
-            y = finalize(rows, row_of, out_dtype=torch.float32).add_(
-                self.shared.partial_sum(tokens)
-            )
-        return y.to(x.dtype).view(*x.shape[:-1], self.layer.out_features)
+        y = layer._from_latent(finalize(rows, row_of, out_dtype=self._sum_dtype(x.dtype)), x.dtype)
+        if self.shared is not None:
+            y = y + self.shared._shared_sum(tokens)
+        return y.to(x.dtype).view(*x.shape[:-1], layer.out_features)
+
+    def _sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.shared is not None or self.layer._modules else dtype
 
     def warmup(self, max_tokens: int, **options: Any) -> None:
         """As MoE.warmup, for up to `max_tokens` tokens on each rank."""
-        self.layer.warmup((self.capacity or max_tokens) * self.size, **options)
+        layer = self.layer
+        dtype = layer._token_dtype(options.get("dtype"))
+        options["out_dtype"] = _row_dtype(dtype)
+        arriving = (self.capacity or max_tokens) * self.size
+        for probe in layer._probes(arriving, **options):
+            layer._ask("prepare_moe", probe)
+        layer._prepare_parts(max_tokens, dtype)
         if self.shared is not None:
-            self.shared.warmup(max_tokens, dtype=options.get("dtype"), out_dtype=torch.float32)
-        like = self.layer._buffers["up"]
-        dtype = self.layer._token_dtype(options.get("dtype"))
-        rows = like.new_zeros((1, self.layer.out_features), dtype=dtype)
+            self.shared.warmup(max_tokens, dtype=dtype, out_dtype=torch.float32, top_k=1)
+        like = layer._buffers["up"]
+        rows = like.new_zeros((1, layer._columns()), dtype=_row_dtype(dtype))
         row_of = like.new_zeros((1, self.size), dtype=torch.int32)
-        finalize(rows, row_of, out_dtype=None if self.shared is None else torch.float32)
+        finalize(rows, row_of, out_dtype=self._sum_dtype(dtype))
         if self.layer.routing is not None:
             route(
                 like.new_zeros((1, self.layer.num_experts), dtype=torch.float32), self.layer.routing
@@ -139,6 +150,10 @@ class ExpertParallel(torch.nn.Module):
             )
         check_choice("ExpertParallel", "the type of ids", ids.dtype, (torch.int32, torch.int64))
         top_k = ids.shape[-1] if routing is None else routing.top_k
+        if top_k > LIMITS["top_k"]:
+            raise ValueError(
+                f"ExpertParallel: ids has {top_k} for each token, expected at most {LIMITS['top_k']}"
+            )
         for name, tensor in (("ids", ids), ("weights", weights)):
             check_shape("ExpertParallel", name, tensor.shape, (*x.shape[:-1], top_k))
         ids = ids.clamp(-1, self.layer.num_experts).int() if ids.dtype == torch.int64 else ids
@@ -177,13 +192,21 @@ class ExpertParallel(torch.nn.Module):
 
     def _run(self, message: "_Message", rows: Tensor) -> Tensor:
         x, ids, weights = message.split(rows)
-        return self.layer(x, ids=ids, weights=weights)
+        arguments: Any = {"ids": ids, "weights": weights, "out_dtype": _row_dtype(x.dtype)}
+        if self.layer._is_block():  # what surrounds the experts runs where the tokens are
+            return self.layer._run({"x": x, **arguments})
+        return self.layer(x, **arguments)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = rows.new_empty((sum(received), rows.shape[1]))
         target, source = (tensor.detach().view(torch.uint8) for tensor in (result, rows))
         dist.all_to_all_single(target, source, received, sent, group=self.group)
         return result
+
+
+def _row_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the rows that come back. One rank's part may pass FP16's range where the sum does not."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 class _Message:

@@ -1,0 +1,49 @@
+"""The numbers that a module holds as tensors, so that they can change under a captured graph."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from narrowmm._native.checks import check_device, check_number, check_shape
+from narrowmm._native.formats import float_format
+
+_CALIBRATED = ("input_scale", "intermediate_scale")
+_FP32 = torch.finfo(torch.float32)
+
+
+def as_numbers(function: str, name: str, value: Tensor | float, shape: Sequence[int]) -> Tensor:
+    """A view of a tensor, or a number as FP32 on the CPU, in this shape."""
+    if not isinstance(value, Tensor):
+        number = check_number(function, name, value)
+        value = torch.tensor(number, dtype=torch.float64, device="cpu").float()
+    float_format(function, f"the type of {name}", value.dtype)
+    if value.numel() == 1:
+        return value.reshape(()).expand(tuple(shape))
+    check_shape(function, name, value.shape, shape, ": one for each matrix, or one for all")
+    return value
+
+
+def check_calibrated(function: str, name: str, values: Tensor) -> None:
+    """Tokens are divided by a calibrated scale, so both it and its inverse must be finite."""
+    if name not in _CALIBRATED or values.is_meta:
+        return
+    numbers = values.detach().float().flatten()
+    faulty = numbers[~((numbers >= _FP32.smallest_normal) & (numbers <= _FP32.max))]
+    if len(faulty):
+        raise ValueError(
+            f"{function}: {name} {'is' if len(numbers) == 1 else 'holds'} {faulty[0].item()}, "
+            "expected a positive number within the normal range of FP32"
+        )
+
+
+def held_numbers(
+    function: str, name: str, value: Tensor | float, shape: Sequence[int], device: torch.device
+) -> Tensor:
+    """What a constructor makes of a number or a tensor, after checking it."""
+    numbers = as_numbers(function, name, value, shape)
+    check_calibrated(function, name, numbers)
+    if not isinstance(value, Tensor):
+        return numbers.clone(memory_format=torch.contiguous_format).to(device)
+    check_device(function, name, value, device)
+    return numbers
