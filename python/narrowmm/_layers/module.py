@@ -106,8 +106,8 @@ class PackedModule(DirectModule):
             relaid = held[name]._arrangement != w._arrangement
             if relaid and w.layout == "packed" and not w.data.is_contiguous():
                 raise ValueError(
-                    f"{type(self).__name__}: {name} lies in bytes of the caller's, in a layout that "
-                    f"it cannot run in here; pack it with act_format={formats[name]!r}"
+                    f"{type(self).__name__}: {name} lies in bytes of the caller's, in a layout "
+                    f"that does not suit this module; pack it with act_format={formats[name]!r}"
                 )
         return formats, held
 

@@ -57,7 +57,7 @@ def wrap_packed(data: Tensor) -> QTensor:
     """The weights that pack(w, out=data) left in these bytes. Copies nothing.
 
     `data` may be a copy of those bytes, on any device, with its matrices selected or reordered.
-    Bytes from a version of narrowmm with another layout are refused. The check waits for the device.
+    Bytes from a version with another layout are refused. That check waits for the device.
     """
     check_bytes("wrap_packed", "data", data)
     if data.is_meta or data.numel() == 0:

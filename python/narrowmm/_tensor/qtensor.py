@@ -172,10 +172,11 @@ class QTensor(Composite):
         """Selects matrices, and slices rows and columns. Never requantises."""
         return QTensor._of(*select(self._arrangement, self._parts, index))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from narrowmm._tensor.packing import pickled
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return self._arrangement._asdict(), self._parts
 
-        return pickled(self)
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Tensor]]) -> None:
+        self._set(Arrangement(**state[0]), state[1])
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return self._arrangement._asdict(), self._parts

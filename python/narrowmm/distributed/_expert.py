@@ -152,7 +152,7 @@ class ExpertParallel(torch.nn.Module):
         top_k = ids.shape[-1] if routing is None else routing.top_k
         if top_k > LIMITS["top_k"]:
             raise ValueError(
-                f"ExpertParallel: ids has {top_k} for each token, expected at most {LIMITS['top_k']}"
+                f"ExpertParallel: ids has {top_k} a token, expected at most {LIMITS['top_k']}"
             )
         for name, tensor in (("ids", ids), ("weights", weights)):
             check_shape("ExpertParallel", name, tensor.shape, (*x.shape[:-1], top_k))
