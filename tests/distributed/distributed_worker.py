@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import narrowmm as nm
 from checks import LAYER_BOUND, assert_rows_close, assert_same_bits
-from narrowmm.distributed import ExpertParallel, TensorParallel, expert_shard
+from narrowmm.distributed import ExpertParallel, TensorParallel, expert_shard, intermediate_shard
 
 
 def tokens(count, seed, device):
@@ -63,6 +63,68 @@ def check_given_choices(device):
             ExpertParallel(nm.MoE(*weights))
 
 
+def check_nothing_counts_twice(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    gate, up, down = [(0.1 * tokens(4 * 128, seed, device)).view(4, 128, 128) for seed in (1, 2, 3)]
+    bias, x = tokens(4, 4, device), tokens(4, 5, device)
+    chosen = {"ids": torch.arange(4, device=device)[:, None], "weights": x.new_ones(4, 1)}
+    want = nm.MoE(gate, up, down, down_bias=bias)(x, **chosen)
+    cut, held = intermediate_shard(128, rank, size), expert_shard(4, rank, size)
+    cut, held = slice(cut.start, cut.stop), slice(held.start, held.stop)
+    narrow, few = (gate[:, cut], up[:, cut], down[..., cut]), (gate[held], up[held], down[held])
+    placement = {"num_experts": 4, "expert_offset": held.start}
+    for part in (
+        nm.MoE(*narrow, down_bias=bias * (rank == size - 1)),
+        nm.MoE(*few, down_bias=bias[held], **placement),
+    ):
+        assert_rows_close(TensorParallel(part)(x, **chosen), want, LAYER_BOUND)
+    if size > 1:
+        for values in (bias, 0 * bias):
+            with pytest.raises(ValueError, match="both have a down_bias for expert 0"):
+                TensorParallel(nm.MoE(*narrow, down_bias=values))
+        with pytest.raises(ValueError, match="both have the same shared expert"):
+            TensorParallel(nm.MoE(*few, shared=nm.MoE(gate[:1], up[:1], down[:1]), **placement))
+
+
+def check_fp16_sums(device):
+    """The first rank's part is 98,304, which FP16 cannot hold, and the sum is 16,384."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    weights = torch.zeros(3, 1, 128, 128, dtype=torch.float16, device=device)
+    share = 8 if size == 1 else 48 if rank == 0 else -40 / (size - 1)
+    weights[:, 0, 0, 0] = torch.tensor([32.0, 64.0, share])
+    part = nm.MoE(*weights, num_experts=size, expert_offset=rank)
+    x = torch.eye(128, dtype=torch.float16, device=device)[:1]
+    chosen = {"ids": torch.arange(size, device=device)[None], "weights": x.new_ones(1, size)}
+    for layer in (
+        TensorParallel(part),
+        TensorParallel(part, reduce_dtype=torch.float16),
+        ExpertParallel(part),
+        ExpertParallel(part, capacity=2),
+    ):
+        assert layer(x, **chosen)[0, :2].tolist() == [16384, 0]
+
+
+def check_latent_experts(device):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    gate, up, down = [(0.1 * tokens(4 * 128, seed, device)).view(4, 128, 128) for seed in (1, 2, 3)]
+    options = {
+        "router": 0.1 * tokens(4, 6, device),
+        "routing": nm.Routing("renormalize", top_k=2),
+        "token_experts": torch.tensor([[0, 3], [2, 1]], device=device),
+        "latent_in": nm.Linear(gate[0]),
+        "latent_norm": torch.nn.RMSNorm(128, device=device),
+        "latent_out": nm.Linear(up[0], tokens(1, 7, device)[0]),
+    }
+    x, token_ids = tokens(3, 8, device), torch.tensor([1, 0, 1], device=device)
+    want = nm.MoE(gate, up, down, **options)(x, token_ids=token_ids)
+    held = expert_shard(4, rank, size)
+    few = [w[held.start : held.stop] for w in (gate, up, down)]
+    part = nm.MoE(*few, num_experts=4, expert_offset=held.start, **options)
+    for layer in (TensorParallel(part), ExpertParallel(part)):
+        layer.warmup(3)
+        assert_rows_close(layer(x, token_ids=token_ids), want, LAYER_BOUND)
+
+
 def main(rank, size, backend, device, store, checkpoints):
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -71,6 +133,9 @@ def main(rank, size, backend, device, store, checkpoints):
     for folder, options in checkpoints:
         check_checkpoint(folder, device=device, **options)
     check_given_choices(device)
+    check_nothing_counts_twice(device)
+    check_fp16_sums(device)
+    check_latent_experts(device)
     dist.destroy_process_group()
 
 
