@@ -98,7 +98,6 @@ class LayerState(LoadableModule):
 
     def _probes(
         self,
-        question: str,
         tokens: int,
         top_k: int | None = None,
         dtype: torch.dtype | None = None,
