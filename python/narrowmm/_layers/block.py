@@ -109,7 +109,7 @@ class Block(LayerState):
 
     def _is_block(self) -> bool:
         """Whether a call takes more than the library's one."""
-        return bool(self._modules or self._epsilons) or "token_experts" in self._buffers
+        return len(self._modules) + len(self._epsilons) > 0 or "token_experts" in self._buffers
 
     def router_logits(self, x: Tensor) -> Tensor:
         """The router's FP32 logits for x [..., H]."""
@@ -184,7 +184,7 @@ class Block(LayerState):
             )
         if chosen or routing is None:
             return arguments
-        routes_apart = table is not None or "latent_in" in self._modules or self._epsilons
+        routes_apart = table is not None or "latent_in" in self._modules or len(self._epsilons) > 0
         if routes_apart and arguments["logits"] is None:
             arguments["logits"] = self.router_logits(x)
         if table is not None:

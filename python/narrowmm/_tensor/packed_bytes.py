@@ -26,6 +26,12 @@ def row_bytes(matrix_bytes: int) -> int:
     return round_up(matrix_bytes, _FOOTER_BYTES) + _FOOTER_BYTES
 
 
+def has_aligned_rows(rows: Tensor) -> bool:
+    steps = [step for step, count in zip(rows.stride()[:-1], rows.shape, strict=False) if count > 1]
+    apart = rows.stride(-1) == 1 and all(step >= rows.shape[-1] for step in steps)
+    return apart and not any(number % _ALIGNMENT_BYTES for number in (rows.data_ptr(), *steps))
+
+
 def check_bytes(function: str, argument: str, rows: Tensor) -> None:
     check_type(function, argument, rows, Tensor)
     if rows.dtype != torch.uint8 or rows.ndim == 0:
@@ -33,9 +39,7 @@ def check_bytes(function: str, argument: str, rows: Tensor) -> None:
             f"{function}: {argument} is {rows.dtype} {list(rows.shape)}, expected torch.uint8 "
             "[..., packed_size()]"
         )
-    steps = [step for step, count in zip(rows.stride()[:-1], rows.shape, strict=False) if count > 1]
-    apart = rows.stride(-1) == 1 and all(step >= rows.shape[-1] for step in steps)
-    if not apart or any(number % _ALIGNMENT_BYTES for number in (rows.data_ptr(), *steps)):
+    if not has_aligned_rows(rows):
         raise ValueError(
             f"{function}: {argument} has strides {list(rows.stride())} and offset "
             f"{rows.storage_offset()}, expected separate, contiguous rows that start at multiples "
@@ -62,8 +66,7 @@ def wrap_packed(data: Tensor) -> QTensor:
     check_bytes("wrap_packed", "data", data)
     if data.is_meta or data.numel() == 0:
         raise ValueError("wrap_packed: data holds no bytes, expected some from pack(w, out=data)")
-    labels = data[..., -_LABEL_BYTES:].cpu().flatten(0, -2 if data.ndim > 1 else 0)
-    labels = labels.view(-1, labels.shape[-1])
+    labels = data[None, ..., -_LABEL_BYTES:].cpu().flatten(0, -2)
     try:
         fields = json.loads(bytes(labels[0].tolist()))
         format, width, layout, (rows, columns), row_phase, column_phase, matrix_bytes = fields

@@ -16,7 +16,7 @@ from narrowmm._native.checks import check_device, check_shape
 from narrowmm._native.formats import PACKED8_TOKENS, quantized_format, round_up
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.memory import can_hold, overlap, write
-from narrowmm._tensor.packed_bytes import check_bytes, labelled, row_bytes
+from narrowmm._tensor.packed_bytes import check_bytes, has_aligned_rows, labelled, row_bytes
 from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor, unwrapped
 from narrowmm._tensor.quantize import allocate
 
@@ -93,7 +93,8 @@ def packed(w: QTensor, act_format: str | None, *, copy: bool = False) -> QTensor
     view = _packed_view(source, act_format)
     layout, scales = view["layout"], source.scales
     if layout == source._arrangement.layout != "row_major":
-        return source if view["in_place"] and not copy else source.clone()
+        in_place = view["in_place"] or (w.layout == "packed" and has_aligned_rows(source.data))
+        return source if in_place and not copy else source.clone()
     # cuBLASLt takes a matrix's block scales only in rows of a multiple of 4.
     pads_scales = scales is not None and w._is_single and w._info.fp8_scaling == "block"
     scales_fit = scales is None or scales.stride() == (round_up(scales.shape[-1], 4), 1)
