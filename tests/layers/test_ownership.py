@@ -70,7 +70,6 @@ def test_halves_of_one_tensor_are_shared_whole(format, device):
         ("bf16", I, "int4", False),
         ("bf16", 36, None, False),  # down's rows need aligning
         ("fp8_block", 192, None, False),  # the halves meet inside a scale block
-        ("fp8_block", I, None, True),
     ],
 )
 def test_a_copy_of_any_tensor_is_a_copy_of_all(format, width, down_format, interleaved):
@@ -84,7 +83,7 @@ def test_a_copy_of_any_tensor_is_a_copy_of_all(format, width, down_format, inter
         assert_same_bits(got, want)
 
 
-@pytest.mark.parametrize(("columns", "shares"), [(768, False), (512, True)])
+@pytest.mark.parametrize(("columns", "shares"), [(768, True), (200, False)])
 def test_a_linear_layer_with_block_scales(columns, shares):
     held, new = ([matrices("fp8_block", 256, columns), torch.randn(256)] for _ in range(2))
     x = torch.randn(T, columns).bfloat16()

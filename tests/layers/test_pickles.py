@@ -4,7 +4,6 @@ That version wrote data/pickles_0.1.0.pt: callables with their results for x and
 """
 
 import io
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -45,18 +44,13 @@ def test_old_state_dicts_are_those_of_today(stored):
 
 
 def test_new_pickles_hold_public_names_and_nothing_derived(stored):
-    names = set()
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            names.add(f"{module}.{name}")
-            return super().find_class(module, name)
-
     kept = ("shared", "expert_parallel", "tensor_parallel", "linear")
-    modules = {name: stored["callables"][name] for name in kept}
-    data = pickle.dumps((modules, stored["slots"]))
-    for name, twin in Unpickler(io.BytesIO(data)).load()[0].items():
+    modules, file = {name: stored["callables"][name] for name in kept}, io.BytesIO()
+    torch.save((modules, stored["slots"]), file)
+    data = file.getvalue()
+    for name, twin in torch.load(io.BytesIO(data), weights_only=False)[0].items():
         assert_same_bits(twin(stored["x"]), modules[name](stored["x"]))
+    names = set(torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data)))
     assert {"narrowmm.MoE", "narrowmm.QTensor", "narrowmm.stages.Tiles"} < names
     assert not [name for name in names if name.startswith("narrowmm") and "._" in name]
     assert b":data" not in data

@@ -29,8 +29,8 @@ def pack(w: Operand, *, act_format: str | None = None, out: Operand | None = Non
     """Returns weights [..., N, K] in the layout that runs fastest, unchanged in value.
 
     4-bit weights are copied into a private layout, which must not be saved: `layouts.convert`
-    undoes it. Other weights come back as they are, unless their rows or their scales' rows need
-    aligning. A copy shares nothing with `w`.
+    undoes it. Other weights come back as they are, unless their rows need aligning. A copy shares
+    nothing with `w`.
 
     Args:
         w: the weights, in any layout.
@@ -91,25 +91,26 @@ def packed(w: QTensor, act_format: str | None, *, copy: bool = False) -> QTensor
     """`w` itself if it runs fastest as it is and `copy` is not set, else a copy of all of it."""
     source = _readable(w)
     view = _packed_view(source, act_format)
-    layout, scales = view["layout"], source.scales
-    if layout == source._arrangement.layout != "row_major":
-        in_place = view["in_place"] or (w.layout == "packed" and has_aligned_rows(source.data))
-        return source if in_place and not copy else source.clone()
-    # cuBLASLt takes a matrix's block scales only in rows of a multiple of 4.
-    pads_scales = scales is not None and w._is_single and w._info.fp8_scaling == "block"
-    scales_fit = scales is None or scales.stride() == (round_up(scales.shape[-1], 4), 1)
-    if view["in_place"] and (scales_fit or not pads_scales) and (source is not w or not copy):
+    layout = view["layout"]
+    in_place = view["in_place"]
+    if w.layout == "packed" and layout == w._arrangement.layout:
+        in_place = has_aligned_rows(w.data)  # which may lie among other bytes
+    if in_place and (source is not w or not copy):
         return source
+    if layout == source._arrangement.layout != "row_major":
+        return source.clone()
 
     arrangement = _arranged(w, layout)
     like = allocate("pack", arrangement.plain(), w.shape, torch.empty(0, device="meta"))._parts
-    parts = {}
+    *leading, rows, items = like["data"].shape
     if arrangement.is_packed():
-        parts["data"] = w.data.new_empty((*w.shape[:-2], view["batch_stride_bytes"]))
-        like = {name: part for name, part in like.items() if name == "global_scale"}
-    multiples = {"data": 16 // w.data.itemsize, "scales": 4 if pads_scales else 1}
+        parts = {"data": w.data.new_empty((*leading, view["batch_stride_bytes"]))}
+    else:
+        width = round_up(items, 16 // w.data.itemsize)
+        parts = {"data": w.data.new_zeros((*leading, rows, width))[..., :items]}
     for name, part in like.items():
-        parts[name] = _with_padded_rows(part, multiples.get(name, 1), w.device)
+        if name == "global_scale" or (name != "data" and not arrangement.is_packed()):
+            parts[name] = part.new_empty(part.shape, device=w.device)
     result = QTensor._of(arrangement, parts)
     copy_into(source, result)
     return result
@@ -137,13 +138,6 @@ def _packed_view(w: QTensor, act_format: str | None) -> dict[str, Any]:
     tokens = act_format or (w.format if w._info.is_float else "bf16")
     view: dict[str, Any] = ask("packed_view", {"x": w, "act_format": tokens})
     return view
-
-
-def _with_padded_rows(like: Tensor, multiple: int, device: torch.device) -> Tensor:
-    if like.ndim == 0 or like.shape[-1] % multiple == 0:
-        return like.new_empty(like.shape, device=device)
-    *leading, columns = like.shape
-    return like.new_zeros((*leading, round_up(columns, multiple)), device=device)[..., :columns]
 
 
 def plain(w: QTensor) -> QTensor:
