@@ -9,15 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowmm._functions.gemm import grouped_gemm
 from narrowmm._functions.gemm_arguments import Rows, Tiles, ask_gemm
-from narrowmm._functions.routing import route
 from narrowmm._layers.moe import MoE
 from narrowmm._native.call import run
 from narrowmm._native.checks import check_int, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS, LIMITS, check_size
+from narrowmm._native.formats import LIMITS, check_size
 from narrowmm._tensor.qtensor import Operand, QTensor, default_dtype, storage_of
-from narrowmm._tensor.quantize import quantize_tokens
 
 __all__ = [
     "ExpertRows",
@@ -49,7 +46,7 @@ class ExpertRows(NamedTuple):
 
     rows: Tensor  # [rows, H]; those that no slot names are not written
     slot_to_row: Tensor
-    weights: Tensor
+    weights: Tensor  # FP32, with output_scale, and with what an FP16 row was divided by to fit
 
 
 def sort(
@@ -138,87 +135,32 @@ def experts(
     out_dtype: torch.dtype | None = None,
     tile_rows: int = 8,
 ) -> ExpertRows:
-    """Runs `layer` on x [T, H] stage by stage, and stops before the weighted sum."""
+    """Runs `layer` on x [T, H], and stops before the weighted sum.
+
+    The rows are sorted by expert, then by slot. Their number is a multiple of `tile_rows`.
+    """
     check_type("experts", "layer", layer, MoE)
     check_type("experts", "x", x, Tensor, QTensor)
-    options: Any = layer._options()
-    if ids is None or weights is None:
-        refuse_unused("experts", "without both ids and weights", ids=ids, weights=weights)
-        ids, weights = route(layer.router_logits(x) if logits is None else logits, layer.routing)  # type: ignore[arg-type]
-    else:
-        refuse_unused("experts", "with ids and weights", logits=logits)
-    if x.ndim != 2 or ids.shape != weights.shape or ids.shape[:-1] != x.shape[:-1]:
-        raise ValueError(
-            f"experts: x has shape {list(x.shape)}, ids {list(ids.shape)} and weights "
-            f"{list(weights.shape)}, expected [T, H], [T, top_k] and [T, top_k]"
-        )
-    placement = _pick(options, "num_experts", "expert_offset", "expert_map", "shared_experts")
-    slots = sort(ids, layer.local_experts, tile_rows=tile_rows, **placement)
-    weights = torch.nn.functional.pad(weights, (0, options.get("shared_experts", 0)), value=1.0)
-
-    gate, up, down = layer.weights()
-    common = _pick(options, "batch_invariant", "fast_accum", "max_sms", "dependent_launch")
-    dtype = default_dtype(x)
-    act_format = layer.act_format
-    token_scale = None
-    if act_format is not None and isinstance(x, Tensor):
-        phase = layer._weight("up").column_phase
-        x, token_scale = quantize_tokens(x, act_format, options.get("input_scale"), phase)
-    row_source = slots.route
-    if options.get("scale_on_input"):
-        # A GEMM scales the rows of its input, so each slot gets its own.
-        x, row_source = _repeat_rows(x, weights.shape[-1]), slots.row_to_slot
-        token_scale = (weights if token_scale is None else weights * token_scale[:, None]).flatten()
-        weights = torch.ones_like(weights)
-
-    # Rows outside the tiles are quantised too, so they must hold numbers.
-    shape = (len(row_source), layer.intermediate_size)
-    hidden = storage_of(x).new_zeros(shape, dtype=dtype)
-    scale = options.get("intermediate_scale")
-    grouped_gemm(
-        x,
-        up,
-        slots.tiles,
-        route=row_source,
-        gate=gate,
-        bias=options.get("up_bias"),
-        gate_bias=options.get("gate_bias"),
-        activation=options["activation"],
-        token_scale=token_scale,
-        out=hidden,
-        **common,
-    )
-    middle: Operand = hidden
-    token_scale = None
-    if act_format is not None:
-        if scale is not None:
-            batch = slots.tiles.batch.clamp(0, len(scale) - 1)
-            token_scale = scale[batch].repeat_interleave(tile_rows)
-            hidden = hidden / token_scale[:, None]
-        given = 1.0 if scale is not None and FORMATS[act_format].has_global_scale else None
-        phase = layer._weight("down").column_phase
-        middle, measured = quantize_tokens(hidden, act_format, given, phase)
-        token_scale = measured if token_scale is None else token_scale
-    rows = grouped_gemm(
-        middle,
-        down,
-        slots.tiles,
-        bias=options.get("down_bias"),
-        token_scale=token_scale,
-        out_dtype=out_dtype or dtype,
-        **common,
-    )
-    return ExpertRows(rows[:, : layer.out_features], slots.slot_to_row, weights)
-
-
-def _pick(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}
-
-
-def _repeat_rows(x: Operand, times: int) -> Operand:
-    if isinstance(x, Tensor):
-        return x.repeat_interleave(times, dim=0)
-    return x._map(lambda part: part.repeat_interleave(times, dim=0) if part.ndim else part)
+    check_int("experts", "tile_rows", tile_rows, 1, LIMITS["tile_rows"])
+    for name, _ in layer.named_children():
+        raise ValueError(f"experts: the layer has {name}, which finalize() would leave out")
+    if ids is not None:
+        check_type("experts", "ids", ids, Tensor)
+    if x.ndim != 2 or (ids is not None and ids.ndim != 2):
+        shapes = [list(each.shape) for each in (x, ids) if each is not None]
+        raise ValueError(f"experts: x and ids have shapes {shapes}, expected [T, H] and [T, top_k]")
+    arguments = layer._with_choices({"x": x, "logits": logits, "ids": ids, "weights": weights})
+    routing = layer.routing
+    top_k = ids.shape[1] if ids is not None else 1 if routing is None else routing.top_k
+    slots = (x.shape[0], top_k + len(layer._weight("up")) - layer.local_experts)
+    shape = (-(slots[0] * slots[1] // -tile_rows) * tile_rows, layer.out_features)
+    check_size("experts", "the rows", shape)
+    like = storage_of(x)
+    slot_to_row = like.new_empty(slots, dtype=torch.int32)
+    slot_weights = like.new_empty(slots, dtype=torch.float32)
+    arguments |= {"last_stage": "experts", "slot_to_row": slot_to_row, "slot_weights": slot_weights}
+    arguments["out"] = like.new_empty(shape, dtype=out_dtype or default_dtype(x))
+    return ExpertRows(layer._run(arguments), slot_to_row, slot_weights)
 
 
 def gemm_configs(x: Operand, w: Operand, rows: Rows | None = None, **options: Any) -> list[str]:

@@ -15,7 +15,7 @@ from checks import assert_same_bits, capture
 from narrowmm._bench import RECIPES, MoeShape, build, select
 from problems import COMMON_PAIRS, MAINLOOP_PAIRS, NVFP4, Layer, skewed_logits
 
-BENCHMARK_LAYERS = {(cell.shape, cell.recipe.name) for cell in select(kinds=["moe"])}
+BENCHMARK_LAYERS = {(cell.shape, cell.recipe.name) for cell in select(sets=["moe"])}
 
 
 @pytest.mark.gpu
@@ -61,8 +61,9 @@ def test_calls_queue_on_the_current_stream_without_waiting(pair):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("pair", MAINLOOP_PAIRS, ids=str)
-def test_nothing_compiles_or_loads_after_warmup(pair):
-    report = run_fresh_process("after_warmup", *pair)
+@pytest.mark.parametrize("calls", ["after_warmup", "views_after_warmup"])
+def test_nothing_compiles_or_loads_after_warmup(calls, pair):
+    report = run_fresh_process(calls, *pair)
     assert report["before"] == report["after"]
 
 

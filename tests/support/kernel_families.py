@@ -47,6 +47,27 @@ def layer_call(device, pair, tokens, *, given=False, masked=False, **options):
     return layer(x, torch.randn(tokens, layer.num_experts).to(device))
 
 
+def whole_layer_call(device, pair, tokens, router_dtype):
+    """With a router, padding, an addend, and a stop before the sum."""
+    source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=INTERMEDIATE)
+    layer = nm.MoE(
+        *(matrix.to(device) for matrix in source.matrices),
+        act_format=pair.act_format,
+        routing=source.moe.routing,
+        router=(torch.randn(4, HIDDEN) / 16).to(device, router_dtype),
+        output_scale=2.5,
+    )
+    x = source.tokens(tokens).to(device)
+    opened = layer(
+        x,
+        padding=(torch.arange(tokens) % 3 == 1).to(device),
+        chosen_ids=torch.empty(tokens, 2, dtype=torch.int32, device=device),
+        up_addend=torch.randn(tokens, 2, INTERMEDIATE).to(device),
+        saved_gate=x.new_empty(tokens, 2, INTERMEDIATE),
+    )
+    return torch.cat([opened, nm.stages.finalize(*nm.stages.experts(layer, x))])
+
+
 def flipping_layer_call(device, intermediate):
     """Hopper flips these tiles. Whole groups of the intermediate are handed over as FP8."""
     source = Layer("cpu", FP8_BLOCK, experts=4, hidden=HIDDEN, intermediate=intermediate)
@@ -113,6 +134,10 @@ def _families():
         add(f"layer given {tokens}", layer_call, NVFP4, tokens, given=True)
     add("layer shared", layer_call, NVFP4, 19, shared_experts=1, num_experts=9, expert_offset=2)
     add("layer masked", layer_call, FP8_BLOCK, 36, masked=True)
+    add("layer masked fp16", layer_call, Pair("fp16", "fp16"), 36, masked=True)
+    for tokens in (1, 19, 300):
+        add(f"whole layer {tokens}", whole_layer_call, Pair("fp16", "fp16"), tokens, torch.float32)
+    add("whole layer quantised", whole_layer_call, FP8_BLOCK, 19, torch.bfloat16)
     add("layer one SM", layer_call, BF16, 19, max_sms=1)
     add("layer handover", layer_call, NVFP4, 600, max_sms=3)
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
