@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 import huggingface_hub
 import torch
@@ -14,27 +14,35 @@ from safetensors import SafetensorError, safe_open
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_LFS_POINTER = b"version https://git-lfs"
+
+# Both are several times what the largest published model needs.
+_JSON_BYTES_LIMIT = 256 << 20
+_JSON_DEPTH_LIMIT = 32
+
 # Pages of a mapped file count as the process's memory until it is closed.
 _MAPPED_BYTES_LIMIT = 8 << 20
 
-_DTYPES = {
-    "F32": torch.float32,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "U8": torch.uint8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
-
 
 class Files:
-    """Finds tensors by name. A shard is downloaded and opened only when it is needed."""
+    """Finds tensors by name. A shard is downloaded and opened only when it is needed.
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    `hub_options` are the Hub client's token, cache_dir and local_files_only.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None = None, **hub_options: Any
+    ) -> None:
         self.source = os.fspath(source)
+        self.unlisted: dict[
+            str, str
+        ] = {}  # tensors of the shards opened so far that no index names
         self._revision = revision
+        self._hub_options = {name: v for name, v in hub_options.items() if v is not None}
+        self._listing = SINGLE_FILE
+        self._surveyed: set[str] = set()
         self._open_shards: dict[str, Any] = {}
         self._mapped_bytes = 0
         self._shard_of: dict[str, str] | None = None
@@ -43,6 +51,8 @@ class Files:
         self._folder = folder if folder.is_dir() else None
         if self._folder is not None and revision is not None:
             raise ValueError(f"revision={revision!r} is for Hub names, but {folder} is a folder")
+        if self._folder is None and self.source.lower().endswith(".gguf"):
+            self._refuse_gguf(self.source)
         if folder.is_file():
             raise ValueError(f"{folder} is a file; pass the model's folder, {folder.parent}")
 
@@ -51,11 +61,18 @@ class Files:
         path = self._find(name)
         if path is None:
             if required:
+                self._refuse_other_contents()
                 raise FileNotFoundError(f"{self.source} has no {name}")
             return {}
+        if path.stat().st_size > _JSON_BYTES_LIMIT:
+            raise ValueError(f"{path} is larger than {_JSON_BYTES_LIMIT >> 20} MiB")
         try:
             content = json.loads(path.read_bytes())
+            _check_depth(content, _JSON_DEPTH_LIMIT)
+        except RecursionError:
+            raise ValueError(f"{path} is nested more than {_JSON_DEPTH_LIMIT} deep") from None
         except ValueError as error:
+            _refuse_pointer(path)
             raise ValueError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise ValueError(f"{path} holds a {type(content).__name__}, expected a JSON object")
@@ -65,6 +82,21 @@ class Files:
     def names(self) -> Collection[str]:
         return self._index().keys()
 
+    def adapter_names(self) -> list[str]:
+        """The tensors of a PEFT adapter that lies beside the model, if there is one."""
+        config = self.json(_ADAPTER_CONFIG, required=False)
+        if self._find(_ADAPTER_CONFIG) is None:
+            return []
+        if config.get("layer_replication") or not self._exists(_ADAPTER_WEIGHTS):
+            self.refuse_adapter("may change any layer")
+        return list(self._open(_ADAPTER_WEIGHTS).keys())
+
+    def refuse_adapter(self, what_it_does: str) -> NoReturn:
+        raise ValueError(
+            f"{self.source}/{_ADAPTER_CONFIG}: the adapter {what_it_does}, and narrowmm does not "
+            "apply adapters. Merge it into its model with PEFT's merge_and_unload(), and save that."
+        )
+
     def describe(self, name: str) -> str:
         """A tensor and its file, for error messages."""
         return f"{self.source}/{self._index()[name]}: tensor {name}"
@@ -73,10 +105,13 @@ class Files:
         """A tensor mapped from its file. Only the parts that the caller touches are read."""
         shard = self._index().get(name)
         if shard is None:
-            listing = INDEX if INDEX in self._paths else SINGLE_FILE
-            raise ValueError(f"{self.source}/{listing}: tensor {name} is missing")
+            raise ValueError(f"{self.source}/{self._listing}: tensor {name} is missing")
         if shard not in self._open_shards:
             self._open_shards[shard] = self._open(shard)
+        if shard not in self._surveyed:
+            self._surveyed.add(shard)
+            held = self._open_shards[shard].keys()
+            self.unlisted |= {other: shard for other in held if other not in self.names}
         try:
             return self._open_shards[shard].get_tensor(name)
         except SafetensorError as error:
@@ -93,11 +128,18 @@ class Files:
 
     def _index(self) -> dict[str, str]:
         if self._shard_of is None:
-            if self._find(INDEX) is not None:
+            # The order is transformers', which leaves an old index behind when it saves one file.
+            chosen = self.json("config.json").get("transformers_weights")
+            if chosen is not None:
+                where = f'{self.source}/config.json: "transformers_weights"'
+                _check_entry(where, str(chosen).removesuffix(".index.json"))
+            self._listing = chosen or (SINGLE_FILE if self._exists(SINGLE_FILE) else INDEX)
+            if not self._listing.endswith(".json"):
+                self._shard_of = dict.fromkeys(self._open(self._listing).keys(), self._listing)
+            elif chosen or self._find(INDEX) is not None:
                 self._shard_of = self._read_index()
-            elif self._exists(SINGLE_FILE):
-                self._shard_of = dict.fromkeys(self._open(SINGLE_FILE).keys(), SINGLE_FILE)
             else:
+                self._refuse_other_contents()
                 raise FileNotFoundError(
                     f"{self.source} has neither {SINGLE_FILE} nor {INDEX}. "
                     "Pickled weights (.bin, .pt) are never read: convert them to safetensors."
@@ -105,34 +147,42 @@ class Files:
         return self._shard_of
 
     def _read_index(self) -> dict[str, str]:
-        shard_of = self.json(INDEX).get("weight_map")
-        where = f"{self.source}/{INDEX}"
+        shard_of = self.json(self._listing).get("weight_map")
+        where = f"{self.source}/{self._listing}"
         if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
             raise ValueError(f'{where}: "weight_map" must map tensor names to file names')
         for shard in set(shard_of.values()):
-            path = PurePosixPath(shard.replace("\\", "/"))
-            if path.is_absolute() or ".." in path.parts:
-                raise ValueError(f"{where}: entry {shard!r} leads out of the model's folder")
-            if path.suffix != ".safetensors":
-                raise ValueError(f"{where}: entry {shard!r} is not a .safetensors file")
+            _check_entry(where, shard)
         return shard_of
 
     def _open(self, shard: str) -> Any:
         path = self._find(shard)
         if path is None:
-            raise FileNotFoundError(f"{self.source}/{shard} is missing, but {INDEX} lists it")
-        if self._folder and INDEX in self._paths and not _belongs(path, self._folder):
-            raise ValueError(
-                f"{self.source}/{INDEX}: entry {shard!r} is a link that leads out of the model's "
-                f"folder, to {path.resolve()}. Copy or hard-link the file into the folder."
-            )
+            lister = "config.json" if shard == self._listing else self._listing
+            raise FileNotFoundError(f"{self.source}/{shard} is missing, but {lister} lists it")
         try:
             return safe_open(path, framework="pt")
         except SafetensorError as error:
+            _refuse_pointer(path)
             raise ValueError(
                 f"{path} is truncated or not a safetensors file ({path.stat().st_size} bytes; "
                 f"{error}). Download it again."
             ) from None
+
+    def _refuse_other_contents(self) -> None:
+        """Names what the source holds in place of a model."""
+        if self._folder is None and "gguf" in self.source.lower():
+            self._refuse_gguf(self.source)
+        for path in self._folder.glob("*.gguf") if self._folder else ():
+            self._refuse_gguf(path)
+        if self._find(_ADAPTER_CONFIG) is not None:
+            self.refuse_adapter("lies here without its model")
+
+    def _refuse_gguf(self, name: object) -> NoReturn:
+        raise ValueError(
+            f"{name} is in GGUF, llama.cpp's format, which narrowmm does not read. Use the model's "
+            "safetensors release."
+        )
 
     def _exists(self, name: str) -> bool:
         return self._find(name) is not None
@@ -140,6 +190,8 @@ class Files:
     def _find(self, name: str) -> Path | None:
         if name not in self._paths:
             path = self._folder / name if self._folder else self._download(name)
+            if path is not None and path.is_symlink() and not path.exists():
+                raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
             if path is None or not path.is_file():
                 return None
             self._paths[name] = path
@@ -147,7 +199,11 @@ class Files:
 
     def _download(self, name: str) -> Path | None:
         try:
-            path = Path(huggingface_hub.hf_hub_download(self.source, name, revision=self._revision))
+            path = Path(
+                huggingface_hub.hf_hub_download(
+                    self.source, name, revision=self._revision, **self._hub_options
+                )
+            )
         except hub_errors.HFValidationError:
             raise FileNotFoundError(f"{self.source} is neither a folder nor a Hub name") from None
         except (hub_errors.EntryNotFoundError, hub_errors.HfHubHTTPError) as error:
@@ -163,50 +219,30 @@ class Files:
     def _is_absent(self, name: str, error: Exception) -> bool:
         if isinstance(error, hub_errors.LocalEntryNotFoundError):
             # Offline, a cached model's optional files look the same as ones never fetched.
-            return bool(self._paths) and name.endswith(".json")
+            return bool(self._paths) and (name.endswith(".json") or name == SINGLE_FILE)
         return isinstance(error, hub_errors.EntryNotFoundError)
 
 
-class Headers(Files):
-    """The same tensors on the meta device. From the Hub, only the shards' headers are fetched."""
-
-    def view(self, name: str) -> torch.Tensor:
-        return super().view(name).to("meta")
-
-    def copy(self, part: torch.Tensor) -> torch.Tensor:
-        return part.contiguous()
-
-    def _is_at_hand(self, name: str) -> bool:
-        return self._folder is not None or isinstance(
-            huggingface_hub.try_to_load_from_cache(self.source, name, revision=self._revision), str
-        )
-
-    def _exists(self, name: str) -> bool:
-        if self._is_at_hand(name):
-            return super()._exists(name)
-        return huggingface_hub.file_exists(self.source, name, revision=self._revision)
-
-    def _open(self, shard: str) -> Any:
-        if self._is_at_hand(shard):
-            return super()._open(shard)
-        header = huggingface_hub.parse_safetensors_file_metadata(
-            self.source, shard, revision=self._revision
-        )
-        return _RemoteShard(header.tensors)
+def _check_entry(where: str, shard: str) -> None:
+    path = PurePosixPath(shard.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError(f"{where}: entry {shard!r} leads out of the model's folder")
+    if path.suffix != ".safetensors":
+        raise ValueError(f"{where}: entry {shard!r} is not a .safetensors file")
 
 
-class _RemoteShard(dict[str, Any]):
-    def get_tensor(self, name: str) -> torch.Tensor:
-        if name not in self or self[name].dtype not in _DTYPES:
-            raise SafetensorError("the file lacks it, or its type is not supported")
-        return torch.empty(self[name].shape, dtype=_DTYPES[self[name].dtype], device="meta")
+def _check_depth(value: object, levels_left: int) -> None:
+    if isinstance(value, dict | list):
+        if levels_left == 0:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, levels_left - 1)
 
 
-def _belongs(path: Path, folder: Path) -> bool:
-    """A snapshot in the Hub's cache is made of links to that cache's blobs."""
-    root = folder.resolve()
-    for parent in root.parents:
-        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
-            root = parent.parent.parent
-            break
-    return path.resolve().is_relative_to(root)
+def _refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(
+                f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in "
+                f"{path.parent}."
+            ) from None

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from narrowmm._checkpoint.files import Headers
+from narrowmm._checkpoint.headers import Headers
 from narrowmm._checkpoint.reader import Reader
 from narrowmm._layers.shards import Parallel, expert_shard, intermediate_shard
 from narrowmm._native.checks import check_int
@@ -42,9 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     act_format = None if arguments.act_format == "none" else arguments.act_format
     precision = Precision(arguments.quantize, act_format, arguments.group_size)
     files = Headers(arguments.model, arguments.revision)
-    reader = Reader(files, precision.check("options", "--quantize"), "meta")
+    reader = Reader(files, precision.check("options", "--quantize"), "meta", "options")
     started = time.perf_counter()
-    layers = _distinct(reader.model.moe_layers, lambda layer: _formats(reader, layer))
+    layers = _distinct(reader.moe_layers, lambda layer: _formats(reader, layer))
     shares = list(itertools.product(layers, _ranks(reader, arguments.ep, arguments.tp)))
     console = Console(stderr=True)
     for layer, (ep, tp) in track(shares, "Compiling", console=console, transient=True):
@@ -61,10 +61,13 @@ def _distinct(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[It
 
 
 def _formats(reader: Reader, layer: int) -> Hashable:
-    """Some layers of a checkpoint may have been left unquantised."""
+    """Layers may differ in their formula, and each module has a scheme of its own."""
     block = reader.block(layer)
-    experts = block.routed(range(1)) + ([block.shared()] if reader.model.shared_experts else [])
-    return tuple(part.stored.kind for expert in experts for part in expert.values())
+    experts = block.routed(range(1)) + ([block.shared()] if block.model.shared_width else [])
+    matrices = [part.stored for expert in experts for part in expert.values()]
+    matrices += [block.matrix(stem, *shape) for stem, shape in block.latents]
+    kinds = [(each.kind, each.module.declared.quantizes_tokens) for each in matrices]
+    return repr(block.model), *kinds
 
 
 def _ranks(reader: Reader, ep: int, tp: int) -> Iterator[tuple[Parallel, Parallel]]:
@@ -96,5 +99,5 @@ def _warm(
     if tp[1] == 1:
         # ExpertParallel and transformers' models keep the shared experts apart from the routed.
         reader.routed(block, ep, **reader.routing(block)).warmup(tokens * ep[1], dtype=dtype)
-        if ep[1] > 1 and reader.model.shared_experts:
-            reader.shared_expert(block).warmup(tokens, dtype=dtype, out_dtype=torch.float32)
+        if ep[1] > 1 and block.model.shared_width:
+            reader.expert_share(index, ep).warmup(tokens, dtype=dtype)
