@@ -139,6 +139,7 @@ FAMILIES = {
         {"routing_bias": True, "shared_experts": 1},
         activations={"relu2": "relu2", "gelu": "gelu"},
     ),
+    "olmoe": _MIXTRAL.but("num_experts norm_topk_prob", normalize=False),
     "qwen2_moe": _QWEN_SHARED.but("norm_topk_prob", normalize=False),
     "qwen3_5_moe": _QWEN_SHARED,
     "qwen3_5_moe_text": _QWEN_SHARED,
