@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
 
 import narrowmm as nm
 from checks import assert_same_bits
@@ -80,14 +81,83 @@ def test_a_tensor_that_is_not_where_the_index_says(sharded):
         read(sharded)
 
 
-@pytest.mark.parametrize("entry", ["../single/model.safetensors", "absolute", "link.safetensors"])
+@pytest.mark.parametrize("entry", ["../single/model.safetensors", "absolute"])
 def test_an_index_entry_is_never_followed_out_of_the_folder(sharded, single, entry):
     outside = single / "model.safetensors"
-    (sharded / "link.safetensors").symlink_to(outside)
     entry = str(outside) if entry == "absolute" else entry
     edit_json(sharded / INDEX, weight_map=weight_map(sharded) | {TENSOR: entry})
     with pytest.raises(ValueError, match=r"index\.json: entry .* out of the model's folder"):
         read(sharded)
+
+
+def test_shards_may_be_links_to_another_folder(sharded, tmp_path):
+    expected = read(sharded)(tokens())
+    for shard in sharded.glob("*.safetensors"):
+        shard.symlink_to(shard.rename(tmp_path / shard.name))
+    assert_same_bits(read(sharded)(tokens()), expected)
+    (tmp_path / weight_map(sharded)[TENSOR]).unlink()
+    with pytest.raises(FileNotFoundError, match=r"is a link to .*, which is missing"):
+        read(sharded)
+
+
+@pytest.mark.parametrize("keeps_shards", [False, True])
+def test_a_single_file_wins_over_an_index_as_in_transformers(single, sharded, keeps_shards):
+    edit_tensors(single, lambda t: t[TENSOR].mul_(3))
+    expected, stale = read(single)(tokens()), read(sharded)(tokens())
+    assert not torch.equal(expected, stale)
+    for path in sharded.glob("model*" if keeps_shards else INDEX):
+        shutil.copy(path, single)
+    assert_same_bits(read(single)(tokens()), expected)
+    if keeps_shards:
+        edit_json(single / "config.json", transformers_weights=INDEX)
+        assert_same_bits(read(single)(tokens()), stale)
+
+
+def test_a_tensor_that_the_index_leaves_out_is_not_dropped(single):
+    entries = dict.fromkeys(load_file(single / "model.safetensors"), "one.safetensors")
+    edit_tensors(single, lambda t: t.update({TENSOR + "_scale": torch.ones(1)}))
+    (single / "model.safetensors").rename(single / "one.safetensors")
+    (single / INDEX).write_text(json.dumps({"weight_map": entries}))
+    with pytest.raises(ValueError, match=f"{TENSOR}_scale is not in the index"):
+        read(single)
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, None])
+def test_a_git_lfs_pointer_is_named(sharded, name):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+    (sharded / (name or weight_map(sharded)[TENSOR])).write_text(pointer)
+    with pytest.raises(ValueError, match="git lfs pull"):
+        read(sharded)
+
+
+def test_gguf_is_named(single):
+    path = (single / "model.safetensors").rename(single / "model-Q4_K_M.gguf")
+    for source in (single, path):
+        with pytest.raises(ValueError, match=r"Q4_K_M\.gguf is in GGUF"):
+            read(source)
+    (single / "config.json").unlink()
+    with pytest.raises(ValueError, match="is in GGUF"):
+        read(single)
+
+
+def test_an_adapter_on_the_block_is_refused(single):
+    expected = read(single)(tokens())
+    (single / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"adapter_config\.json: the adapter may change any"):
+        read(single)
+    stem, path = "base_model.model.model.layers.1.", single / "adapter_model.safetensors"
+    save_file({stem + "self_attn.q_proj.lora_A.weight": torch.ones(1)}, path)
+    assert_same_bits(read(single)(tokens()), expected)
+    save_file({stem + "mlp.experts.lora_A.weight": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match=r"changes this block, with .*experts\.lora_A"):
+        read(single)
+
+
+@pytest.mark.parametrize("depth", [100, 200_000])
+def test_deep_json_is_refused(single, depth):
+    (single / "config.json").write_text('{"text_config":' * depth + "1" + "}" * depth)
+    with pytest.raises(ValueError, match=r"config\.json is nested more than"):
+        read(single)
 
 
 def test_pickles_are_never_read(single):
@@ -107,15 +177,17 @@ def test_pickles_are_never_read(single):
         ({"num_experts_per_tok": None}, r"config\.json: \"num_experts_per_tok\" is missing"),
         ({"norm_topk_prob": "false"}, r"\"norm_topk_prob\" is 'false', expected bool"),
         ({"moe_intermediate_size": 64}, r"gate_proj\.weight has shape \[96, 128\]"),
-        (
-            {"quantization_config": {"quant_method": "awq"}},
-            r"config\.json: .*quant_method is 'awq'",
-        ),
+        ({"num_hidden_layers": 10**9}, r"\"num_hidden_layers\" is 1000000000, expected 0 to"),
+        ({"num_experts": 10**9}, "takes 2 of 1000000000 experts"),
+        ({"num_experts_per_tok": 10**9}, "takes 1000000000 of 8 experts"),
+        ({"hidden_size": 10**12}, r"gate\.weight has shape \[8, 128\]"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
+        ({"quantization_config": {"quant_method": "fp8", "rotation": "h"}}, "rotation is 'h'"),
         ({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, "quant_algo is 'NVFP4_AWQ'"),
     ],
 )
 def test_a_config_that_cannot_be_run(single, changes, message):
-    edit_json(single / "config.json", **changes)
+    edit_json(single / "config.json", **{"num_local_experts": None, "num_experts": 8} | changes)
     with pytest.raises(ValueError, match=message):
         read(single)
 

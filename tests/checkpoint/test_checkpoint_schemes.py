@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import narrowmm as nm
 import narrowmm.transformers
 from checks import LAYER_BOUND, assert_rows_close, assert_same_bits, row_errors
-from producers import compressed_tensors, deepseek_fp8, gpt_oss_mxfp4, modelopt
+from producers import compressed_tensors, deepseek_fp8, gpt_oss_mxfp4, integers, modelopt
 from tiny_models import block_output, build, edit_json, edit_tensors, prompt, tokens
 
 WIDE = {"moe_intermediate_size": 256}
@@ -47,6 +47,12 @@ CASES = [
     case("ct-fp8-block", "qwen3", WIDE, ct("FP8_BLOCK"), "fp8_block", "fp8_group"),
     case("ct-int4-128", "qwen3", WIDE, ct("W4A16"), "int4"),
     case("ct-int4-kimi", "kimi", {}, KIMI_INT4, "int4"),
+    case("ct-int4-zeros", "qwen3", WIDE, ct("W4A16_ASYM"), "int4"),
+    case(
+        "ct-int4-rows", "qwen3", {}, ct("W4A16_ASYM", strategy="channel", group_size=None), "int4"
+    ),
+    case("awq", "qwen3", {}, partial(integers, method="awq"), "int4"),
+    case("gptq", "mixtral", {}, partial(integers, method="gptq"), "int4"),
     case("modelopt-nvfp4", "qwen3", {}, nvidia("NVFP4"), "nvfp4", slow=True),
     case("modelopt-fp8", "qwen3", {}, nvidia("FP8"), "fp8", "fp8", slow=True),
     case("modelopt-nvfp4-llama4", "llama4", {}, nvidia("NVFP4"), "nvfp4", slow=True),
@@ -180,7 +186,7 @@ def test_the_names_of_openai(tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "message"),
-    [("W4A16_ASYM", "symmetric is False"), ("W8A16", "num_bits is 8"), ("W8A8", "format is")],
+    [("W8A16", "num_bits is 8"), ("W8A8", "format is")],
 )
 def test_unsupported_schemes_are_refused(preset, message, tmp_path):
     compressed_tensors(build("qwen3", **WIDE), tmp_path, preset)

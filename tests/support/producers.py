@@ -1,7 +1,7 @@
 """Writes quantised checkpoints. Each function leaves the dequantised weights in the model.
 
-compressed-tensors and ModelOpt write their own files and dequantise them themselves. The FP8 and
-MXFP4 writers follow the published layouts, as their producers' tools are not on PyPI.
+compressed-tensors and ModelOpt write their own files and dequantise them themselves. The other
+writers follow the published layouts, as their producers' tools are not on PyPI or need a GPU.
 """
 
 import copy
@@ -80,8 +80,14 @@ def _calibrate(linear, arguments):
     rows, columns = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
     if arguments.strategy == "tensor":
         rows = len(weight)
-    largest = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0]
-    scale, _ = calculate_qparams(-largest, largest, arguments, global_scale)
+    least, most = (
+        sign
+        * torch.nn.functional.max_pool2d(sign * weight[None], (rows, columns), ceil_mode=True)[0]
+        for sign in (-1, 1)
+    )
+    scale, zero_point = calculate_qparams(least, most, arguments, global_scale)
+    if not arguments.symmetric:
+        linear.weight_zero_point.data = zero_point
     linear.weight_scale.data = scale.reshape(linear.weight_scale.shape).to(weight.dtype)
     if hasattr(linear, "input_scale"):
         linear.input_scale.data.fill_(16 / 448)
@@ -133,6 +139,48 @@ def deepseek_fp8(model, folder, scale_dtype=torch.float32):
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
     scheme["weight_block_size"] = [128, 128]
     edit_json(folder / "config.json", quantization_config=scheme)
+    return _reopened(folder / "plain", weights)
+
+
+def _words(values, order=range(8)):
+    """Packs each eight along the last dimension, with `order[0]` in the lowest bits."""
+    eights = values.long().unflatten(-1, (-1, 8))[..., list(order)]
+    return (eights << torch.arange(0, 32, 4)).sum(-1).int()
+
+
+def integers(model, folder, method, **settings):
+    """AWQ or GPTQ, with random codes and FP16 scales that BF16 cannot hold."""
+    model.save_pretrained(folder)
+    model.save_pretrained(folder / "plain")
+    settings = {"quant_method": method, "bits": 4, "group_size": 32} | settings
+    weights = {}
+
+    def quantize(tensors):
+        for name in list(filter(re.compile(PROJECTION).search, tensors)):
+            rows, columns = tensors.pop(name).shape
+            group = torch.arange(columns) // 32
+            codes, zeros = (
+                torch.randint(16, (columns, rows)),
+                torch.randint(16, (columns // 32, rows)),
+            )
+            if settings.get("sym"):
+                zeros.fill_(8)
+            scales = (0.004 + 0.004 * torch.rand(zeros.shape)).half()
+            weights[name] = ((codes - zeros[group]) * scales[group].float()).T
+            parts = {"scales": scales, "qzeros": _words(zeros)}
+            if method == "awq":
+                order = (0, 2, 4, 6, 1, 3, 5, 7)
+                parts |= {"qweight": _words(codes, order), "qzeros": _words(zeros, order)}
+            else:
+                parts |= {"qweight": _words(codes.T).T, "g_idx": group.int()}
+                if "meta" in settings:
+                    parts["qzeros"] -= 0x11111111
+                elif settings.get("checkpoint_format") != "gptq_v2":
+                    parts["qzeros"] = _words((zeros - 1) % 16)
+            tensors |= {name.removesuffix("weight") + end: part for end, part in parts.items()}
+
+    edit_tensors(folder, quantize)
+    edit_json(folder / "config.json", quantization_config=settings)
     return _reopened(folder / "plain", weights)
 
 

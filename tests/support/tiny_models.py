@@ -66,7 +66,7 @@ def build(family, **changes):
 
 def moe_block(model, layer=1):
     decoder = model.model.layers[layer]
-    names = ("mlp", "block_sparse_moe", "feed_forward")
+    names = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
     return next(getattr(decoder, name) for name in names if hasattr(decoder, name))
 
 

@@ -62,6 +62,7 @@ _OF_THE_REST = re.compile(
 # These sound like the block's, but set how it is trained, stored or scheduled, or another module.
 _HARMLESS = {
     "output_router_logits",
+    "output_scores",
     "moe_shared_expert_overlap",
     "moe_router_dtype",
     "need_fp32_gate",
