@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -58,7 +59,7 @@ class Files:
 
     def json(self, name: str, required: bool = True) -> dict[str, Any]:
         """The object in a JSON file; empty if an optional file is absent."""
-        path = self._find(name)
+        path = self.find(name)
         if path is None:
             if required:
                 self._refuse_other_contents()
@@ -82,10 +83,16 @@ class Files:
     def names(self) -> Collection[str]:
         return self._index().keys()
 
+    @cached_property
+    def multipliers(self) -> dict[str, Any]:
+        """The global scales whose stored reciprocals do not give them back, if we wrote the model."""
+        listed = self.json("narrowmm.json", required=False).get("multipliers")
+        return listed if isinstance(listed, dict) else {}
+
     def adapter_names(self) -> list[str]:
         """The tensors of a PEFT adapter that lies beside the model, if there is one."""
         config = self.json(_ADAPTER_CONFIG, required=False)
-        if self._find(_ADAPTER_CONFIG) is None:
+        if self.find(_ADAPTER_CONFIG) is None:
             return []
         if config.get("layer_replication") or not self._exists(_ADAPTER_WEIGHTS):
             self.refuse_adapter("may change any layer")
@@ -136,7 +143,7 @@ class Files:
             self._listing = chosen or (SINGLE_FILE if self._exists(SINGLE_FILE) else INDEX)
             if not self._listing.endswith(".json"):
                 self._shard_of = dict.fromkeys(self._open(self._listing).keys(), self._listing)
-            elif chosen or self._find(INDEX) is not None:
+            elif chosen or self.find(INDEX) is not None:
                 self._shard_of = self._read_index()
             else:
                 self._refuse_other_contents()
@@ -156,7 +163,7 @@ class Files:
         return shard_of
 
     def _open(self, shard: str) -> Any:
-        path = self._find(shard)
+        path = self.find(shard)
         if path is None:
             lister = "config.json" if shard == self._listing else self._listing
             raise FileNotFoundError(f"{self.source}/{shard} is missing, but {lister} lists it")
@@ -175,7 +182,7 @@ class Files:
             self._refuse_gguf(self.source)
         for path in self._folder.glob("*.gguf") if self._folder else ():
             self._refuse_gguf(path)
-        if self._find(_ADAPTER_CONFIG) is not None:
+        if self.find(_ADAPTER_CONFIG) is not None:
             self.refuse_adapter("lies here without its model")
 
     def _refuse_gguf(self, name: object) -> NoReturn:
@@ -185,9 +192,10 @@ class Files:
         )
 
     def _exists(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self.find(name) is not None
 
-    def _find(self, name: str) -> Path | None:
+    def find(self, name: str) -> Path | None:
+        """Where a file is, once it is downloaded; None if the model has no such file."""
         if name not in self._paths:
             path = self._folder / name if self._folder else self._download(name)
             if path is not None and path.is_symlink() and not path.exists():

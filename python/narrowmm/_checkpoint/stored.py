@@ -142,7 +142,9 @@ class Stored:
         values = _per_matrix(self.files, name, self.shape)
         values = values[min(expert or 0, len(values) - 1)]
         value = values[-1 if 2 * rows.start >= self.shape[-2] else 0]
-        return self.finite(name, _as_multiplier(name, self.finite(name, self.files.copy(value))))
+        return self.finite(
+            name, _as_multiplier(self.files, name, self.finite(name, self.files.copy(value)))
+        )
 
     def check_multiplier(self, name: str) -> None:
         if _per_matrix(self.files, name, self.shape).shape[1] > 1 + self.module.has_halves:
@@ -209,7 +211,7 @@ def input_scales(module: Module) -> Tensor | None:
     if name is None or module.declared.measures_tokens:
         return None
     stored = module.files.copy(_per_matrix(module.files, name, module.shape))
-    scales = _as_multiplier(name, stored)
+    scales = _as_multiplier(module.files, name, stored)
     is_usable = scales.isfinite() & (scales >= torch.finfo(torch.float32).tiny)
     if not scales.is_meta and not is_usable.all():
         return None
@@ -241,6 +243,13 @@ def _per_matrix(files: Files, name: str, shape: tuple[int, ...]) -> Tensor:
     return values.reshape(count, -1)
 
 
-def _as_multiplier(name: str, values: Tensor) -> Tensor:
+def _as_multiplier(files: Files, name: str, values: Tensor) -> Tensor:
     """compressed-tensors' global scales divide."""
-    return 1 / values.float() if name.endswith("global_scale") else values.float()
+    values = values.float()
+    if not name.endswith("global_scale"):
+        return values
+    listed = files.multipliers.get(name)
+    if not isinstance(listed, float):
+        return 1 / values
+    exact = values.new_tensor(listed)
+    return torch.where(1 / exact == values, exact, 1 / values)
