@@ -47,7 +47,7 @@ class Files:
         self._open_shards: dict[str, Any] = {}
         self._mapped_bytes = 0
         self._shard_of: dict[str, str] | None = None
-        self._paths: dict[str, Path] = {}
+        self._paths: dict[str, Path | None] = {}
         folder = Path(self.source).expanduser()
         self._folder = folder if folder.is_dir() else None
         if self._folder is not None and revision is not None:
@@ -200,9 +200,7 @@ class Files:
             path = self._folder / name if self._folder else self._download(name)
             if path is not None and path.is_symlink() and not path.exists():
                 raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
-            if path is None or not path.is_file():
-                return None
-            self._paths[name] = path
+            self._paths[name] = path if path is not None and path.is_file() else None
         return self._paths[name]
 
     def _download(self, name: str) -> Path | None:
@@ -227,7 +225,7 @@ class Files:
     def _is_absent(self, name: str, error: Exception) -> bool:
         if isinstance(error, hub_errors.LocalEntryNotFoundError):
             # Offline, a cached model's optional files look the same as ones never fetched.
-            return bool(self._paths) and (name.endswith(".json") or name == SINGLE_FILE)
+            return any(self._paths.values()) and (name.endswith(".json") or name == SINGLE_FILE)
         return isinstance(error, hub_errors.EntryNotFoundError)
 
 

@@ -49,12 +49,8 @@ class Fp8(Stored):
         self._restart = 0
         declared = module.declared.details.get("block")
         is_single = grid in ([], [1], batch, [*batch, 1], [*batch, 1, 1])
-        is_pair = module.has_halves and grid in ([*batch, 2], [*batch, 2, 1], [*batch, 1, 2])
-        if (
-            is_pair
-            and not declared
-            and (across == 1 or grid[-1] == 1 or len(grid) < len(self.shape))
-        ):
+        is_pair = module.has_halves and grid in ([*batch, 2], [*batch, 2, 1])
+        if (is_single or is_pair) and not declared:
             self.format = "fp8"
         elif grid == [*batch, ceil_div(rows, _BLOCK), across]:
             self.format = "fp8_block"
