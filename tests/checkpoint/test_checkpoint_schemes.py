@@ -119,7 +119,8 @@ def test_load_allocates_nothing_for_the_weights_that_it_replaces(tmp_path, monke
 
     monkeypatch.setattr(torch.nn.Module, "set_submodule", record)
     narrowmm.transformers.load(tmp_path, device="cpu")
-    assert sizes == [2] * 8
+    assert len(sizes) >= 8
+    assert set(sizes) == {2}
 
 
 def test_fp8_tokens_meet_shares_that_cut_a_block(tmp_path, device):

@@ -53,6 +53,8 @@ Expert = dict[str, Projection]  # by role: gate, if it has one, up and down
 
 def stacked(matrices: Sequence[Operand]) -> Operand:
     quantized = [matrix for matrix in matrices if isinstance(matrix, QTensor)]
-    if quantized:
-        return stack(quantized)
-    return torch.stack([matrix for matrix in matrices if isinstance(matrix, Tensor)])
+    # Under autocast, torch.stack refuses narrow types.
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        if quantized:
+            return stack(quantized)
+        return torch.stack([matrix for matrix in matrices if isinstance(matrix, Tensor)])
