@@ -51,12 +51,13 @@ class Checkpoint:
         device: torch.device | str | None = None,
         quantize: str | None = None,
         group_size: int | None = None,
+        search: bool = False,
         act_format: str | None = AUTO,
         revision: str | None = None,
         **options: Any,
     ) -> Self:
         """`function` is the user's call, for error messages."""
-        precision = Precision(quantize, act_format, group_size).check(function, "quantize")
+        precision = Precision(quantize, act_format, group_size, search).check(function, "quantize")
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         hub_options = {name: options.pop(name, None) for name in _HUB_OPTIONS}
