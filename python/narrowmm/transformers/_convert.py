@@ -76,7 +76,7 @@ def converted_linear(
         tensors["bias"] = module.bias[rows].to(device)
     act_format = options.precision.activations(format_of(tensors["weight"]))
     arguments = _all_shared_or_none(tensors, module)
-    return ModelLinear(**arguments, act_format=act_format, **options.linear_options())
+    return ModelLinear(**arguments, act_format=act_format, **options.linear_options(act_format))
 
 
 def _layer(model: Any, name: str, formula: Formula, options: Options, trial: bool = False) -> MoE:

@@ -75,12 +75,17 @@ def evaluate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     return (up + activation.beta) * _GATES[kind](alpha * gate.clamp(max=limit)) / alpha
 
 
+def is_same_function(first: Activation, second: Activation) -> bool:
+    gate, up = _grid(1)
+    return _same(evaluate(first, gate, up), evaluate(second, gate, up))
+
+
 def _grid(width: int) -> tuple[Tensor, Tensor]:
-    sizes = torch.logspace(-2, 5, 36, dtype=torch.float64)
+    sizes = torch.logspace(-2, 5, 36, dtype=torch.float64, device="cpu")
     values = torch.cat((-sizes, sizes))
     pairs = torch.cartesian_prod(values, values)
     count = math.ceil(len(pairs) / width) * width
-    gate, up = pairs[torch.arange(count) % len(pairs)].T
+    gate, up = pairs[torch.arange(count, device="cpu") % len(pairs)].T
     return gate.reshape(-1, width), up.reshape(-1, width)
 
 

@@ -69,8 +69,9 @@ class Options:
         skipped = self.skips(name)
         return {k: v for k, v in self.run.items() if not (skipped and k == "fast_accum")}
 
-    def linear_options(self) -> dict[str, Any]:
-        return {k: v for k, v in self.run.items() if k in ("batch_invariant", "fast_accum")}
+    def linear_options(self, act_format: str | None) -> dict[str, Any]:
+        taken = ("batch_invariant", "fast_accum") if act_format else ("batch_invariant",)
+        return {name: value for name, value in self.run.items() if name in taken}
 
 
 def layer_number(name: str) -> int | None:

@@ -103,7 +103,7 @@ def rebind_forward(module: Any) -> None:
 def _put(model: nn.Module, name: str, module: nn.Module) -> None:
     original = model.get_submodule(name)
     model.set_submodule(name, module.train(original.training))
-    if hasattr(original, "_hf_hook"):
+    if hasattr(original, "_hf_hook") or hasattr(model, "_hf_hook"):
         module.register_forward_pre_hook(fetch_inputs)
 
 
