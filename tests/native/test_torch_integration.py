@@ -54,7 +54,7 @@ def test_opcheck(device):
     logits = torch.randn(T, E, device=device)
     for function, arguments, start in [
         ("gemm", {"x": x, "w": w, "out": x.new_zeros(T, I)}, ("", (), ())),
-        ("moe", {"x": x, "logits": logits, "out": torch.zeros_like(x)}, layer._held()),
+        ("moe", {"x": x, "logits": logits, "out": torch.zeros_like(x)}, layer._description()),
     ]:
         (text, inputs, outputs), _ = describe(function, arguments, start)
         checks = torch.library.opcheck(_library.run_op, ([*inputs], [*outputs], text, function))
