@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowmm._functions.activation import as_activation
+from narrowmm._functions.activation import Activation, as_activation
 from narrowmm._functions.fused import SETTINGS, layer_arguments, new_layer_output
 from narrowmm._functions.routing import Routing
 from narrowmm._layers.loading import LoadableModule
@@ -35,11 +35,11 @@ class LayerState(LoadableModule):
             key for key, each in settings.items() if key in NUMBERS or isinstance(each, Tensor)
         ]
         tensors = {name: settings.pop(name) for name in names}
-        activation = as_activation("MoE", settings.get("activation", "swiglu"))
+        activation = as_activation("MoE", settings.get("activation", Activation()))
         numbers: dict[str, Any] = {}
         for name, value in activation._constants().items():
             (tensors if isinstance(value, Tensor) else numbers)[name] = value
-        settings["activation"] = type(activation)(activation.kind, **numbers)
+        settings["activation"] = Activation(activation.kind, **numbers)
         routing = settings.get("routing")
         if isinstance(routing, Routing) and routing.bias is not None:
             tensors["routing_bias"] = routing.bias

@@ -176,12 +176,6 @@ class QTensor(Composite):
         return self._arrangement._asdict(), self._parts
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Tensor]]) -> None:
-        self._set(Arrangement(**state[0]), state[1])
-
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        return self._arrangement._asdict(), self._parts
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Tensor]]) -> None:
         fields, parts = state
         self._set(Arrangement(**fields), parts)
 

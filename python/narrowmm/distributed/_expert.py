@@ -73,12 +73,10 @@ class ExpertParallel(torch.nn.Module):
 
         `options` are those of MoE.from_checkpoint, but tp and ep.
         """
-        reader = Reader.open(source, **options)
-        block = reader.block(layer)
-        part = reader.routed(block, place_in(group), **reader.routing(block))
+        part = Reader.open(source, **options).expert_share(layer, place_in(group))
+        shared: Any = part._modules.pop("shared", None)
         result = cls(part, group=group, capacity=capacity)
-        if reader.model.shared_experts:
-            result.shared = reader.shared_expert(block)
+        result.shared = shared
         return result
 
     def forward(
