@@ -185,3 +185,13 @@ def test_sizes_past_a_limit_are_refused_before_memory_is_taken():
         block.load_weights(experts=range(10**12))
     with pytest.raises(ValueError, match="top_k|ids"):
         nm.MoE(*matrices).warmup(T, top_k=10**9)
+
+
+def test_a_workspace_can_be_sized_for_addends(device):
+    layer, x = routed(experts("bf16", device), device), randn(T, H, device=device)
+    addend = randn(T, 2, H, device=device)
+    size = layer.workspace_bytes(T, up_addend=addend.to("meta"))
+    layer.warmup(T, up_addend=addend.to("meta"))
+    y = layer(x, up_addend=addend, workspace=x.new_empty(size, dtype=torch.uint8))
+    assert_same_bits(y, layer(x, up_addend=addend))
+    assert not torch.equal(y, layer(x))

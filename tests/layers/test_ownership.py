@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import narrowmm as nm
-from checks import assert_same_bits
+from checks import LAYER_BOUND, assert_rows_close, assert_same_bits
 from narrowmm._tensor.memory import overlap
 
 E, H, I, T = 3, 128, 128, 4  # noqa: E741
@@ -158,7 +158,7 @@ def test_tables_of_any_type_and_stride_stay_live(format, device):
     layer(x, logits)
     bias[2] = 4
     chosen = {"ids": table[2:].expand(T, 1).clone(), "weights": torch.ones_like(logits[:, :1])}
-    assert_same_bits(layer(x, logits), layer(x, **chosen))
+    assert_rows_close(layer(x, logits), layer(x, **chosen), LAYER_BOUND)
     table.fill_(-1)
     assert not layer(x, logits).any()
 

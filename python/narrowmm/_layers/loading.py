@@ -1,6 +1,7 @@
 """Giving a module new values: load_weights(), and state dicts in the layout of checkpoints."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ class LoadableModule(PackedModule):
         source: Operand
         if isinstance(target, QTensor):
             source = _with_scales_like(as_qtensor(function, name, value), target)
-        elif name in NUMBERS:
+        elif name in NUMBERS or (isinstance(value, Real) and target.is_floating_point()):
             source = as_numbers(function, name, value, shape)
             check_calibrated(function, name, source)
         else:
@@ -133,11 +134,8 @@ class LoadableModule(PackedModule):
                     "experts, or for both gate and up; build the layer from separate, full tensors"
                 )
             weights, others = self._tensors()
-            self._hold(
-                weights,
-                others | {each: others[each].contiguous() for each in others.keys() & TABLES},
-                copy=True,
-            )
+            others |= {key: others[key].contiguous() for key in wanted.keys() & TABLES}
+            self._hold(weights, others, copy=True)
             self._changed()
             return
 

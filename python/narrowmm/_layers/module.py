@@ -78,17 +78,21 @@ class PackedModule(DirectModule):
         formats, held = self._packed(weights)
         copy = copy or any(held[name] is not w for name, w in weights.items())
         copy = copy or _are_entangled(list(weights.values()), companions)
-        self._buffers.clear()
-        for name, w in held.items():
-            if copy and w is weights[name]:
-                w = packed(w, formats[name], copy=True)
-            self._put(name, w)
+        for name, w in weights.items():
+            if copy and held[name] is w:
+                held[name] = packed(w, formats[name], copy=True)
         for key, tensor in others.items():
-            if key in TABLES:
-                private = any(overlap(tensor, other) for other in self._buffers.values())
+            if key in TABLES:  # copied only if a load would otherwise write two buffers at once
+                rest = [other for name, other in others.items() if name != key]
+                rest += [part for w in held.values() for part in w._tensors]
+                private = any(overlap(tensor, other) for other in rest)
             else:
                 private = copy
-            self._buffers[key] = _copied(key, tensor) if private else tensor
+            others[key] = _copied(key, tensor) if private else tensor
+        self._buffers.clear()
+        for name, w in held.items():
+            self._put(name, w)
+        self._buffers.update(others)
         self._unloaded = self._unloaded | self._meta_matrices()
 
     def _packed(

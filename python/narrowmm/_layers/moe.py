@@ -1,6 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -163,6 +164,7 @@ class MoE(Block):
         top_k: int | None = None,
         masked: bool = False,
         quantized: bool = False,
+        **options: Any,
     ) -> None:
         """Compiles and loads every kernel for up to `max_tokens` tokens, and runs none.
 
@@ -174,20 +176,27 @@ class MoE(Block):
             top_k: for calls with ids; a layer with routing knows it.
             masked: the calls will give rows, and `max_tokens` is their capacity.
             quantized: the calls will give x in act_format.
+            options: further ones of forward(), such as addends, for `max_tokens` tokens. Meta
+                tensors will do.
         """
+        further = option_arguments("MoE", options, CALL_OPTIONS)
         if self._is_block():
             out_dtype = torch.float32
             self._prepare_parts(max_tokens, self._token_dtype(dtype))
         for probe in self._probes(max_tokens, top_k, dtype, out_dtype, masked, quantized):
-            self._ask("prepare_moe", probe)
+            self._ask("prepare_moe", probe | further)
 
     def workspace_bytes(
-        self, max_tokens: int, *, top_k: int | None = None, masked: bool = False
+        self, max_tokens: int, *, top_k: int | None = None, masked: bool = False, **options: Any
     ) -> int:
-        """Enough scratch for up to `max_tokens` tokens, with any types, routing and config."""
+        """Enough scratch for up to `max_tokens` tokens, with any types, routing and config.
+
+        The arguments are those of warmup().
+        """
+        further = option_arguments("MoE", options, CALL_OPTIONS)
         dtypes = [None] if self._is_float("up") else [torch.bfloat16, torch.float16]
         return max(
-            self._ask("moe_workspace_bytes", probe)
+            self._ask("moe_workspace_bytes", probe | further)
             for dtype in dtypes
             for out_dtype in (None, torch.float32)
             for quantized in {False, self.act_format is not None}
@@ -228,8 +237,8 @@ class MoE(Block):
         indices = None
         if experts is not None:
             count = len(self._buffers["up"])
-            some = experts[: count + 1]  # more than `count` cannot be right
-            indices = some.tolist() if isinstance(some, Tensor) else list(some)
+            listed = experts[: count + 1].tolist() if isinstance(experts, Tensor) else experts
+            indices = list(islice(listed, count + 1))  # more than `count` cannot be right
             if len(set(indices)) < len(indices) or not set(indices) <= set(range(count)):
                 raise ValueError(
                     f"load_weights: experts is {indices}, expected distinct indices below {count}"
