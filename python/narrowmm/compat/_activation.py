@@ -19,31 +19,34 @@ _KINDS = {
 _CONSTANTS = {"gemm1_alpha": "alpha", "gemm1_beta": "beta", "gemm1_clamp_limit": "limit"}
 _SITU_CONSTANTS = {"gemm1_alpha": "alpha", "gemm1_beta": "limit"}
 _STEP_LIMIT = 7.0  # in real units
-# Some calls spell these with "scales".
 _SCALES = {
-    "output1_{}_scalar": "up_output_scale",
-    "output1_{}_gate_scalar": "activation_input_scale",
-    "output2_{}_scalar": "expert_scale",
+    name.format(word): role
+    for word in ("scale", "scales")  # the calls differ
+    for name, role in (
+        ("output1_{}_scalar", "up_output_scale"),
+        ("output1_{}_gate_scalar", "activation_input_scale"),
+        ("output2_{}_scalar", "expert_scale"),
+    )
 }
 
 
 def read_activation(given: Arguments, experts: int) -> dict[str, Any]:
     """As arguments of the layer."""
-    kind = _KINDS[given.choice("activation_type", list(_KINDS), absent=3)]
+    kind = _KINDS[given.choice("activation_type", tuple(_KINDS), absent=3)]
     found: dict[str, Any] = {"activation": kind}
-    for pattern, role in _SCALES.items():
-        name = pattern.format("scale" if given.peek(pattern.format("scales")) is None else "scales")
-        found[role] = given.floats(name, experts)
-    for name, role in (_SITU_CONSTANTS if kind == "situ" else _CONSTANTS).items():
-        if role in KINDS[kind].constants:
-            number = role == "limit" and isinstance(given.peek(name), float | int)
-            found[role] = given.positive(name) if number else given.floats(name, experts)
+    for name in given.among(_SCALES):
+        found[_SCALES[name]] = given.floats(name, experts)
+    roles = _SITU_CONSTANTS if kind == "situ" else _CONSTANTS
+    for name in given.among(roles):
+        if roles[name] in KINDS[kind].constants:
+            number = roles[name] == "limit" and isinstance(given.peek(name), float | int)
+            found[roles[name]] = given.positive(name) if number else given.floats(name, experts)
 
-    unit = found["activation_input_scale"]
-    if kind == "swiglu_step" and found["limit"] is None:
+    unit = found.get("activation_input_scale")
+    if kind == "swiglu_step" and "limit" not in found:
         found["limit"] = _STEP_LIMIT if unit is None else _STEP_LIMIT / unit
     if kind == "situ":
         # Upstream does not say in which units it bounds `up` then.
         refuse_unused(given.function, "on Situ", output1_scale_gate_scalar=unit)
-        found["limit"] = 1.0 if found["limit"] is None else found["limit"]
+        found["limit"] = found.get("limit", 1.0)
     return found

@@ -1,6 +1,6 @@
 """One call's arguments under upstream's names, of which none can go unread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +12,23 @@ from narrowmm.compat._views import checked
 
 
 class Arguments:
-    """Reading takes an argument out. One that this call does not have reads as `absent`."""
+    """Reading takes an argument out. One that is None, or not this call's, reads as `absent`."""
 
     def __init__(self, function: str, values: dict[str, Any]) -> None:
         self.function = function
-        self._values = values
+        self._values = {name: value for name, value in values.items() if value is not None}
 
     def peek(self, name: str) -> Any:
         return self._values.get(name)
 
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._values]
+
     def take(self, name: str, absent: Any = None) -> Any:
         return self._values.pop(name, absent)
 
-    def count(self, name: str, least: int, if_none: int | None = None) -> int:
-        value: Any = self.take(name)
-        value = if_none if value is None else value
+    def count(self, name: str, least: int, absent: int | None = None) -> int:
+        value = self._values.pop(name, absent)
         check_int(self.function, name, value, least)
         return value
 
@@ -37,13 +39,10 @@ class Arguments:
         return value
 
     def choice(self, name: str, choices: Sequence[int], absent: int | None = None) -> int:
-        return number_of(self.function, name, self.take(name, absent), choices)
+        return number_of(self.function, name, self._values.pop(name, absent), choices)
 
-    def floats(self, name: str, count: int) -> Tensor | None:
-        value = self.take(name)
-        if value is None:
-            return None
-        return checked(self.function, name, value, (torch.float32,), (count,))
+    def floats(self, name: str, count: int) -> Tensor:
+        return checked(self.function, name, self._values.pop(name), (torch.float32,), (count,))
 
     def put(self, name: str, value: Any) -> None:
         self._values[name] = value
@@ -51,12 +50,9 @@ class Arguments:
     def without_effect(self, *names: str) -> None:
         """For those that upstream does not read in this call either."""
         for name in names:
-            self.take(name)
+            self._values.pop(name, None)
 
     def refuse_rest(self) -> None:
-        for name, value in self._values.items():
-            if value is not None:
-                raise ValueError(
-                    f"{self.function}: {name} is given, expected None: narrowmm cannot honour it "
-                    "in this call"
-                )
+        if self._values:
+            names = ", ".join(self._values)
+            raise ValueError(f"{self.function}: {names} cannot be honoured here, expected None")

@@ -110,9 +110,8 @@ def operands(
     x = scaled_tokens(function, (names[0], names[2]), data, scales, storage.format, scale_layout)
     if isinstance(weights, Tensor):
         check_dims(function, names[1], weights, dims)
-    [w] = read_weights(
-        function, (names[1], names[3], "bias"), weights, weight_scales, None, storage
-    )
+    weight_names = (names[1], names[3], "bias")
+    [w] = read_weights(function, weight_names, (weights, weight_scales, None), storage)
     if w.bias is not None:
         raise ValueError(f"{function}: {names[1]} was prepared with a bias, expected none")
     shape = w.weights.shape

@@ -42,7 +42,11 @@ def layer_call(
 
     def implement(declared: Callable[_Signature, Any]) -> Callable[_Signature, Any]:
         function, parameters = declared.__name__, inspect.signature(declared).parameters
-        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        defaults = {
+            name: parameter.default
+            for name, parameter in parameters.items()
+            if parameter.default not in (None, parameter.empty)
+        }
         names = tuple(parameters)
 
         def call(*args: _Signature.args, **kwargs: _Signature.kwargs) -> Any:
@@ -76,7 +80,8 @@ def _run(given: Arguments, recipe: Recipe) -> list[Tensor]:
     delta = _read_lora_delta(given, layer, (*slots, 2 * intermediate))
     finalizes, output = bool(given.take("do_finalize", True)), given.take("output")
     layer["dependent_launch"] = given.take("enable_pdl")
-    layer |= {"workspace": given.take("workspace_buffer"), "workspace_is_optional": True}
+    if given.peek("workspace_buffer") is not None:
+        layer |= {"workspace": given.take("workspace_buffer"), "workspace_is_optional": True}
     given.without_effect("tune_max_num_tokens")
     given.refuse_rest()
 
@@ -89,8 +94,9 @@ def _run(given: Arguments, recipe: Recipe) -> list[Tensor]:
         layer |= {"up_addend": delta[:, :width], "gate_addend": delta[:, intermediate:][:, :width]}
         layer["saved_intermediate"] = activated[:, :width]
     if finalizes:
-        columns = _output_columns(function, output, replay, recipe.x.shape, valid[1])
-        layer |= {"out": output, "out_features": columns, "out_dtype": torch.bfloat16}
+        columns = _output_columns(function, output, replay, (tokens, hidden), valid[1])
+        layer |= {"out": output, "out_dtype": torch.bfloat16}
+        layer["out_features"] = None if columns == hidden else columns
         results = [run("moe", layer, functools.partial(new_layer_output, columns))]
     else:  # as upstream, which leaves `output` alone then
         results = _run_experts(layer, slots)
@@ -101,8 +107,9 @@ def _run(given: Arguments, recipe: Recipe) -> list[Tensor]:
 
 def _valid(given: Arguments, dimension: str, padded: int) -> int:
     name = f"valid_{dimension}_size"
-    valid = given.count(name, 1, if_none=_UNCUT)
-    if padded < valid != _UNCUT:
+    if given.peek(name) is None:
+        return _UNCUT
+    if (valid := given.count(name, 1)) > padded:
         raise ValueError(f"{given.function}: {name} is {valid}, expected at most {padded}")
     return valid
 
@@ -126,21 +133,23 @@ def _read_operands(
         ("gemm2", ("down",), (held, columns, rows), (valid[1], valid[0])),
     ):
         names = (f"{gemm}_weights", f"{gemm}_weights_scale", f"{gemm}_bias")
-        weights, scales, bias = (given.take(name) for name in names)
-        if isinstance(weights, Tensor):
-            check_dims(function, names[0], weights, dims)
+        tensors = [given.take(name) for name in names]
+        if isinstance(tensors[0], Tensor):
+            check_dims(function, names[0], tensors[0], dims)
         storage = Storage(recipe.format, shuffled, gated=len(roles) == 2)
-        projections = read_weights(function, names, weights, scales, bias, storage, cut)
+        valid_shape = None if min(cut) == _UNCUT else cut
+        projections = read_weights(function, names, tensors, storage, valid_shape)
         subject = f"{'each half of ' if storage.gated else ''}{names[0]}, in elements,"
         why = ": from local_num_experts, intermediate_size, hidden_states and any valid sizes"
         check_shape(function, subject, projections[0].weights.shape, shape, why)
         for role, projection in zip(roles, projections, strict=True):
-            found |= {role: projection.weights, f"{role}_bias": projection.bias}
+            found[role], found[role + "_bias"] = projection
 
-    found["token_scale"] = given.floats("per_token_scale", x.shape[0])
+    if given.peek("per_token_scale") is not None:
+        found["token_scale"] = given.floats("per_token_scale", x.shape[0])
     if isinstance(x, QTensor):
         found["act_format"] = x.format
-        if x.format == "nvfp4" and found["token_scale"] is not None:
+        if x.format == "nvfp4" and "token_scale" in found:
             # No scale was calibrated for it, and Hopper would widen it to BF16 again.
             found["quantize_intermediate"] = False
         elif FORMATS[x.format].has_global_scale:
@@ -151,9 +160,9 @@ def _read_operands(
 def _read_experts(given: Arguments, experts: Experts, tokens: int) -> dict[str, Any]:
     found: dict[str, Any] = {
         "num_experts": experts.total,
-        "expert_offset": experts.offset,
-        "shared_experts": experts.shared,
-        "scale_on_input": bool(given.take("use_routing_scales_on_input")),
+        "expert_offset": experts.offset or None,  # a default costs less time if it is left out
+        "shared_experts": experts.shared or None,
+        "scale_on_input": bool(given.take("use_routing_scales_on_input")) or None,
     }
     if given.peek("topk_ids") is not None:
         ids, weights = read_choices(given, (tokens, experts.top_k))
@@ -166,7 +175,7 @@ def _read_lora_delta(given: Arguments, layer: dict[str, Any], shape: tuple[int, 
     """[slots, 2 I], in the order of the weights' rows before interleaving: up, then gate."""
     name = "gemm1_lora_delta"
     # It is in real units, and the layer would add it in accumulator units.
-    scaled = layer["activation_input_scale"] is not None or layer["up_output_scale"] is not None
+    scaled = "activation_input_scale" in layer or "up_output_scale" in layer
     if given.peek(name) is None or "gate" not in layer or scaled:
         return None
     return checked(given.function, name, given.take(name), (torch.bfloat16,), shape).flatten(0, 1)

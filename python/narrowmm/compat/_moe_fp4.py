@@ -14,12 +14,11 @@ from narrowmm.compat._weights import Weights, fp4_format
 
 def _fp4(given: Arguments) -> Recipe:
     """The number of scales tells the format; where padding hides that, the tokens do."""
-    first, second = (
-        fp4_format(given.peek(f"{gemm}_weights"), given.peek(f"{gemm}_weights_scale"))
-        for gemm in ("gemm1", "gemm2")
+    format = (
+        fp4_format(given.peek("gemm1_weights"), given.peek("gemm1_weights_scale"))
+        or fp4_format(given.peek("gemm2_weights"), given.peek("gemm2_weights_scale"))
+        or ("nvfp4" if getattr(given.peek("hidden_states"), "dtype", 0) in CODE_BYTES else "mxfp4")
     )
-    fp4_tokens = getattr(given.peek("hidden_states"), "dtype", None) in CODE_BYTES
-    format = first or second or ("nvfp4" if fp4_tokens else "mxfp4")
     return Recipe(format, fp4_layer_tokens(given, format))
 
 

@@ -28,7 +28,7 @@ class Experts(NamedTuple):
 def read_experts(given: Arguments) -> Experts:
     total, top_k = given.count("num_experts", 1), given.count("top_k", 1)
     offset, local = given.count("local_expert_offset", 0), given.count("local_num_experts", 1)
-    shared = given.count("num_fused_shared_experts", 0, if_none=0)
+    shared = given.count("num_fused_shared_experts", 0, absent=0)
     if top_k > total:
         raise ValueError(f"{given.function}: top_k is {top_k}, expected at most {total} experts")
     if offset + local > total:
@@ -63,8 +63,8 @@ def read_routing(given: Arguments, experts: Experts, tokens: int) -> tuple[Tenso
         if bias is not None:
             checked(function, "routing_bias", bias, _FLOATS, (experts.total,))
         options = {"bias": bias, "scale": 1.0 if scale is None else scale}
-    if method == "deepseek_v3" and (groups := given.count("n_group", 0, if_none=1)) > 1:
-        top_groups = given.count("topk_group", 0, if_none=0)
+    if method == "deepseek_v3" and (groups := given.count("n_group", 0, absent=1)) > 1:
+        top_groups = given.count("topk_group", 0, absent=0)
         if experts.total % groups or not 1 <= top_groups <= groups:
             raise ValueError(
                 f"{function}: n_group is {groups} and topk_group is {top_groups}, expected "

@@ -84,4 +84,4 @@ def scale_buffer(
                 f"{function}: {name} has strides {list(scales.stride())}, expected it contiguous"
             )
         scales = scales.T
-    return scales.view(shape)
+    return scales if scales.shape == tuple(shape) else scales.view(shape)

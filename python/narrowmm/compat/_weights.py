@@ -81,11 +81,10 @@ def prepare(
     check_type("prepare", "gated", gated, bool)
     check_dims("prepare", "weights", weights, 2, 3, 4)
     storage = Storage(format, shuffled, gated)
-    views = _views("prepare", ("weights", "scales", "bias"), weights, scales, bias, storage)
-    if valid_shape is not None:
-        for size in valid_shape:
-            check_int("prepare", "valid_shape", size, 1)
-        views = [_corner(view, valid_shape) for view in views]
+    for size in valid_shape or ():
+        check_int("prepare", "valid_shape", size, 1)
+    names = ("weights", "scales", "bias")
+    views = read_weights("prepare", names, (weights, scales, bias), storage, valid_shape)
     return PreparedWeights(storage, [_pack(view, weights) for view in views])
 
 
@@ -129,13 +128,12 @@ def _corner(view: Projection, valid_shape: tuple[int, int]) -> Projection:
 def read_weights(
     function: str,
     names: tuple[str, str, str],
-    weights: Any,
-    scales: Any,
-    bias: Any,
+    tensors: Sequence[Any],
     storage: Storage,
     valid_shape: tuple[int, int] | None = None,
 ) -> list[Projection]:
-    """Up and, if gated, gate. `names` are those of the tensors."""
+    """Up and, if gated, gate. `names` are those of the tensors: weights, scales and bias."""
+    weights, scales, bias = tensors
     if isinstance(weights, PreparedWeights):
         reason = "beside prepared weights, which hold what prepare() was given"
         refuse_unused(function, reason, **{names[1]: scales, names[2]: bias})
@@ -145,7 +143,7 @@ def read_weights(
                 f"expected {_describe(storage)}"
             )
         return weights._projections
-    views = _views(function, names, weights, scales, bias, storage)
+    views = _views(function, names, tensors, storage)
     return views if valid_shape is None else [_corner(view, valid_shape) for view in views]
 
 
@@ -169,13 +167,9 @@ def _describe(storage: Storage) -> str:
 
 
 def _views(
-    function: str,
-    names: tuple[str, str, str],
-    weights: Any,
-    scales: Any,
-    bias: Any,
-    storage: Storage,
+    function: str, names: tuple[str, str, str], tensors: Sequence[Any], storage: Storage
 ) -> list[Projection]:
+    weights, scales, bias = tensors
     data = codes(function, names[0], weights, storage.format)
     arrangement, size = _arrangement(function, names[0], data, storage)
     leading = data.shape[:1] if data.ndim > 2 else ()
