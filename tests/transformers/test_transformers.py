@@ -99,8 +99,6 @@ def test_convert_frees_the_originals_and_spares_routers_and_the_head():
     assert isinstance(attention.q_proj, nm.Linear)
     assert isinstance(block.router, torch.nn.Linear)
     assert isinstance(model.lm_head, torch.nn.Linear)
-    with pytest.raises(RuntimeError, match="holds narrowmm layers"):
-        model.save_pretrained("unused")
     with pytest.raises(ValueError, match="already runs on narrowmm"):
         nm.convert(model, weights="mxfp4")
 

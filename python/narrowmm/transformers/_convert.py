@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 from transformers.pytorch_utils import Conv1D
 
+from narrowmm._checkpoint.projections import stacked
+from narrowmm._checkpoint.writing.experts import quantize_expert, shares_a_scale
 from narrowmm._layers.moe import MoE
 from narrowmm._tensor.precision import format_of
 from narrowmm._tensor.qtensor import QTensor
@@ -42,12 +44,12 @@ def convert_model(model: Any, options: Options) -> None:
             _check_replaceable(model, name)
             if name in experts:
                 formulas[name] = probe_experts(model.get_submodule(name))
-                _layer(model, name, formulas[name], options, trial=True)
+                converted_experts(model.get_submodule(name), formulas[name], options.of(name), trial=True)
             else:
                 converted_linear(model.get_submodule(name), options, trial=True)
     for name in experts:
         with naming("convert", name):
-            put_experts(model, name, _layer(model, name, formulas[name], options))
+            put_experts(model, name, converted_experts(model.get_submodule(name), formulas[name], options.of(name)))
     for name in linears:
         with naming("convert", name):
             put_linear(model, name, converted_linear(model.get_submodule(name), options))
@@ -79,26 +81,31 @@ def converted_linear(
     return ModelLinear(**arguments, act_format=act_format, **options.linear_options(act_format))
 
 
-def _layer(model: Any, name: str, formula: Formula, options: Options, trial: bool = False) -> MoE:
-    experts, precision = model.get_submodule(name), options.precision_of(name)
+def converted_experts(experts: Any, formula: Formula, options: Options, trial: bool = False) -> MoE:
+    precision = options.precision
     arguments = layer_arguments(experts, formula)
     if trial:
         arguments |= {k: v[:1] for k, v in arguments.items() if isinstance(v, Tensor | QTensor)}
     roles = [role for role in ("gate", "up", "down") if arguments[role] is not None]
-    for role in roles:
-        weights = arguments[role]
-        if isinstance(weights, Tensor):
-            rows_apart = weights.stride(-1) != 1
-            arguments[role] = precision.apply(weights.contiguous() if rows_apart else weights)
-        elif precision.weights not in (None, weights.format):
+    if isinstance(down := arguments["down"], QTensor):
+        if precision.weights not in (None, down.format):
             raise ValueError(
                 f"{options.argument} is {precision.weights!r}, expected None: the weights are in "
-                f"{weights.format}"
+                f"{down.format}"
             )
+    elif shares_a_scale(precision):
+        matrices = ({role: arguments[role][e] for role in roles} for e in range(len(down)))
+        each = [quantize_expert(expert, precision) for expert in matrices]
+        arguments |= {role: stacked([expert.pop(role) for expert in each]) for role in roles}
+    else:
+        for role in roles:
+            weights = arguments[role]
+            rows_apart = weights.stride(-1) != 1
+            arguments[role] = precision.apply(weights.contiguous() if rows_apart else weights)
     arguments["act_format"] = precision.activations(*(format_of(arguments[r]) for r in roles))
     if isinstance(experts, Llama4TextExperts):
         arguments["scale_on_input"] = True
-    return MoE(**_all_shared_or_none(arguments, experts), **options.run_options(name))
+    return MoE(**_all_shared_or_none(arguments, experts), **options.run)
 
 
 def _all_shared_or_none(arguments: dict[str, Any], original: nn.Module) -> dict[str, Any]:
@@ -108,9 +115,7 @@ def _all_shared_or_none(arguments: dict[str, Any], original: nn.Module) -> dict[
         name: [part.untyped_storage().data_ptr() in theirs for part in _tensors(value)]
         for name, value in arguments.items()
     }
-    # The layer makes a copy of what it packs.
-    packed = any(isinstance(v, QTensor) and v.data.dtype == torch.uint8 for v in arguments.values())
-    if not packed and all(all(parts) for parts in shared.values()):
+    if all(all(parts) for parts in shared.values()):
         return arguments
     return {name: v.clone() if any(shared[name]) else v for name, v in arguments.items()}
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from transformers import GenerationConfig
 from narrowmm._checkpoint.reader import Reader
 from narrowmm._native.checks import check_choice
 from narrowmm._native.formats import FORMATS
-from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT, Precision
-from narrowmm.transformers._convert import converted_linear, plain_linears
-from narrowmm.transformers._modules import ModelLinear
+from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT
+from narrowmm.transformers._convert import plain_linears
 from narrowmm.transformers._options import Options, naming
 from narrowmm.transformers._placement import one_device, place
+from narrowmm.transformers._reading import read_experts, read_linear
 from narrowmm.transformers._stored_model import StoredModel
-from narrowmm.transformers._swap import find_linears, put_experts, put_linear
+from narrowmm.transformers._swap import find_experts, find_linears, put_experts, put_linear
 
 _DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")}
 
@@ -72,24 +71,25 @@ def load(
         dtype = own_dtype if own_dtype == torch.float16 else torch.bfloat16
     dtype = (own_dtype or torch.bfloat16) if dtype == AUTO else _DTYPES.get(str(dtype), dtype)
     model = stored.with_placeholders(dtype, attn_implementation=attn_implementation)
+    experts = find_experts(model)
     fresh = [key for key in find_linears(model) if key not in stored.linears] if linear else []
-    if not (stored.tensors or fresh):
+    if not (experts or stored.linears or fresh):
         raise ValueError(
             f"load: {name} has no experts and nothing quantised; linear=True converts its linear "
             "layers"
         )
-    chosen.check_skip([*stored.experts, *fresh])
-    fresh = plain_linears(model, fresh, chosen)
-    sizes = {key: _bytes(stored, model, key, chosen) for key in (*stored.tensors, *fresh)}
+    chosen.check_skip(experts + fresh)
+    sizes = dict.fromkeys([*experts, *stored.linears, *plain_linears(model, fresh, chosen)], 0)
+    if isinstance(device_map, str):
+        sizes = {key: _bytes(stored, model, key, chosen.of(key)) for key in sizes}
+    cast = dtype if dtype != own_dtype and dtype in SIXTEEN_BIT.values() else None
     for key, reader.device in place(model, sizes, device_map, max_memory, offload_folder).items():
-        if key in fresh:
-            with naming("load", key):
-                module = converted_linear(model.get_submodule(key), chosen, reader.device)
-            put_linear(model, key, module)
-        elif key in stored.linears:
-            _read_linear(stored, model, key, chosen)
-        else:
-            _read_experts(stored, model, key, chosen, None if dtype == own_dtype else dtype)
+        module = model.get_submodule(key)
+        with naming("load"):
+            if key in experts:
+                put_experts(model, key, read_experts(stored, key, module, chosen.of(key), cast))
+            else:
+                put_linear(model, key, read_linear(stored, key, module, chosen))
 
     if generation := reader.files.json("generation_config.json", required=False):
         model.generation_config = GenerationConfig.from_dict(generation)
@@ -97,39 +97,9 @@ def load(
     return model
 
 
-def _read_experts(stored: StoredModel, model: Any, key: str, chosen: Options, cast: Any) -> None:
-    reader = stored.reader
-    reader.precision = _with_saved_tokens(reader, key, chosen.precision_of(key))
-    reader.options = chosen.run_options(key)
-    layer = reader.routed(stored.experts[key])
-    if cast in SIXTEEN_BIT.values() and reader.precision.weights not in SIXTEEN_BIT:
-        layer = layer.to(cast)
-    for child in model.get_submodule(key).children():
-        child.to(reader.device)
-    put_experts(model, key, layer)
-
-
-def _read_linear(stored: StoredModel, model: Any, key: str, chosen: Options) -> None:
-    reader, original = stored.reader, model.get_submodule(key)
-    reader.precision = _with_saved_tokens(reader, key, chosen.precision)
-    arguments = reader.linear(stored.linears[key], tuple(original.weight.shape))
-    bias = None if original.bias is None else original.bias.to(reader.device, copy=True)
-    with naming("load", key):
-        options = chosen.linear_options(arguments["act_format"])
-        put_linear(model, key, ModelLinear(**arguments, bias=bias, **options))
-
-
-def _with_saved_tokens(reader: Reader, key: str, precision: Precision) -> Precision:
-    """A model that narrowmm saved says where its tokens' format was not the default."""
-    saved = reader.settings.section("narrowmm_act_formats").get(key, str)
-    if saved is None or precision.act_format != AUTO:
-        return precision
-    return replace(precision, act_format=saved).check(reader.settings.where, "quantize")
-
-
 def _bytes(stored: StoredModel, model: Any, key: str, chosen: Options) -> int:
     """What the module will take, or a little more."""
-    format = chosen.precision_of(key).weights
+    format = chosen.precision.weights
     if key in stored.tensors and (format is None or key in stored.linears):
         files = stored.reader.files
         return sum(files.view(name).nbytes for name in stored.tensors[key] if name in files.names)

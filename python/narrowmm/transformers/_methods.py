@@ -11,9 +11,10 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
-from narrowmm.transformers._modules import refuse_adapter, refuse_saving, stand_ins
+from narrowmm.transformers._modules import refuse_adapter, stand_ins
 from narrowmm.transformers._options import naming
 from narrowmm.transformers._registry import NAME, OPTION, prepare
+from narrowmm.transformers._save import save
 from narrowmm.transformers._swap import find_experts
 
 Method = Callable[..., Any]
@@ -80,7 +81,7 @@ def set_experts_implementation(original: Method, model: Any, experts_implementat
 def save_pretrained(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
     # With an adapter, transformers saves only that.
     if stand_ins(model) and not getattr(model, "_hf_peft_config_loaded", False):
-        refuse_saving()
+        return save(model, *arguments, **options)
     return original(model, *arguments, **options)
 
 

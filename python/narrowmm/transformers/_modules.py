@@ -10,7 +10,6 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
-from narrowmm._native.formats import FORMATS
 from narrowmm._tensor.qtensor import QTensor
 from narrowmm.transformers._calls import llama4_forward, run_with_norm
 from narrowmm.transformers._decoded import Decoded
@@ -18,7 +17,7 @@ from narrowmm.transformers._decoded import Decoded
 
 def _tokens_for(weight: QTensor, x: Tensor) -> Tensor:
     """`x` in a type that these weights can meet."""
-    if FORMATS[weight.format].is_float:
+    if weight._info.is_float:
         return x if x.dtype == weight.data.dtype else x.to(weight.data.dtype)
     return x if x.itemsize == 2 else x.bfloat16()
 
@@ -74,19 +73,21 @@ class Experts(_StandIn):
 class ModelLinear(_StandIn, Linear):
     """Takes and returns the model's own type, FP32 included, and shows its weight in that type."""
 
+    _data_suffix = "_data"
     _dtype = torch.bfloat16
     _flipped = False  # the replaced module held [in_features, out_features]
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight" and "weight" in vars(self).get("_weights", ()):
-            if torch.compiler.is_compiling():
-                return self._decoded()
-            like = torch.empty(self._weight(name).shape, dtype=self._dtype, device="meta")
-            device = self._weight(name).device
-            return Decoded(self._decoded, like.T if self._flipped else like, device)
-        if name == "bias" and "_options" in vars(self):  # once the constructor has held any bias
-            return self._buffers.get(name)
-        return super().__getattr__(name)
+    @property
+    def weight(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self._decoded()
+        held = self._weight("weight")
+        like = torch.empty(held.shape, dtype=self._dtype, device="meta")
+        return Decoded(self._decoded, like.T if self._flipped else like, held.device)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._buffers.get("bias")
 
     def _decoded(self) -> Tensor:
         values = self._weight("weight").dequantize(self._dtype)
@@ -114,7 +115,5 @@ def stand_ins(model: nn.Module) -> dict[str, Experts | ModelLinear]:
 
 
 def refuse_saving(*arguments: Any, **options: Any) -> None:
-    raise RuntimeError(
-        "save_pretrained: this model holds narrowmm layers, which from_pretrained would take for "
-        "missing weights. Keep the original checkpoint, or save model.state_dict()."
-    )
+    """The save_pretrained of a model that version 0.1.0 pickled."""
+    raise RuntimeError("save_pretrained: run `del model.save_pretrained` on this unpickled model")

@@ -18,7 +18,8 @@ def naming(*places: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(": ".join([*filter(None, places), str(error)])) from error.__cause__
+        message = str(error).removeprefix(places[0] + ": ")
+        raise kind(": ".join([*filter(None, places), message])) from error.__cause__
 
 
 class Options:
@@ -61,13 +62,11 @@ class Options:
     def skips(self, name: str) -> bool:
         return any(_matches(entry, name) for entry in self.skip)
 
-    def precision_of(self, name: str) -> Precision:
-        return Precision() if self.skips(name) else self.precision
-
-    def run_options(self, name: str) -> dict[str, Any]:
-        """A skipped module has no FP8 products for fast_accum to add up."""
-        skipped = self.skips(name)
-        return {k: v for k, v in self.run.items() if not (skipped and k == "fast_accum")}
+    def of(self, name: str) -> "Options":
+        """The options for one module. If it is skipped, it has no FP8 sums for fast_accum."""
+        if not self.skips(name):
+            return self
+        return Options(self.function, **{k: v for k, v in self.run.items() if k != "fast_accum"})
 
     def linear_options(self, act_format: str | None) -> dict[str, Any]:
         taken = ("batch_invariant", "fast_accum") if act_format else ("batch_invariant",)

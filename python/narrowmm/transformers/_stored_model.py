@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from narrowmm._checkpoint.block import Block
+from narrowmm._checkpoint.families.table import FAMILIES
 from narrowmm._checkpoint.reader import Reader
+from narrowmm._checkpoint.settings import Settings
+from narrowmm._checkpoint.writing.writer import NOTES, expert_stems
 from narrowmm.transformers._formula import is_same_function
 from narrowmm.transformers._options import layer_number, naming
 from narrowmm.transformers._probe import is_plain_linear, probe_experts
@@ -26,14 +30,19 @@ class StoredModel:
         self.reader, files = reader, reader.files
         if files.json("adapter_config.json", required=False):
             files.refuse_adapter("belongs to this model")
+        self.notes = Settings(f"{files.source}/{NOTES}", files.json(NOTES, required=False))
         self.skeleton = skeleton = Skeleton(reader)
         self.experts: dict[str, Block] = {}  # by the module's name, as are the linear layers
         self.linears: dict[str, str] = {}
+        self.saved_experts: dict[str, list[dict[str, str]]] = {}  # each expert's stems, by role
         self.tensors: dict[str, Iterable[str]] = {}  # what is stored for each of those modules
         self._expanded: list[str] = []  # quantised, but no plain linear layer in the model
+        # What save_pretrained wrote needs no family: its formula is that of its transformers class.
+        is_ours = self.notes.get("saved_by_transformers", bool)
+        needs_family = not is_ours or reader.settings.values["model_type"] in FAMILIES
         with naming(reader.function):
             for key in find_experts(skeleton.model):
-                self._add_experts(key)
+                (self._add_experts if needs_family else self._add_saved_experts)(key)
         taken = {name for names in self.tensors.values() for name in names}
         for stem, names in reader.quantized_modules().items():
             if taken.isdisjoint(names) and not skeleton.is_spare(stem + ".weight"):
@@ -53,7 +62,7 @@ class StoredModel:
         for stem in self._expanded:
             values = self.reader.linear(stem, self._shape(stem))["weight"].dequantize()
             state[skeleton.given_name(stem + ".weight")] = values.to("cpu", dtype)
-        for key in (*self.experts, *self.linears):
+        for key in self.tensors:
             for name, parameter in skeleton.model.get_submodule(key).named_parameters(
                 recurse=False
             ):
@@ -93,6 +102,18 @@ class StoredModel:
                 f"{formula.activation}. MoE.from_checkpoint follows the config."
             )
         self.experts[key], self.tensors[key] = block, block.expert_tensors
+
+    def _add_saved_experts(self, key: str) -> None:
+        """Those in 16 bits are left to transformers, and converted afterwards."""
+        model, schemes = self.skeleton.model, self.reader.schemes
+        down = model.get_submodule(key).down_proj
+        stored = next(iter(revert_weight_conversion(model, {key + ".down_proj": down})))
+        experts = [expert_stems(stored, index) for index in range(len(down))]
+        if schemes.is_quantized_matrix(experts[0]["down"]):
+            stems = [stem for expert in experts for stem in expert.values()]
+            names = [name for stem in stems for name in schemes.tensors(stem).values()]
+            self.saved_experts[key] = experts
+            self.tensors[key] = [*names, *(stem + ".bias" for stem in stems)]
 
     def _add_quantized(self, stem: str, names: Iterable[str]) -> None:
         key = (self.skeleton.key(stem + ".weight") or "").removesuffix(".weight")
