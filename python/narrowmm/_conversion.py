@@ -20,6 +20,7 @@ def convert(
     skip: Iterable[str | int] = (),
     group_size: int | None = None,
     act_format: str | None = AUTO,
+    search: bool = True,
     **options: Any,
 ) -> Model:
     """Swaps a transformers model's experts for narrowmm's, in place, and returns the model.
@@ -35,6 +36,7 @@ def convert(
             such as "o_proj" or "layers.*.self_attn".
         group_size: for int4, as in quantize().
         act_format: as for MoE. By default FP8 weights get FP8 tokens, and others 16-bit ones.
+        search: in 4-bit formats, seek each block's best scale. False rounds to nearest, sooner.
         batch_invariant, fast_accum, max_sms, dependent_launch: as for MoE.
     """
     check_type("convert", "model", model, torch.nn.Module)
@@ -43,7 +45,6 @@ def convert(
     from narrowmm.transformers._options import Options
 
     options |= {"quantize": quantize, "weights": weights, "linear": linear, "skip": skip}
-    convert_model(
-        model, Options("convert", group_size=group_size, act_format=act_format, **options)
-    )
+    options |= {"group_size": group_size, "act_format": act_format, "search": search}
+    convert_model(model, Options("convert", **options))
     return model

@@ -1,6 +1,7 @@
 """What the tests of narrowmm.transformers share."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.moe import use_experts_implementation
 
 from checks import row_errors
@@ -14,10 +15,18 @@ def assert_same_logits(model, reference):
     assert (errors < 4e-2).sum() >= len(errors) - 2
 
 
+class _LayerCalls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += function.namespace == "narrowmm" and arguments[3:] == ("moe",)
+        return function(*arguments, **options or {})
+
+
 def moe_calls(model):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with _LayerCalls() as calls:
         model(prompt(model.device))
-    return sum(event.name == "narrowmm::_moe" for event in profile.events())
+    return calls.count
 
 
 def choices(count=24):

@@ -64,7 +64,9 @@ def test_a_draft_layer_and_a_caches_calibration_are_spare(tmp_path):
 
     def add_spares(tensors):
         last = [name for name in tensors if ".layers.1." in name]
-        tensors |= {name.replace(".layers.1.", ".layers.2."): tensors[name].clone() for name in last}
+        tensors |= {
+            name.replace(".layers.1.", ".layers.2."): tensors[name].clone() for name in last
+        }
         tensors["model.layers.0.self_attn.k_scale"] = torch.ones(())
 
     edit_tensors(tmp_path, add_spares)

@@ -133,10 +133,10 @@ def test_the_weight_of_a_converted_linear_layer_can_be_read_but_not_written(form
     model = nn.Sequential(nn.Linear(64, 32, bias=False)).to(device).requires_grad_(False)
     weight = model[0].weight.clone()
     expected = weight.bfloat16() if format == "bf16" else nm.quantize(weight, format).dequantize()
-    layer = nm.convert(model, quantize=format, linear=True)[0]
+    layer = nm.convert(model, quantize=format, linear=True, search=False)[0]
     assert (layer.weight.dtype, layer.weight.shape, layer.bias) == (torch.float32, (32, 64), None)
-    assert_rows_close(layer.weight.T @ weight, expected.float().T @ weight, 0.1)
-    assert_same_bits(layer.weight[3:].clone(), layer._weight("weight").dequantize()[3:])
+    assert_same_bits(layer.weight.T @ weight, expected.float().T @ weight)
+    assert_same_bits(layer.weight[3:].clone(), expected.float()[3:])
     with pytest.raises(ValueError, match="cannot be changed in place"):
         layer.weight.data[0] += 1
     assert copy.deepcopy(model).half()[0].weight.dtype == torch.float16

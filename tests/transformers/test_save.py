@@ -55,10 +55,11 @@ def test_each_format_is_saved_with_its_bits(format, tmp_path, device):
 
 @pytest.mark.parametrize("family", ["deepseek", "gpt_oss", "granite", "llama4"])
 def test_each_storage_of_experts_is_saved(family, tmp_path):
-    model = build(family, tie_word_embeddings=True, num_hidden_layers=3)
+    build(family, tie_word_embeddings=True, num_hidden_layers=3).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
     nm.convert(model, quantize="nvfp4", act_format="nvfp4", skip=[1])
     model.save_pretrained(tmp_path, max_shard_size="300KB")
-    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert not (tmp_path / "model.safetensors").exists()
     assert_same_model(load(tmp_path, device="cpu"), model)
 
 

@@ -33,13 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LAYER",
         help="layers to leave in 16 bits",
     )
+    parser.add_argument(
+        "--no-search",
+        dest="search",
+        action="store_false",
+        help="round to nearest, without seeking each block's best scale",
+    )
     parser.add_argument("--max-shard-size", default="1GB", metavar="SIZE", help="(default: 1GB)")
     parser.add_argument("--device", help="that quantises (default: the GPU, if there is one)")
     parser.add_argument("--revision", help="a Hub branch, tag or commit")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    precision = Precision(arguments.format, group_size=arguments.group_size)
+    precision = Precision(
+        arguments.format, group_size=arguments.group_size, search=arguments.search
+    )
     precision.check("options", "--format")
     shard_bytes = size_in_bytes("--max-shard-size", arguments.max_shard_size)
     source, out = Path(arguments.model).expanduser(), Path(arguments.out).expanduser()

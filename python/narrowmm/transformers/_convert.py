@@ -44,12 +44,18 @@ def convert_model(model: Any, options: Options) -> None:
             _check_replaceable(model, name)
             if name in experts:
                 formulas[name] = probe_experts(model.get_submodule(name))
-                converted_experts(model.get_submodule(name), formulas[name], options.of(name), trial=True)
+                converted_experts(
+                    model.get_submodule(name), formulas[name], options.of(name), trial=True
+                )
             else:
                 converted_linear(model.get_submodule(name), options, trial=True)
     for name in experts:
         with naming("convert", name):
-            put_experts(model, name, converted_experts(model.get_submodule(name), formulas[name], options.of(name)))
+            put_experts(
+                model,
+                name,
+                converted_experts(model.get_submodule(name), formulas[name], options.of(name)),
+            )
     for name in linears:
         with naming("convert", name):
             put_linear(model, name, converted_linear(model.get_submodule(name), options))

@@ -33,6 +33,7 @@ def load(
     skip: Iterable[str | int] = (),
     group_size: int | None = None,
     act_format: str | None = AUTO,
+    search: bool = True,
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -50,14 +51,14 @@ def load(
         device: for the whole model. The default is the GPU, if there is one.
         dtype: for everything that is not quantised. "auto" is the config's; so is the default,
             except that it takes BF16 for FP32.
-        quantize, linear, skip, group_size, act_format, options: as for narrowmm.convert.
+        quantize, linear, skip, group_size, act_format, search, options: as for narrowmm.convert.
         device_map, revision, token, cache_dir, local_files_only, attn_implementation, max_memory,
             offload_folder: as for from_pretrained. narrowmm's own layers cannot be offloaded.
     """
     options.pop("trust_remote_code", None)  # a permission that is never needed
     dtype = options.pop("torch_dtype", None) or dtype
     check_choice("load", "dtype", dtype, (None, AUTO, *_DTYPES, *_DTYPES.values()))
-    options |= {"quantize": quantize, "linear": linear, "skip": skip}
+    options |= {"quantize": quantize, "linear": linear, "skip": skip, "search": search}
     chosen = Options("load", group_size=group_size, act_format=act_format, **options)
     device = one_device(device, device_map)
     hub = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}

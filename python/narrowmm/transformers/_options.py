@@ -35,6 +35,7 @@ class Options:
         skip: Iterable[str | int] = (),
         group_size: int | None = None,
         act_format: str | None = AUTO,
+        search: bool = True,
         **run: Any,
     ) -> None:
         for name in run.keys() - _RUN_OPTIONS:
@@ -42,13 +43,15 @@ class Options:
         if quantize is not None and weights is not None:
             raise ValueError(f"{function}: quantize and weights are one option, expected only one")
         check_type(function, "linear", linear, bool)
+        check_type(function, "search", search, bool)
         check_type(function, "skip", skip, list, tuple, set, range)
         for entry in skip:
             check_type(function, "each entry of skip", entry, str, int)
         self.function, self.linear, self.skip, self.run = function, linear, list(skip), run
         self.argument = "quantize" if weights is None else "weights"
         format = quantize if weights is None else weights
-        self.precision = Precision(format, act_format, group_size).check(function, self.argument)
+        self.precision = Precision(format, act_format, group_size, search)
+        self.precision.check(function, self.argument)
 
     def check_skip(self, names: list[str]) -> None:
         """`names` are those of the modules that would be converted."""

@@ -46,8 +46,8 @@ def place(
     for name, place in devices.items():
         if str(place) == "disk" or (str(place) == "cpu" and places - {"cpu", "disk"}):
             raise ValueError(
-                f"load: device_map offloads {name} to the {place}, but narrowmm's layers stay where "
-                "they run. Use a narrower format or more GPUs, or load the model with "
+                f"load: device_map offloads {name} to the {place}, but narrowmm's layers stay "
+                "where they run. Use a narrower format or more GPUs, or load the model with "
                 'from_pretrained and experts_implementation="narrowmm".'
             )
     if len(places) > 1:

@@ -62,7 +62,9 @@ def _read_saved(stored: StoredModel, key: str, module: Any) -> MoE:
     for stems in stored.saved_experts[key]:
         parts = {}
         for role in list(stems)[not activation.gated :]:
-            read = reader.linear(stems[role], (hidden, width) if role == "down" else (width, hidden))
+            read = reader.linear(
+                stems[role], (hidden, width) if role == "down" else (width, hidden)
+            )
             parts[role] = read["weight"]
             if module.has_bias:
                 bias = reader.files.view(stems[role] + ".bias")

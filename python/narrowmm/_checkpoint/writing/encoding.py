@@ -69,4 +69,5 @@ def tensors_of(weight: QTensor, input_scale: Tensor | None) -> dict[str, Tensor]
 
 
 def _in_words(pairs: Tensor) -> Tensor:
-    return functional.pad(pairs, (0, -pairs.shape[-1] % 4)).contiguous().view(torch.int32)
+    padded = functional.pad(pairs, (0, -pairs.shape[-1] % 4))
+    return padded.flatten().view(torch.int32).view(len(pairs), -1)
