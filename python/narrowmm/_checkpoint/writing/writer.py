@@ -70,9 +70,10 @@ class Writer:
     def add_matrix(
         self, stem: str, weight: QTensor, act_format: str | None, input_scale: Tensor | None
     ) -> None:
+        weight = plain(weight)
         scheme = scheme_of(weight, act_format, input_scale is not None)
         self._groups.setdefault(json.dumps(scheme), {})[_target(stem)] = None
-        for ending, tensor in tensors_of(plain(weight), input_scale).items():
+        for ending, tensor in tensors_of(weight, input_scale).items():
             name = f"{stem}.{ending}"
             if ending.endswith("global_scale"):
                 # These divide, and not every FP32 number is the reciprocal of another.
