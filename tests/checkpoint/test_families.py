@@ -33,6 +33,7 @@ CASES = [
     ("deepseek_v4", V4 | {"num_hash_layers": 2}),
     ("gemma4_text", GEMMA),
     ("glm4_moe", GROUPED),
+    ("glm4_moe_lite", GROUPED | LATENT_ATTENTION),
     ("glm_moe_dsa", INDEXED),
     ("kimi_linear", GROUPED | LATENT_ATTENTION | {"num_experts": EXPERTS, "n_shared_experts": 2}),
     ("mimo_v2_flash", ROUTED | {"num_key_value_heads": 1}),

@@ -183,6 +183,19 @@ def test_block_scales_that_are_powers_of_two(tmp_path, ending, dtype):
     assert_rows_close(read(tmp_path, act_format=None)(tokens()), expected, LAYER_BOUND)
 
 
+def test_a_shared_expert_that_cannot_meet_the_tokens_takes_its_own(tmp_path):
+    model = build("kimi", moe_intermediate_size=256)
+    compressed_tensors(model, tmp_path / "routed", "NVFP4", r"experts\.\d+\.")
+    reference = deepseek_fp8(model, tmp_path / "shared")
+    shared = load_file(tmp_path / "shared/model.safetensors")
+    edit_tensors(
+        tmp_path / "routed", lambda t: t.update({k: shared[k] for k in shared if "shared" in k})
+    )
+    layer = read(tmp_path / "routed", act_format="nvfp4")
+    assert (layer.act_format, layer.shared.act_format) == ("nvfp4", "fp8_group")
+    assert_rows_close(layer(tokens()), block_output(reference, tokens()), 0.3)
+
+
 def test_mxfp4_codes_stored_as_int8(tmp_path):
     compressed_tensors(build("qwen3"), tmp_path, "MXFP4A16")
     expected = read(tmp_path)(tokens())

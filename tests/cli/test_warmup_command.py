@@ -74,6 +74,22 @@ def test_a_hub_model_needs_only_its_headers(tmp_path, warmed, monkeypatch):
     assert warmed == {("nvfp4", (8, 128, 96), 0, 8192, None)}
 
 
+def test_every_part_of_a_block_is_covered(tmp_path, monkeypatch):
+    sizes = {"n_routed_experts": 8, "moe_intermediate_size": 96, "moe_latent_size": 64}
+    sizes |= {"moe_shared_expert_intermediate_size": 160, "layers_block_type": ["moe"] * 2}
+    build("nemotron_h", **sizes).save_pretrained(tmp_path)
+    calls = set()
+
+    def record(layer, tokens, **options):
+        for part in layer.modules():
+            if isinstance(part, nm.MoE):
+                calls.add((tuple(part.weights()[2].shape), tokens))
+
+    monkeypatch.setattr(nm.MoE, "warmup", record)
+    assert main(["warmup", str(tmp_path), "--ep", "2", "--max-tokens", "8"]) == 0
+    assert calls == {((4, 64, 96), 8), ((4, 64, 96), 16), ((1, 128, 160), 8)}
+
+
 def test_errors_are_one_line(tmp_path, capsys):
     assert main(["warmup", str(tmp_path)]) == 2
     assert capsys.readouterr().err == f"narrowmm warmup: {tmp_path} has no config.json\n"

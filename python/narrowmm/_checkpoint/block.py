@@ -83,10 +83,7 @@ class Block:
         family = model.family
         self.router = self._module(_ROUTERS)
         self.shared_gate = self._module(["shared_expert_gate"]) if family.shared_gate else None
-        self.latents: list[tuple[str, tuple[int, int]]] = []  # in, then out, with their shapes
-        if model.latent is not None:
-            self.latents.append((self._module(_LATENT_IN), (model.latent, model.hidden)))
-            self.latents.append((self._module(_LATENT_OUT), (model.hidden, model.latent)))
+        self._latents = [self._module(names) for names in (_LATENT_IN, _LATENT_OUT) if model.latent]
         router = self.router.removeprefix(self._layer)
         self._vectors = {
             part: self._tensor(names)
@@ -131,6 +128,13 @@ class Block:
         """All shared experts, as the one wide expert that is stored."""
         assert self._shared is not None
         return self._expert(self._shared, self._find(self._shared))
+
+    def latents(self) -> list[Stored]:
+        """The projections to the routed experts' width and back, if there are any."""
+        if self.model.latent is None:
+            return []
+        shape = self.model.latent, self.model.hidden
+        return [self.matrix(self._latents[0], *shape), self.matrix(self._latents[1], *shape[::-1])]
 
     def routed_modules(self, role: str) -> list[Module]:
         """Of all experts, whichever rank holds them."""

@@ -85,9 +85,10 @@ class Checkpoint:
     def linear(self, stem: str, shape: tuple[int, ...]) -> dict[str, Any]:
         """Linear's arguments, but for a bias, for the module `stem` as it is stored."""
         stored = self.schemes.find(self.schemes.module(stem, tuple(shape)))
-        act_format = None
-        if stored.format is not None:
-            act_format = self.act_format(Precision(act_format=self.precision.act_format), [stored])
+        return self._linear(stored, self.precision.act_format)
+
+    def _linear(self, stored: Stored, wanted: str | None) -> dict[str, Any]:
+        act_format = stored.format and self.act_format(Precision(act_format=wanted), [stored])
         scales = input_scales(stored.module) if is_calibrated(act_format, [stored]) else None
         return {
             "weight": stored.whole().to(self.device),

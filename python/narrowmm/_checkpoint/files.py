@@ -85,7 +85,7 @@ class Files:
 
     @cached_property
     def multipliers(self) -> dict[str, Any]:
-        """The global scales whose stored reciprocals do not give them back, if we wrote the model."""
+        """In a model that we wrote, the global scales that their reciprocals do not give back."""
         listed = self.json("narrowmm.json", required=False).get("multipliers")
         return listed if isinstance(listed, dict) else {}
 

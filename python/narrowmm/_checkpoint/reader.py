@@ -14,15 +14,15 @@ from narrowmm._checkpoint.checkpoint import Checkpoint, is_calibrated
 from narrowmm._checkpoint.families.architecture import Architecture, read_architecture
 from narrowmm._checkpoint.families.layers import is_moe_layer
 from narrowmm._checkpoint.projections import Expert, stacked
-from narrowmm._checkpoint.stored import Module, input_scales
+from narrowmm._checkpoint.stored import Module, Stored, input_scales
 from narrowmm._functions.routing import Routing
 from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
 from narrowmm._layers.shards import Parallel, check_parallel, expert_shard, intermediate_shard
 from narrowmm._native.checks import check_int
-from narrowmm._native.formats import LIMITS, QUANTIZED
+from narrowmm._native.formats import FORMATS, LIMITS, QUANTIZED
 from narrowmm._tensor.packing import pack
-from narrowmm._tensor.precision import SIXTEEN_BIT, Precision
+from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT, Precision
 from narrowmm._tensor.qtensor import QTensor
 
 _WHOLE = (0, 1)
@@ -74,8 +74,8 @@ class Reader(Checkpoint):
         if layer not in layers:
             listed = layers if len(layers) < 8 else [*layers[:3], "...", layers[-1]]
             raise ValueError(
-                f"{self.function}: layer is {layer}, expected one of the MoE layers that are stored "
-                f"for {self.settings.where}: {', '.join(map(str, listed)) or 'there are none'}"
+                f"{self.function}: layer is {layer}, expected one of the MoE layers that "
+                f"{self.files.source} holds: {', '.join(map(str, listed)) or 'there are none'}"
             )
         model = read_architecture(self.settings, layer)
         return Block(self.files, self.schemes, model, self.layers_prefix(), layer)
@@ -117,7 +117,7 @@ class Reader(Checkpoint):
         if (table := block.vector("token_experts", None, model.routing.top_k)) is not None:
             options["token_experts"] = table.to(self.device)
         if model.latent is not None:
-            options["latent_in"], options["latent_out"] = (self._latent(*m) for m in block.latents)
+            options["latent_in"], options["latent_out"] = map(self._latent, block.latents())
             options["latent_norm"] = self._norm(block, "latent_norm", model.latent)
         return {name: value for name, value in options.items() if value is not None}
 
@@ -164,8 +164,7 @@ class Reader(Checkpoint):
         """A layer of one expert. Its router, if it has one, is the gate on its output."""
         model, expert, precision = block.model, block.shared(), self.precision
         stays_plain = expert["up"].stored.format is None and precision.weights not in QUANTIZED
-        if stays_plain:
-            precision = replace(precision, act_format=None)
+        precision = _beside(precision, expert["up"].stored.format or precision.weights)
         cut = intermediate_shard(model.shared_width, *tp)
         options = self._experts([_Part(expert, cut)], precision, tp)
         if stays_plain:
@@ -239,8 +238,8 @@ class Reader(Checkpoint):
         is_cast = self.precision.weights in SIXTEEN_BIT and router.itemsize == 2
         return router.to(self.device, SIXTEEN_BIT[str(self.precision.weights)] if is_cast else None)
 
-    def _latent(self, stem: str, shape: tuple[int, int]) -> Linear:
-        arguments = self.linear(stem, shape)
+    def _latent(self, stored: Stored) -> Linear:
+        arguments = self._linear(stored, _beside(self.precision, stored.format).act_format)
         if isinstance(arguments["weight"], Tensor):
             cast = self.precision.weights if self.precision.weights in SIXTEEN_BIT else None
             arguments["weight"] = Precision(cast).apply(arguments["weight"])
@@ -259,6 +258,14 @@ class Reader(Checkpoint):
     def _floats(self, block: Block, part: str, size: int) -> Tensor | None:
         values = block.vector(part, size)
         return None if values is None else values.to(self.device, torch.float32)
+
+
+def _beside(precision: Precision, format: str | None) -> Precision:
+    """`act_format` is for the routed experts. A part that cannot meet it takes its own tokens."""
+    if format not in QUANTIZED:
+        return replace(precision, act_format=None)
+    fits = precision.act_format is None or precision.act_format in FORMATS[str(format)].tokens
+    return precision if fits else replace(precision, act_format=AUTO)
 
 
 def _kind(expert: Expert, role: str) -> tuple[object, ...]:

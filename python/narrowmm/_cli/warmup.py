@@ -16,6 +16,7 @@ from rich.progress import track
 
 from narrowmm._checkpoint.headers import Headers
 from narrowmm._checkpoint.reader import Reader
+from narrowmm._layers.moe import MoE
 from narrowmm._layers.shards import Parallel, expert_shard, intermediate_shard
 from narrowmm._native.checks import check_int
 from narrowmm._tensor.packing import compile_packing
@@ -65,7 +66,7 @@ def _formats(reader: Reader, layer: int) -> Hashable:
     block = reader.block(layer)
     experts = block.routed(range(1)) + ([block.shared()] if block.model.shared_width else [])
     matrices = [part.stored for expert in experts for part in expert.values()]
-    matrices += [block.matrix(stem, *shape) for stem, shape in block.latents]
+    matrices += block.latents()
     kinds = [(each.kind, each.module.declared.quantizes_tokens) for each in matrices]
     return repr(block.model), *kinds
 
@@ -77,8 +78,9 @@ def _ranks(reader: Reader, ep: int, tp: int) -> Iterator[tuple[Parallel, Paralle
         return len(expert_shard(reader.model.experts, rank, ep)), rank == 0
 
     def by_width(rank: int) -> Hashable:
-        cut = intermediate_shard(reader.model.intermediate, rank, tp)
-        return len(cut), cut.start % 128, rank == 0
+        widths = filter(None, (reader.model.intermediate, reader.model.shared_width))
+        cuts = [intermediate_shard(width, rank, tp) for width in widths]
+        return *((len(cut), cut.start % 128) for cut in cuts), rank == 0
 
     for pair in itertools.product(_distinct(range(ep), by_experts), _distinct(range(tp), by_width)):
         yield (pair[0], ep), (pair[1], tp)
@@ -88,16 +90,24 @@ def _warm(
     reader: Reader, index: int, ep: Parallel, tp: Parallel, tokens: int, dtype: torch.dtype | None
 ) -> None:
     block = reader.block(index)
-    if dtype is None and reader.routing(block)["router"].dtype == torch.float16:
+    options = reader.routing(block)
+    if dtype is None and options["router"].dtype == torch.float16:
         dtype = torch.float16
     layer = reader.layer(index, ep, tp)
-    for weights in layer.weights():
-        compile_packing(weights)
+    for part in layer.modules():
+        for weights in part.weights() if isinstance(part, MoE) else ():
+            if weights is not None:
+                compile_packing(weights)
     layer.warmup(tokens, dtype=dtype)
     if ep[1] * tp[1] > 1:
         layer.warmup(tokens, dtype=dtype, out_dtype=torch.float32)
-    if tp[1] == 1:
-        # ExpertParallel and transformers' models keep the shared experts apart from the routed.
-        reader.routed(block, ep, **reader.routing(block)).warmup(tokens * ep[1], dtype=dtype)
-        if ep[1] > 1 and block.model.shared_width:
-            reader.expert_share(index, ep).warmup(tokens, dtype=dtype)
+    if tp[1] > 1:
+        return
+    # ExpertParallel and transformers' models run the routed experts apart from all else.
+    kept = {name: options[name] for name in ("routing", "expert_scale") if name in options}
+    routed = reader.routed(block, ep, **kept)
+    routed.warmup(tokens * ep[1], dtype=dtype)
+    if ep[1] > 1 and dtype == torch.float16:
+        routed.warmup(tokens * ep[1], dtype=dtype, out_dtype=torch.float32)
+    if ep[1] > 1 and block.model.shared_width:
+        reader.expert_share(index, ep).warmup(tokens, dtype=dtype)

@@ -48,6 +48,7 @@ _QUANTITIES: dict[str, tuple[type, str]] = {
     "table_layers": (int, "num_hash_layers"),
 }
 _KNOWN = {key for _, keys in _QUANTITIES.values() for key in keys.split()} | LAYER_KEYS
+_SHOWN_BY_SHAPES = ("experts", "intermediate")  # so the tensors settle which key is right
 _PER_LAYER = ("swiglu_limits", "swiglu_limits_shared")  # lists, in which 0 stands for none
 
 _OF_A_BLOCK = re.compile(
@@ -70,6 +71,10 @@ _HARMLESS = {
     "experts_implementation",
     "_experts_implementation",
     "intermediate_size_mlp",
+    "mlp_intermediate_size",
+    "layernorm_mlp_alpha",
+    "layernorm_mlp_beta",
+    "output_gate_type",
     "use_double_wide_mlp",
     "final_logit_softcapping",
     "time_step_limit",
@@ -105,7 +110,7 @@ class Quantities:
             if not given:
                 raise ValueError(f"{self.settings.name((own + others)[0])} is missing")
             value = next(iter(given.values()))
-        for key in others:
+        for key in () if quantity in _SHOWN_BY_SHAPES else others:
             if given.get(key, value) != value:
                 self.settings.refuse(
                     key,
@@ -119,7 +124,7 @@ class Quantities:
         for key in self.settings.values:
             name = key.lower()
             is_ours = _OF_A_BLOCK.search(name) and not _OF_THE_REST.search(name)
-            if is_ours and key not in _KNOWN and key not in _HARMLESS:
+            if is_ours and key not in _KNOWN and key not in _HARMLESS and key not in self._own:
                 self.settings.refuse(
                     key,
                     "but narrowmm does not know that key, and it may change what the experts "

@@ -20,7 +20,7 @@ METHODS = {
 
 @dataclass(frozen=True)
 class Family:
-    # The keys that its code reads. `keys.py` says which quantity each one gives.
+    # The keys that its code reads. `keys.py` says which quantity each one gives, if any.
     keys: str
     routing: str
     # Its quantities where no key of its own gives them, if they are not the usual ones.
@@ -66,7 +66,8 @@ _GEMMA4 = Family(
 )
 _KIMI = replace(_DEEPSEEK, activations=_GATED | {"situ": "situ"}, constants_of="situ").but(
     "num_experts num_experts_per_token num_shared_experts moe_renormalize num_expert_group "
-    "activation_situ_beta activation_situ_linear_beta routed_expert_hidden_size latent_moe_use_norm",
+    "activation_situ_beta activation_situ_linear_beta routed_expert_hidden_size "
+    "latent_moe_use_norm",
     groups=1,
     epsilon=1e-5,
 )
@@ -108,6 +109,7 @@ FAMILIES = {
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
     "glm4_moe": _DEEPSEEK.but(scale=1.0, groups=1),
+    "glm4_moe_lite": _DEEPSEEK,
     "glm_moe_dsa": _DEEPSEEK.but("num_experts", scale=2.5, groups=1),
     "gpt_oss": Family(
         _MIXTRAL.keys + " num_experts experts_per_token swiglu_limit swiglu_alpha",
@@ -126,7 +128,7 @@ FAMILIES = {
     "llama4": _LLAMA4,
     "llama4_text": _LLAMA4,
     "mimo_v2_flash": _GROUPED.but(scale=1.0, groups=1),
-    "minimax_m2": _MINIMAX,
+    "minimax_m2": _MINIMAX.but("shared_moe_mode"),  # which is about an expert that it lacks
     "minimax_m3": _MINIMAX_M3,
     "minimax_m3_vl": _MINIMAX_M3,
     "minimax_m3_vl_text": _MINIMAX_M3,

@@ -1,5 +1,6 @@
-"""AWQ's INT4, in its GEMM layout: codes [K, N / 8], zero points [groups, N / 8], scales [groups, N].
+"""AWQ's INT4, in its GEMM layout.
 
+Codes are [K, N / 8], zero points [groups, N / 8] and scales [groups, N].
 A word holds eight rows, the even ones first.
 """
 
