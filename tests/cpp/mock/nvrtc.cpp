@@ -1,6 +1,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "mock.h"
 
@@ -33,8 +34,9 @@ std::string mock::last_flags() {
 }
 
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  *major = 13;
-  return answer(minor, 99);
+  const char* older = std::getenv("MOCK_NVRTC_12_MINOR");
+  *major = older != nullptr ? 12 : 13;
+  return answer(minor, older != nullptr ? std::stoi(older) : 99);
 }
 const char* nvrtcGetErrorString(nvrtcResult) { return "mock error"; }
 

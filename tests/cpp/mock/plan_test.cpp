@@ -263,6 +263,11 @@ void print_card() {
                card.block_shared_bytes, mock::last_flags().c_str());
 }
 
+TEST(SwitchDeathTest, Nvrtc126IsTheOldestAndAnOlderOneIsToldWhatToInstall) {
+  with_switch("MOCK_NVRTC_12_MINOR", "6", print_card, "sm_90a");
+  with_switch("MOCK_NVRTC_12_MINOR", "4", print_card, "12.4, expected 12.6 or later. Install");
+}
+
 TEST(SwitchDeathTest, StrictModeRefusesSpills) {
   with_switch(
       "NARROWMM_STRICT", "1", [] { plan_of(kH100, "spills").run(); }, "spills uses local");
