@@ -183,7 +183,7 @@ def test_sizes_past_a_limit_are_refused_before_memory_is_taken():
             module(x)
     with pytest.raises(ValueError, match="experts is"):
         block.load_weights(experts=range(10**12))
-    with pytest.raises(ValueError, match="top_k|ids"):
+    with pytest.raises(ValueError, match=r"top_k|ids"):
         nm.MoE(*matrices).warmup(T, top_k=10**9)
 
 

@@ -28,7 +28,13 @@ _LAUNCH_OPTIONS = ("batch_invariant", "max_sms", "dependent_launch")
 
 
 class Block(LayerState):
+    """A layer's experts, with the parts round them."""
+
     out_features: int
+    # Children, which exist only if they were given.
+    shared: "Block"
+    latent_in: Linear
+    latent_out: Linear
     # The epsilon of each norm that the layer has. Its weight is the buffer of the same name.
     _epsilons: dict[str, float | None] = {}  # noqa: RUF012 (replaced, never changed in place)
 
@@ -41,7 +47,7 @@ class Block(LayerState):
                 check_type("MoE", name, module, Block if name == "shared" else Linear)
                 check_device("MoE", name, next(module.buffers()), like.device)
                 self.add_module(name, module)
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for name, norm in norms.items():
             if norm is not None:
                 check_type("MoE", name, norm, RMSNorm)
@@ -55,6 +61,7 @@ class Block(LayerState):
         parts: Any = self._modules
         buffers, up = self._buffers, self._weight("up")
         self.hidden_size, self.out_features = up.shape[2], self._columns()
+        given = {*parts, *buffers, *self._settings}
         for name, needed in (
             ("latent_in", "latent_out"),
             ("latent_out", "latent_in"),
@@ -64,8 +71,7 @@ class Block(LayerState):
             ("router", "routing"),
             ("token_experts", "routing"),
         ):
-            held = {*parts, *buffers, *self._settings}
-            if name in held and needed not in held:
+            if name in given and needed not in given:
                 raise ValueError(f"MoE: {name} has no effect without {needed}; leave it out")
         if "latent_in" in parts:
             first, last = parts["latent_in"], parts["latent_out"]
@@ -77,8 +83,8 @@ class Block(LayerState):
             self.hidden_size, self.out_features = first.in_features, last.out_features
         if "shared" in parts:
             shared = parts["shared"]
-            sizes = (len(shared._weight("up")), shared.num_experts)
-            sizes += (shared.hidden_size, shared.out_features)
+            held = len(shared._weight("up"))
+            sizes = (held, shared.num_experts, shared.hidden_size, shared.out_features)
             if sizes != (1, 1, self.hidden_size, self.out_features):
                 raise ValueError(
                     f"MoE: shared has {max(sizes[:2])} experts from {sizes[2]} to {sizes[3]} "
@@ -140,8 +146,8 @@ class Block(LayerState):
         check_size("MoE", "x", x.shape)
 
     def _run_block(self, arguments: dict[str, Any]) -> Tensor:
-        x, out, out_dtype = arguments["x"], arguments["out"], arguments["out_dtype"]
-        if not isinstance(x, Tensor) or arguments["rows"] is not None:
+        x, out, out_dtype = arguments["x"], arguments["out"], arguments.get("out_dtype")
+        if not isinstance(x, Tensor) or arguments.get("rows") is not None:
             raise ValueError(
                 "MoE: x is quantised or masked, expected plain tokens: this layer has a shared "
                 "expert, projections or a norm of their own, or a table of token ids"
@@ -177,7 +183,7 @@ class Block(LayerState):
         arguments = dict(arguments)
         x, token_ids = arguments["x"], arguments.pop("token_ids", None)
         table, routing = self._buffers.get("token_experts"), self.routing
-        chosen = arguments["ids"] is not None or arguments["weights"] is not None
+        chosen = arguments.get("ids") is not None or arguments.get("weights") is not None
         if token_ids is not None and (chosen or table is None):
             raise ValueError(
                 "MoE: token_ids has no effect with ids, or without token_experts; leave it out"

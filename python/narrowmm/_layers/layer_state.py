@@ -53,7 +53,8 @@ class LayerState(LoadableModule):
     def _options(self) -> dict[str, Any]:
         """The options that fused_moe() would take for this layer's experts."""
         buffers = self._buffers
-        options = self._settings | {key: buffers[key] for key in buffers if key in SETTINGS}
+        options = dict(self._settings)
+        options.update({key: buffers[key] for key in buffers if key in SETTINGS})
         activation = options["activation"]
         constants = {
             each.name: buffers[each.name] for each in fields(activation) if each.name in buffers

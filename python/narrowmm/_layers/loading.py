@@ -107,7 +107,9 @@ class LoadableModule(PackedModule):
         """Gives a weight new memory, in the format of `like`, and keeps its matrices `kept`."""
         old = self._weight(name)
         blank = allocate("load", like._arrangement.plain(), old.shape, old.data.to("meta"))
-        new = packed(blank, act_format)._map(lambda part: torch.empty_like(part, device=old.device))
+        new = packed(blank, act_format)._map(
+            lambda part: part.new_empty_strided(part.shape, part.stride(), device=old.device)
+        )
         for index in kept:
             copy_into(*((old, new) if old._is_single else (old[index], new[index])))
         self._put(name, new)

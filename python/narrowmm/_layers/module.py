@@ -65,8 +65,10 @@ class PackedModule(DirectModule):
             on_gpu = self._buffers[self._keys[0]].is_cuda
             if on_gpu and torch.cuda.is_current_stream_capturing():
                 self._unloaded.clear()  # the graph holds the addresses and layouts from now on
-        buffers = self._buffers
-        return self._text, tuple([buffers[key] for key in self._keys]), ()
+        buffers, tensors = self._buffers, []
+        for key in self._keys:  # quicker than a comprehension
+            tensors.append(buffers[key])
+        return self._text, tuple(tensors), ()
 
     def _hold(
         self, weights: Mapping[str, QTensor], others: Mapping[str, Tensor], *, copy: bool = False
@@ -99,7 +101,7 @@ class PackedModule(DirectModule):
         self, weights: Mapping[str, QTensor]
     ) -> tuple[dict[str, str | None], dict[str, QTensor]]:
         """The act_format that each weight is packed for, and the result."""
-        formats = dict.fromkeys(weights, self.act_format)
+        formats: dict[str, str | None] = dict.fromkeys(weights, self.act_format)
         held = {name: packed(w, self.act_format) for name, w in weights.items()}
         pair = [name for name in ("gate", "up") if name in held]
         # Gate and up share a kernel, so both take the FP8 layout or neither does.

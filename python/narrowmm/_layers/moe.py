@@ -12,6 +12,7 @@ from narrowmm._functions.fused import CALL_OPTIONS
 from narrowmm._functions.options import option_arguments
 from narrowmm._layers.block import Block
 from narrowmm._layers.linear import Linear
+from narrowmm._native.call import run
 from narrowmm._native.checks import check_device, check_type
 from narrowmm._native.formats import quantized_format
 from narrowmm._tensor.qtensor import Operand, as_qtensor
@@ -138,22 +139,17 @@ class MoE(Block):
             gate_addend, up_addend: [..., top_k + shared_experts, I], added before the activation.
             saved_gate, saved_up: like those, where to write what the activation takes.
         """
-        arguments: dict[str, Any] = {
-            "x": x,
-            "logits": logits,
-            "ids": ids,
-            "weights": weights,
-            "rows": rows,
-            "out_dtype": out_dtype,
-            "out": out,
-            "workspace": workspace,
-            "config": config,
-        }
+        # A call takes microseconds, so the common ones leave out what they do not give.
+        arguments: dict[str, Any] = {"x": x, "logits": logits, "out": out}
+        if ids is not None or weights is not None:
+            arguments["ids"], arguments["weights"] = ids, weights
+        if not (rows is None and out_dtype is None and workspace is None and config is None):
+            arguments.update(rows=rows, out_dtype=out_dtype, workspace=workspace, config=config)
         if options:
             arguments |= option_arguments("MoE", options, CALL_OPTIONS)
         if token_ids is not None or self._is_block():
             return self._run_block(arguments | {"token_ids": token_ids})
-        return self._run(arguments)
+        return run("moe", arguments, self._new_output, self._description())
 
     def warmup(
         self,
