@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from narrowmm import gemm, layouts, pack, quantize, stages
+from narrowmm import QTensor, gemm, layouts, pack, quantize, stages
 
 from . import reference
 from .case import Case, Check, Operand, gemm_options, random_tensor, random_weights, sample
@@ -51,6 +51,9 @@ class GemmCase(Case):
         self.problem, shape, act_format = problem, problem.shape, problem.recipe.act_format
         x = random_tensor(tokens, shape.k, device=problem.device, seed=2000 + tokens)
         self.x = x if act_format is None else quantize(x, act_format)
+        if isinstance(self.x, QTensor) and act_format == "fp8_group":  # row-major, as engines' are
+            assert self.x.scales is not None
+            self.x = QTensor(act_format, self.x.data, self.x.scales.contiguous())
         self.bytes = problem.weight_bytes + self.x.nbytes + 2 * tokens * shape.n
         self.flops = 2 * tokens * shape.weight_count
 
