@@ -22,6 +22,8 @@ enum class Format : int32_t {
   kInt4Zp,    // those three with a zero point, from -8 to 7, for each scale
   kInt4ZpFp16,
   kInt4ZpFp32,
+  kFp8Block64,  // kFp8Block with blocks of 64 x 64
+  kFp8Block32,  // and of 32 x 32
 };
 
 enum class Layout : int32_t {
@@ -56,7 +58,7 @@ struct Matrix {
   void* data = nullptr;
   int64_t row_stride_bytes = 0;
   int64_t batch_stride_bytes = 0;
-  RowMap row_map;  // scales follow it too, except kFp8Block's
+  RowMap row_map;  // scales follow it too, unless their blocks span rows
 
   // Strides count scales. The tiled layouts ignore the column stride, and take as row stride the
   // stored scales per row, a multiple of 4.

@@ -14,7 +14,7 @@ Rows may be shuffled within runs of 16 or 32, and scales may be tiled as "128x4"
 from torch import Tensor
 
 from narrowmm._native.checks import check_choice, check_shape, check_type, refuse_unused
-from narrowmm._native.formats import FORMATS, block_columns, member_of
+from narrowmm._native.formats import FORMATS, member_of
 from narrowmm._tensor.arrangement import MATRIX_DIMS, SCALE_TILE_ROWS, Arrangement
 from narrowmm._tensor.packing import rearranged
 from narrowmm._tensor.parts import checked_parts
@@ -59,10 +59,11 @@ def wrap(
     `size` is (N, K). `format` may also be "bf16" or "fp16". Tiled scales may have any shape.
     """
     check_choice("wrap", "format", format, list({each.family: None for each in FORMATS.values()}))
-    info = member_of(FORMATS[format], getattr(scales, "dtype", None), zero_points is not None)
+    scale_dtype, has_zeros = getattr(scales, "dtype", None), zero_points is not None
+    info, width = member_of("wrap", FORMATS[format], group_size, scale_dtype, has_zeros)
     check_choice("wrap", "layout", layout, (*_DENSE, "sparse"))
     check_type("wrap", "data", data, Tensor)
-    base = Arrangement(info.name, block_columns("wrap", info, group_size))
+    base = Arrangement(info.name, width)
     rows, columns = size
     arrangement = _arrange("wrap", base, layout, scale_layout, shuffle, (rows, columns))
     leading = data.shape[: -MATRIX_DIMS[layout]]

@@ -18,7 +18,7 @@ GROUP_SIZES = (32, 64, 128, WHOLE_ROW)
 @dataclass(frozen=True)
 class Format:
     name: str
-    family: str  # the name for users, which leaves out the scales' type and the zero points
+    family: str  # the name for users, which leaves out the scales' type, blocks and zero points
     bits: int
     data_dtype: torch.dtype
     scale_dtype: torch.dtype | None
@@ -55,7 +55,7 @@ def _read_format(fields: dict[str, Any]) -> Format:
 _LISTED = ask("formats")
 FORMATS: dict[str, Format] = {each["name"]: _read_format(each) for each in _LISTED["formats"]}
 QUANTIZED = tuple(dict.fromkeys(each.family for each in FORMATS.values() if not each.is_float))
-FP8_FORMATS = {each.fp8_scaling: each.name for each in FORMATS.values() if each.fp8_scaling}
+FP8_FORMATS = {each.fp8_scaling: each.family for each in FORMATS.values() if each.fp8_scaling}
 PACKED8_TOKENS: str = _LISTED["packed8_tokens"]
 # For each packed layout, the last byte of a matrix, without its lowest bit.
 PACKED_MARKS: dict[str, int] = _LISTED["packed_marks"]
@@ -91,28 +91,38 @@ def float_format(function: str, argument: str, dtype: torch.dtype) -> str:
     return FLOAT_FORMATS[dtype]
 
 
-def block_columns(function: str, info: Format, group_size: int | None) -> int:
-    """The columns under one scale, after checking `group_size`."""
+def member_of(
+    function: str,
+    family: Format,
+    group_size: int | None,
+    scale_dtype: torch.dtype | None = None,
+    has_zero_points: bool = False,
+) -> tuple[Format, int]:
+    """The format of that family for such scales, or else the nearest, and its columns per scale."""
+    members = [each for each in FORMATS.values() if each.family == family.family]
+    if group_size is not None:
+        _check_group_size(function, family, group_size, [each.block_columns for each in members])
+        members = [
+            each for each in members if each.takes_group_size or each.block_columns == group_size
+        ]
+    members = [each for each in members if each.has_zero_points == has_zero_points] or members
+    info = next((each for each in members if each.scale_dtype == scale_dtype), members[0])
     if group_size is None:
-        return info.block_columns
-    if not info.takes_group_size:
+        return info, info.block_columns
+    return info, 0 if group_size == WHOLE_ROW else int(group_size)
+
+
+def _check_group_size(function: str, family: Format, group_size: int, fixed: list[int]) -> None:
+    if not family.takes_group_size and len(fixed) == 1:
         raise ValueError(
             f"{function}: group_size is {group_size}, expected None: the scale blocks of "
-            f"{info.name} have a fixed size"
+            f"{family.name} have a fixed size"
         )
-    if group_size not in GROUP_SIZES:
+    if group_size not in (GROUP_SIZES if family.takes_group_size else fixed):
+        whole_row = f", or {WHOLE_ROW} for a whole row" if family.takes_group_size else ""
         raise ValueError(
-            f"{function}: group_size is {group_size!r}, expected 32, 64 or 128, or {WHOLE_ROW} for "
-            "a whole row"
+            f"{function}: group_size is {group_size!r}, expected 32, 64 or 128{whole_row}"
         )
-    return 0 if group_size == WHOLE_ROW else int(group_size)
-
-
-def member_of(family: Format, scale_dtype: torch.dtype | None, has_zero_points: bool) -> Format:
-    """The format of that family which keeps these scales as they are, or else the nearest."""
-    members = [each for each in FORMATS.values() if each.family == family.family]
-    members = [each for each in members if each.has_zero_points == has_zero_points] or members
-    return next((each for each in members if each.scale_dtype == scale_dtype), members[0])
 
 
 def ceil_div(count: int, size: int) -> int:

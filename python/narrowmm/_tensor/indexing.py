@@ -90,12 +90,18 @@ def _select_rows(arrangement: Arrangement, parts: Parts, cut: range) -> View:
     if block == 1 or cut.step == 1:
         blocks, phase = _blocks(cut, arrangement.row_phase, block) if block > 1 else (wanted, 0)
         return arrangement._replace(row_phase=phase), _cut(parts, (wanted, _ALL), (blocks, _ALL))
+    by_rows = FORMATS[FP8_FORMATS["group"]]
+    if by_rows.block_columns != arrangement.block_columns:
+        raise ValueError(
+            f"QTensor: the row step is {cut.step}, expected 1: no format has scales for single rows "
+            f"of blocks of {block}"
+        )
     # The chosen rows no longer fill whole blocks, so each gets its own copy of its scales. The
     # codes are copied too, or a later change to the source would join new codes to old scales.
     stored = torch.arange(rows, device=parts["data"].device)[wanted] + arrangement.row_phase
     parts = _cut(parts, (wanted, _ALL), (stored // block, _ALL))
     parts["data"] = parts["data"].clone(memory_format=torch.contiguous_format)
-    return arrangement._replace(format=FP8_FORMATS["group"], row_phase=0), parts
+    return arrangement._replace(format=by_rows.name, row_phase=0), parts
 
 
 def _select_columns(arrangement: Arrangement, parts: Parts, cut: range) -> View:

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from narrowmm._native.checks import check_device, check_number, check_shape, check_type
-from narrowmm._native.formats import FORMATS, WHOLE_ROW, Format, check_size, float_format
+from narrowmm._native.formats import (
+    FORMATS,
+    GROUP_SIZES,
+    WHOLE_ROW,
+    Format,
+    check_size,
+    float_format,
+)
 from narrowmm._tensor.arrangement import MATRIX_DIMS, Arrangement, Parts, logical_shape
 
 # Other types in which checkpoints hold the same bytes.
@@ -161,7 +168,7 @@ def _explain_scales(arrangement: Arrangement, columns: int, scales: Tensor) -> s
         return text
     yours = columns // count
     text += f" Yours has one per {yours}"
-    if info.takes_group_size:
+    if info.takes_group_size or (info.block_rows > 1 and yours in GROUP_SIZES):
         return f"{text}; pass group_size={WHOLE_ROW if count == 1 else yours}."
     for other in FORMATS.values():
         if (other.bits, other.block_columns) == (info.bits, yours):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowmm._native.checks import check_choice
-from narrowmm._native.formats import FORMATS, GROUP_SIZES, QUANTIZED
+from narrowmm._native.formats import FORMATS, QUANTIZED, member_of
 from narrowmm._tensor.qtensor import Operand, QTensor
 from narrowmm._tensor.quantize import quantize
 
@@ -27,17 +27,18 @@ class Precision:
         if self.act_format is not None:
             check_choice(function, "act_format", self.act_format, (AUTO, *QUANTIZED))
         if self.group_size is not None:
-            if self.weights is None or not FORMATS[self.weights].takes_group_size:
-                names = " or ".join(repr(n) for n in QUANTIZED if FORMATS[n].takes_group_size)
-                raise ValueError(f"{function}: group_size has no effect without {argument}={names}")
-            check_choice(function, "group_size", self.group_size, GROUP_SIZES)
+            if self.weights not in QUANTIZED:
+                raise ValueError(
+                    f"{function}: group_size has no effect unless {argument} quantises"
+                )
+            member_of(function, FORMATS[self.weights], self.group_size)
         return self
 
     @property
     def block(self) -> tuple[int, int]:
         """The rows and columns that are quantised together."""
-        info = FORMATS[self.weights or "bf16"]
-        return info.block_rows, max(self.group_size or info.block_columns, 1)
+        info, columns = member_of("quantize", FORMATS[self.weights or "bf16"], self.group_size)
+        return info.block_rows, columns or 1
 
     def apply(self, weights: Tensor) -> Operand:
         if self.weights in QUANTIZED:

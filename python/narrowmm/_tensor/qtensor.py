@@ -12,7 +12,6 @@ from narrowmm._native.formats import (
     FORMATS,
     WHOLE_ROW,
     Format,
-    block_columns,
     check_size,
     float_format,
     member_of,
@@ -49,8 +48,8 @@ class QTensor(Composite):
         column_phase: int = 0,
     ) -> None:
         family = quantized_format("QTensor", "format", format)
-        info = member_of(family, getattr(scales, "dtype", None), zero_points is not None)
-        width = block_columns("QTensor", info, group_size)
+        scale_dtype = getattr(scales, "dtype", None)
+        info, width = member_of("QTensor", family, group_size, scale_dtype, zero_points is not None)
         _check_phase("row_phase", row_phase, info.block_rows)
         _check_phase("column_phase", column_phase, width)
         arrangement = Arrangement(info.name, width, row_phase=row_phase, column_phase=column_phase)
@@ -114,9 +113,10 @@ class QTensor(Composite):
 
     @property
     def group_size(self) -> int | None:
-        """None if the format fixes it, and -1 for a whole row."""
+        """None if `format` tells it, and -1 for a whole row."""
         columns = self._arrangement.block_columns or WHOLE_ROW
-        return columns if self._info.takes_group_size else None
+        is_fixed = not self._info.takes_group_size and self._info.name == self.format
+        return None if is_fixed else columns
 
     @property
     def row_phase(self) -> int:

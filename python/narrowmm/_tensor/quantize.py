@@ -10,9 +10,9 @@ from narrowmm._native.checks import check_type, refuse_unused
 from narrowmm._native.formats import (
     FORMATS,
     FP8_FORMATS,
-    block_columns,
     check_size,
     float_format,
+    member_of,
     quantized_format,
     round_up,
 )
@@ -33,10 +33,11 @@ def quantize(
 
     Args:
         x: FP32, BF16 or FP16.
-        format: fp8, fp8_row, fp8_group, fp8_block, mxfp8, mxfp4, nvfp4 or int4.
+        format: fp8, fp8_row, fp8_group, fp8_block, mxfp8, mxfp4, nvfp4, int4 or int8.
         global_scale: for fp8 and nvfp4, the multiplier that decodes: one value, or one for each
             matrix. None measures one for each matrix.
-        group_size: for int4, the values under one scale: 32 (default), 64, 128, or -1 for a row.
+        group_size: for int4 and int8, the values under one scale: 32 (int4's default), 64, 128
+            (int8's), or -1 for a row. For fp8_block, the side of a block: 32, 64 or 128 (default).
         search: for 4-bit formats, try scales near each block's usual one and keep that of least
             squared error. It takes several times as long, so it is for weights.
     """
@@ -44,8 +45,8 @@ def quantize(
     if x.ndim < 2:
         raise ValueError(f"quantize: x has shape {list(x.shape)}, expected at least 2 dimensions")
     float_format("quantize", "the type of x", x.dtype)
-    info = quantized_format("quantize", "format", format)
-    arrangement = Arrangement(format, block_columns("quantize", info, group_size))
+    info, width = member_of("quantize", quantized_format("quantize", "format", format), group_size)
+    arrangement = Arrangement(info.name, width)
     if isinstance(global_scale, Tensor):  # the codes belong to the value that it has now
         global_scale = global_scale.detach().clone()
     return quantize_as(x, arrangement, global_scale, search=search)

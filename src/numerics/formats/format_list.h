@@ -29,8 +29,9 @@ struct FormatList {
   }
 };
 
-using AllFormats = FormatList<Fp32, Bf16, Fp16, Fp8, Fp8Row, Fp8Group, Fp8Block, Mxfp8, Mxfp4,
-                              Nvfp4, Int4, Int4Fp16, Int4Fp32, Int4Zp, Int4ZpFp16, Int4ZpFp32>;
+using AllFormats =
+    FormatList<Fp32, Bf16, Fp16, Fp8, Fp8Row, Fp8Group, Fp8Block, Mxfp8, Mxfp4, Nvfp4, Int4,
+               Int4Fp16, Int4Fp32, Int4Zp, Int4ZpFp16, Int4ZpFp32, Fp8Block64, Fp8Block32>;
 using PlainFormats = FormatList<Fp32, Bf16, Fp16>;
 
 // Formats are numbered from 0 without gaps.

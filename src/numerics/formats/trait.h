@@ -78,7 +78,7 @@ struct Trait {
   static constexpr int kGroupSize = kWholeRow;     // columns per scale
   static constexpr bool kGroupSizeVaries = false;  // Matrix::group_size replaces kGroupSize
   static constexpr int kGroupRows = 1;             // rows per scale
-  // Formats that differ only in their scales' type or in having zero points share a name for users.
+  // Formats that differ only in their scales' type, blocks or zero points share a name for users.
   static constexpr const char* kFamily = nullptr;
   static constexpr bool kHasQuantizer = true;  // if not, values come only from checkpoints
   static constexpr ScaleSearch kSearch = {};

@@ -118,6 +118,7 @@ struct GemmGeometry {
   bool side_in_tiles = false;  // it loads the whole 128x4 tiles that hold them
   int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
+  int chunk_scales = 1;        // that a row has in a chunk, if so
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
   bool warp_mma = false;       // sums that are not promoted are made by mma.sync, not wgmma
   int part_tokens = 0;         // of one partial sum
@@ -176,6 +177,7 @@ struct GemmGeometry {
       side_unit_bytes = kind.side_alignment == 16 ? 16 : 4;
       side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
     }
+    if (scales_after_mma) chunk_scales = formats::at_least(chunk_columns / kind.group_size, 1);
     weight_stage_bytes = rows * row_bytes;
     promotes = scales_after_mma || kind.token_group_scales ||
                (kind.element == formats::kE4m3Element && !kind.fast_accum);
@@ -251,6 +253,7 @@ struct GemmGeometry {
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
     if (!promotes) return;
     if (!kind.hopper) held += 16;
+    if (chunk_scales > 2) held += 8;
     // One set, and the widest partial sum that fits.
     for (int width = formats::at_most(tile.tokens, kind.hopper ? 80 : 56);
          width >= formats::at_most(tile.tokens, 32); width -= 8) {

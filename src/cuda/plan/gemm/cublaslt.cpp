@@ -74,7 +74,7 @@ bool is_supported_pair(const Card& card, const GemmArgs& args) {
     return weights == x && (args.out.format == x || args.out.format == Format::kFp32);
   }
   const formats::FormatInfo info = formats::format_info(weights);
-  if (!info.runs_in_fp8() || x != info.natural_tokens) return false;
+  if (!info.runs_in_fp8() || x != info.natural_tokens || info.group_size < 128) return false;
   if (info.fp8_scaling == Fp8Scaling::kTensor) return card.fp8_mma;
   return info.fp8_scaling != Fp8Scaling::kGroup && card.hopper && args.out.batches == 1;
 }

@@ -35,10 +35,10 @@ bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
   };
   return kind.hopper &&
          formats::format_info(kind.weights).fp8_scaling == formats::Fp8Scaling::kBlock &&
-         kind.element == formats::kE4m3Element && kind.source == WeightSource::kStrided &&
-         kind.token_group_scales && !kind.token_vector && !kind.channel_vectors &&
-         !kind.batch_invariant && kind.vector_stores && kind.out != formats::kE4m3Element &&
-         std::ranges::all_of(weights.operands, lies_in_blocks);
+         kind.group_size == kFlippedBlockRows && kind.element == formats::kE4m3Element &&
+         kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
+         !kind.channel_vectors && !kind.batch_invariant && kind.vector_stores &&
+         kind.out != formats::kE4m3Element && std::ranges::all_of(weights.operands, lies_in_blocks);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {

@@ -37,10 +37,21 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
   }
 }
 
+// A chunk in kParts runs of MMAs, each under scales of its own.
+template <class G, int kParts, int kPart = 0>
+void promote_parts(float* sums, const Fragments& fragments, const Stage<G>& stage,
+                   const float (&row_scales)[kParts][2], int chunk, int token) {
+  promote<G, kPart * 4 / kParts, (kPart + 1) * 4 / kParts>(sums, fragments, stage,
+                                                           row_scales[kPart], chunk, token);
+  if constexpr (kPart + 1 < kParts) {
+    promote_parts<G, kParts, kPart + 1>(sums, fragments, stage, row_scales, chunk, token);
+  }
+}
+
 template <class G, class Reader>
 void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
                           ChunkRange<G> range, int tokens) {
-  constexpr int kScales = G::kGeometry.scales_after_mma && G::kKind.group_size == 32 ? 2 : 1;
+  constexpr int kParts = G::kGeometry.chunk_scales;
 #pragma unroll 1
   for (int first = range.begin; first < range.end; first += G::kChunks) {
     stage.wait_full();
@@ -51,21 +62,20 @@ void accumulate_promoting(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
       if (chunk > 0 && slab == 0 && first + chunk >= range.end) break;
       Fragments fragments;
       weights.decode(fragments, weights.fetch(stage, first, chunk, slab), slab);
-      float scales[2][2] = {{1, 1}, {1, 1}};
-      if constexpr (G::kGeometry.scales_after_mma) {
+      float scales[kParts][2];
 #pragma unroll
-        for (int j = 0; j < (G::kKind.shared_scales ? 1 : 2 * kScales); ++j) {
-          scales[j / 2][j % 2] = weights.scale(stage, first, slab, j % 2,
-                                               chunk * G::kGeometry.chunk_columns + j / 2 * 32);
+      for (int j = 0; j < 2 * kParts; ++j) {
+        float& scale = scales[j / 2][j % 2] = 1;
+        if constexpr (G::kGeometry.scales_after_mma) {
+          const int column = (chunk * kParts + j / 2) * G::kGeometry.chunk_columns / kParts;
+          if (j % 2 == 0 || !G::kKind.shared_scales)
+            scale = weights.scale(stage, first, slab, j % 2, column);
         }
       }
 #pragma unroll
       for (int token = 0; token < G::kTokens; token += G::kGeometry.part_tokens) {
         if (token > 0 && token >= tokens) break;
-        promote<G, 0, 4 / kScales>(sums.slabs[slab], fragments, stage, scales[0], chunk, token);
-        if constexpr (kScales == 2) {
-          promote<G, 2, 4>(sums.slabs[slab], fragments, stage, scales[1], chunk, token);
-        }
+        promote_parts<G, kParts>(sums.slabs[slab], fragments, stage, scales, chunk, token);
       }
     }
     stage.release();
