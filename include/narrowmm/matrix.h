@@ -24,6 +24,7 @@ enum class Format : int32_t {
   kInt4ZpFp32,
   kFp8Block64,  // kFp8Block with blocks of 64 x 64
   kFp8Block32,  // and of 32 x 32
+  kInt8,        // two's complement; an FP32 scale per 1 x group_size
 };
 
 enum class Layout : int32_t {
@@ -67,7 +68,7 @@ struct Matrix {
   int64_t scale_column_stride = 1;
   int64_t scale_row_stride = 0;
   int64_t scale_batch_stride = 0;
-  int32_t group_size = 32;  // INT4 only: 32, 64, 128, or 0 for a whole row
+  int32_t group_size = 32;  // INT4 and INT8 only: 32, 64, 128, or 0 for a whole row
 
   // A shard may start inside a scale block: element (r, c) takes the scale of
   // (r + row_phase, c + column_phase).

@@ -6,7 +6,17 @@
 
 namespace narrowmm::formats {
 
-enum class NumberType : int32_t { kNone, kFp32, kBf16, kFp16, kE4m3, kE2m1, kSigned4, kE8m0 };
+enum class NumberType : int32_t {
+  kNone,
+  kFp32,
+  kBf16,
+  kFp16,
+  kE4m3,
+  kE2m1,
+  kSigned4,
+  kSigned8,
+  kE8m0
+};
 
 // `value` without its low `dropped` bits, rounded to nearest even.
 inline uint32_t round_off_bits(uint32_t value, int dropped) {
@@ -135,6 +145,20 @@ struct Signed4 {
   static uint32_t encode(float x) {
     const float clamped = is_nan(x) ? 0.0F : at_most(at_least(x, -8.0F), 7.0F);
     return static_cast<uint32_t>(static_cast<int>(round_to_even(clamped))) & 15;
+  }
+};
+
+// Two's complement, -128 to 127. NaN casts to 0.
+struct Signed8 {
+  static constexpr NumberType kType = NumberType::kSigned8;
+  using Storage = uint8_t;
+  static constexpr int kBits = 8;
+  static float decode(uint32_t code) {
+    return static_cast<float>(static_cast<int>(code ^ 128) - 128);
+  }
+  static uint32_t encode(float x) {
+    const float clamped = is_nan(x) ? 0.0F : at_most(at_least(x, -128.0F), 127.0F);
+    return static_cast<uint32_t>(static_cast<int>(round_to_even(clamped))) & 255;
   }
 };
 

@@ -121,6 +121,20 @@ uint32_t widen_pair(Signed4 /*type*/, uint32_t codes) {
   return Pair<kElement>::add(mask_and_flip(codes * 0x1001U, 0xF000FU, kZero), kZero | 0x80008000U);
 }
 
+// BF16 has only seven bits under its anchor, so the sign bit goes into what is subtracted.
+template <Format kElement>
+uint32_t widen_pair(Signed8 /*type*/, uint32_t codes) {
+  using P = Pair<kElement>;
+  constexpr uint32_t kAnchor = kIntegerAnchor<kElement>;
+  if constexpr (P::kBf16) {
+    const uint32_t spread = pick_bytes(codes, 0, 0x4140);
+    return P::add(mask_and_flip(spread, 0x7F007FU, kAnchor),
+                  mask_and_flip(spread, 0x800080U, kAnchor | 0x80008000U));
+  } else {
+    return P::add(pick_bytes(codes ^ 0x8080U, kAnchor, 0x5150), kAnchor | 0x80808080U);
+  }
+}
+
 template <Format kElement>
 uint32_t widen_pair(E4M3 /*type*/, uint32_t codes) {
   using P = Pair<kElement>;

@@ -33,6 +33,8 @@ const char* storage_name(formats::NumberType type) {
       return "fp16";
     case kE4m3:
       return "e4m3";
+    case kSigned8:
+      return "int8";
     case kE2m1:
     case kSigned4:
     case kE8m0:

@@ -18,7 +18,7 @@ from narrowmm._tensor.arrangement import MATRIX_DIMS, Arrangement, Parts, logica
 
 # Other types in which checkpoints hold the same bytes.
 _SAME_BYTES = {
-    torch.uint8: (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu),
+    torch.uint8: (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.int8),
     torch.float8_e4m3fn: (torch.uint8,),
 }
 _FP32 = torch.finfo(torch.float32)

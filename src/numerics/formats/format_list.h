@@ -10,6 +10,7 @@
 #include "numerics/formats/fp8_row.h"
 #include "numerics/formats/int4.h"
 #include "numerics/formats/int4_zero_points.h"
+#include "numerics/formats/int8.h"
 #include "numerics/formats/mxfp4.h"
 #include "numerics/formats/mxfp8.h"
 #include "numerics/formats/nvfp4.h"
@@ -31,7 +32,7 @@ struct FormatList {
 
 using AllFormats =
     FormatList<Fp32, Bf16, Fp16, Fp8, Fp8Row, Fp8Group, Fp8Block, Mxfp8, Mxfp4, Nvfp4, Int4,
-               Int4Fp16, Int4Fp32, Int4Zp, Int4ZpFp16, Int4ZpFp32, Fp8Block64, Fp8Block32>;
+               Int4Fp16, Int4Fp32, Int4Zp, Int4ZpFp16, Int4ZpFp32, Fp8Block64, Fp8Block32, Int8>;
 using PlainFormats = FormatList<Fp32, Bf16, Fp16>;
 
 // Formats are numbered from 0 without gaps.

@@ -161,7 +161,7 @@ struct GemmGeometry {
       scales_after_mma = kind.group_size != 0;
     } else if (kind.source == WeightSource::kSparse) {
       side_bytes = stage_columns / 8;
-    } else if (weights.has_scales() && weights.group_size != formats::kWholeRow) {
+    } else if (weights.has_scales() && kind.group_size != formats::kWholeRow) {
       side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
       if (weights.group_rows > 1) side_sharing = 8;
       // A scale goes into the weights only if the MMA's type holds their product's whole range.

@@ -20,8 +20,7 @@ int64_t row_bytes(const Matrix& m) {
 }
 
 bool scales_run_along_rows(const Matrix& m) {
-  const formats::FormatInfo info = format_info(m.format);
-  return info.has_scales() && info.group_size != formats::kWholeRow;
+  return format_info(m.format).has_scales() && formats::group_size(m) != formats::kWholeRow;
 }
 
 int32_t leading_columns(const Matrix& m) {
@@ -41,10 +40,7 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
            m.row_map.step == 1 && m.row_map.shuffle == 0;
   }
   // These are decoded only from the packed layout.
-  if (info.has_zero_points || needs_bare_codes(m) ||
-      (info.group_size_varies && m.group_size == 0)) {
-    return false;
-  }
+  if (info.has_zero_points || needs_bare_codes(m)) return false;
   if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
       m.row_stride_bytes > kMostRowStrideBytes || m.batch_stride_bytes < 0 ||
       leading_columns(m) * info.bits % 128 != 0) {

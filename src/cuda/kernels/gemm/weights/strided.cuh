@@ -25,11 +25,14 @@ struct StridedWeights {
   static constexpr bool kWholeFetches = G::kChunks * kRowChunkBytes >= 256;
   // The codes are the MMA's own type, and need no decoding.
   static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
-  static constexpr bool kRowScales = F::kHasScales && F::kGroupSize == formats::kWholeRow;
+  static constexpr bool kRowScales = F::kHasScales && G::kKind.group_size == formats::kWholeRow;
 
   static uint32_t load_row_scale(const GemmParams& /*params*/, const Matrix& matrix, int batch,
                                  int row) {
-    return kRowScales ? formats::read_scale<F>(matrix, batch, row, 0) : 0;
+    if constexpr (!kRowScales) return 0;
+    const int64_t stored = formats::stored_row(matrix.row_map, row);
+    return formats::load_code<typename F::Scale>(matrix.scales,
+                                                 formats::scale_offset(matrix, batch, stored, 0));
   }
   static float row_scale(uint32_t stored) {
     return kRowScales ? F::Scale::decode(stored) : Decoder::kRowFactor;
