@@ -49,9 +49,10 @@ void check_projection(Name name, const Projection& projection, Format tokens) {
     refuse(function, "{} has shape {}, expected 1 to {} columns and at most {} batches", argument,
            shape_of(weights), kMaxDepth, kMaxBatches);
   }
-  if (weights.layout == Layout::kPacked8 && tokens != formats::kPacked8Tokens) {
+  if (weights.layout == Layout::kPacked8 && !uses_fp8_arithmetic(tokens)) {
     refuse(function,
-           "{} was packed for fp8_row tokens, but x is {}: pack it with the act_format of x",
+           "{} was packed for FP8 tokens such as fp8_row, but x is {}: pack it with the act_format "
+           "of x",
            argument, name_of(tokens));
   }
   const bool bytes = formats::format_info(weights.format).bits == 8 || uses_fp8_arithmetic(tokens);

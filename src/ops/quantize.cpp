@@ -145,7 +145,7 @@ Matrix packed_view(const Context& context, const Matrix& weights, Format token_f
     view.batch_stride_bytes = view.rows * view.row_stride_bytes;
     return view;
   }
-  const bool fp8 = info.has_packed8 && token_format == formats::kPacked8Tokens &&
+  const bool fp8 = info.has_packed8 && formats::format_info(token_format).runs_in_fp8() &&
                    (context.backend == Backend::kCpu || cuda::uses_fp8(context)) &&
                    fits_packed8(context, weights);
   view.layout = fp8 ? Layout::kPacked8 : Layout::kPacked16;

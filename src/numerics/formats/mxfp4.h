@@ -9,7 +9,7 @@ struct Mxfp4 : MxTrait<E2M1>, E2M1Words {
   static constexpr Format kFormat = Format::kMxfp4;
   static constexpr const char* kName = "mxfp4";
   static constexpr FormatSet kTokens =
-      kSixteenBitTokens.with(kPacked8Tokens, Format::kMxfp8, kFormat);
+      kSixteenBitTokens.with(Format::kFp8Row, Format::kFp8Group, Format::kMxfp8, kFormat);
   static constexpr ScaleSearch kSearch = {-1, 0, 1};
   static constexpr int kPackedScaleBytes = 2;
   static constexpr bool kHasPacked8 = true;

@@ -19,7 +19,7 @@ inline constexpr int kWholeRow = 1 << 30;
 
 // Stands for bare E4M3 codes where the type that the tensor cores multiply is given as a Format.
 inline constexpr Format kE4m3Element = Format::kFp8;
-// The tokens that Layout::kPacked8 serves.
+// Layout::kPacked8 serves all tokens that run in FP8. These stand for them.
 inline constexpr Format kPacked8Tokens = Format::kFp8Row;
 
 // FP8 tensor cores and cuBLASLt multiply E4M3 codes, and apply FP32 scales to the sums. This says
