@@ -12,22 +12,37 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   static constexpr bool kGroupSizeVaries = true;
   static constexpr bool kHasQuantizer = false;
   static constexpr bool kDecodeRounds = true;
+  static constexpr bool kHasPacked8 = true;
+  static constexpr FormatSet kTokens =
+      kSixteenBitTokens.with(Format::kFp8, Format::kFp8Row, Format::kFp8Group);
   static constexpr int kPackedScaleBytes = 2 * ScaleType::kBits / 8;
 
   // A word holds value + 8, with the two weights of an MMA register 16 bits apart:
   //
   //   bits    31..28  27..24  23..20  19..16 | 15..12  11..8  7..4  3..0
   //   weight     7       5       3       1   |    6      4      2     0
+  //
+  // In kPacked8, byte i has weight i's sign in bit 7 and weight 4 + i's in bit 3. Weight i's other
+  // bits are the lowest three, and weight 4 + i's are bits 6 to 4. They hold the magnitude, less
+  // one if the weight is negative.
   static constexpr int code_bit(int weight) { return weight % 2 * 16 + weight / 2 * 4; }
-  static constexpr uint32_t pack_word(uint32_t codes, Layout /*layout*/) {
+  static constexpr uint32_t pack_word(uint32_t codes, Layout layout) {
     uint32_t word = 0;
-    for (int i = 0; i < 8; ++i) word |= ((codes >> 4 * i) & 15) << code_bit(i);
-    return word ^ 0x88888888U;
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t code = (codes >> 4 * i) & 15;
+      const uint32_t byte = ((code ^ code / 8 * 7) & 7) << i / 4 * 4 | code / 8 << (7 - i / 4 * 4);
+      word |= layout == Layout::kPacked8 ? byte << i % 4 * 8 : (code ^ 8) << code_bit(i);
+    }
+    return word;
   }
-  static constexpr uint32_t unpack_word(uint32_t word, Layout /*layout*/) {
+  static constexpr uint32_t unpack_word(uint32_t word, Layout layout) {
     uint32_t codes = 0;
-    for (int i = 0; i < 8; ++i) codes |= ((word >> code_bit(i)) & 15) << 4 * i;
-    return codes ^ 0x88888888U;
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t byte = word >> i % 4 * 8;
+      const uint32_t in_fp8 = ((byte >> i / 4 * 4) & 7) ^ ((byte >> (7 - i / 4 * 4)) & 1) * 15;
+      codes |= (layout == Layout::kPacked8 ? in_fp8 : ((word >> code_bit(i)) & 15) ^ 8) << 4 * i;
+    }
+    return codes;
   }
 
   // BF16 holds any scale. For FP16 the row's largest is moved to 2^11, where nothing overflows.
@@ -63,7 +78,19 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
 
   template <Format kElement>
   static void decode_chunk(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
-    decode_about<kElement>(kIntegerAnchor<kElement> | 0x80088008U, words, stored, exponent, out);
+    if constexpr (kElement == kE4m3Element) {
+      decode_fp8(words.x, out);
+      decode_fp8(words.y, out + 2);
+    } else {
+      decode_about<kElement>(kIntegerAnchor<kElement> | 0x80088008U, words, stored, exponent, out);
+    }
+  }
+
+  // Bare codes: E4M3 cannot take a scale. Its codes up to 15 are that number over kBareFp8Factor.
+  static constexpr float kBareFp8Factor = 512;
+  static void decode_fp8(uint32_t word, uint32_t* out) {
+    out[0] = (word & 0x87878787U) + ((word >> 7) & 0x01010101U);
+    out[1] = ((word >> 4) & 0x07070707U) + ((word >> 3) & 0x01010101U) * 0x81;
   }
 
   // `offsets` is minus what a nibble of zero value reads as under kIntegerAnchor, for each group.

@@ -9,6 +9,8 @@ template <class ScaleType>
 struct Int4ZeroPointTrait : Int4Trait<ScaleType> {
   using Symmetric = Int4Trait<ScaleType>;
   static constexpr bool kHasZeroPoints = true;
+  static constexpr bool kHasPacked8 = false;
+  static constexpr FormatSet kTokens = kSixteenBitTokens;
   static constexpr int kPackedZeroPointBytes = 1;
   static constexpr int kPackedScaleBytes = Symmetric::kPackedScaleBytes + kPackedZeroPointBytes;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 
 #include "cuda/plan/steps/steps.h"
 #include "numerics/addressing.h"
@@ -29,7 +30,14 @@ int32_t leading_columns(const Matrix& m) {
 }
 
 bool needs_bare_codes(const Matrix& m) {
-  return format_info(m.format).decode_rounds && formats::is_narrow(m);
+  return format_info(m.format).decode_rounds &&
+         (formats::is_narrow(m) || m.layout == Layout::kPacked8);
+}
+
+// The most columns, up to a chunk, that always lie under one scale, counted from a chunk's start.
+int columns_per_packed_scale(const Matrix& m, Format element) {
+  const int columns = std::gcd(formats::group_size(m), chunk_columns_of(element));
+  return std::gcd(columns, m.column_phase - packed::leading_columns(m.column_phase));
 }
 
 bool is_readable(const Card& card, const Matrix& m, Format element) {
@@ -210,7 +218,7 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
   weights.group_size = formats::group_size(first);
   if (formats::is_packed(first.layout)) {
     weights.source = WeightSource::kPacked;
-    weights.group_size = needs_bare_codes(first) ? format_info(first.format).group_size : 0;
+    weights.group_size = needs_bare_codes(first) ? columns_per_packed_scale(first, element) : 0;
   }
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
   return weights;

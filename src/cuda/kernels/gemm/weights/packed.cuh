@@ -34,7 +34,11 @@ struct PackedWeights {
         matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
   static float row_scale(uint32_t stored) {
-    return kBareCodes ? 1.0F : F::template row_factor<G::kElement>(stored);
+    if constexpr (kBareCodes) {
+      return G::kElement == formats::kE4m3Element ? F::kBareFp8Factor : 1.0F;
+    } else {
+      return F::template row_factor<G::kElement>(stored);
+    }
   }
 
   static void prefetch_descriptors(const GemmParams& /*params*/) {}
@@ -137,9 +141,7 @@ struct PackedWeights {
         const int block = i / 2;
         const int step = G::row_step(slab, i % 2);
         const int line = step % packed::kPanelRows;
-        // A row may end halfway through an FP8 chunk. The tokens are zero there, but stale bytes
-        // could decode to NaN, so the first block is read again.
-        const bool stale = block == 1 && (first_chunk + chunk) * 2 + 1 >= row_blocks_;
+        const bool stale = is_stale(first_chunk + chunk, block);  // then the first is read again
         const uint32_t at = step / packed::kPanelRows * kPanelBytes +
                             (chunk * kBlocksPerChunk + (stale ? 0 : block)) * kBlockBytes;
         codes.words[i % 2][block] =
@@ -173,8 +175,9 @@ struct PackedWeights {
     }
 
     // A block scale that is applied to sums, for a column counted from the stage's first.
-    float scale(const Stage<G>& stage, int /*first_chunk*/, int slab, int half, int column) const {
+    float scale(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
       constexpr int kBytes = F::Scale::kBits / 8;
+      if (is_stale(first_chunk, column / packed::kChunkColumns)) return 0;
       const int step = G::row_step(slab, half);
       const int at = step / packed::kPanelRows * kPanelBytes +
                      column / packed::kChunkColumns * kBlockBytes +
@@ -184,6 +187,12 @@ struct PackedWeights {
     }
 
    private:
+    // A row may end halfway through an FP8 chunk. The tokens are zero there, but stale bytes could
+    // decode to NaN. `block` counts from the first of `chunk`.
+    bool is_stale(int chunk, int block) const {
+      return block % kBlocksPerChunk == 1 && chunk * 2 + block >= row_blocks_;
+    }
+
     int row_blocks_;
     uint32_t codes_;
     uint32_t scales_;
