@@ -51,7 +51,7 @@ void check_projection(Name name, const Projection& projection, Format tokens) {
   }
   if (weights.layout == Layout::kPacked8 && !uses_fp8_arithmetic(tokens)) {
     refuse(function,
-           "{} was packed for FP8 tokens such as fp8_row, but x is {}: pack it with the act_format "
+           "{} was packed for FP8 tokens, but x is {}: pack it with the act_format "
            "of x",
            argument, name_of(tokens));
   }

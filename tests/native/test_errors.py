@@ -77,7 +77,7 @@ CASES = {
     "x is fp8 and w is nvfp4...bf16 or fp16 or nvfp4": lambda: nm.gemm(
         quantized("fp8", T, H), quantized("nvfp4", I, H)
     ),
-    "packed for fp8_row tokens, but x is bf16": lambda: nm.gemm(
+    "packed for FP8 tokens, but x is bf16": lambda: nm.gemm(
         X, nm.pack(quantized("mxfp4", I, H), act_format="fp8_row")
     ),
     "x has shape [6, 128] and w [128, 64]...same K": lambda: nm.gemm(X, W.T),

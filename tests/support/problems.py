@@ -84,8 +84,7 @@ def uneven(*shape, device, std=1.0):
 
 
 def wrap(quantized):
-    options = {"group_size": quantized.group_size} if quantized.format == "int4" else {}
-    return nm.QTensor(*quantized[:4], **options)
+    return nm.QTensor(*quantized[:4], group_size=quantized.group_size)
 
 
 def stored(values, format, **options):

@@ -48,9 +48,13 @@ def test_a_given_global_scale_saturates(device, format):
     assert_quantizes_like_the_oracle(x, format, global_scale=scale)
 
 
-@pytest.mark.parametrize("group_size", [64, 128, -1])
-def test_int4_group_sizes(device, group_size):
-    assert_quantizes_like_the_oracle(uneven(9, 704, device=device), "int4", group_size=group_size)
+@pytest.mark.parametrize(
+    ("format", "sizes"),
+    [("int4", (64, 128, -1)), ("int8", (32, None, -1)), ("fp8_block", (32, 64))],
+)
+def test_group_sizes(device, format, sizes):
+    for size in sizes:
+        assert_quantizes_like_the_oracle(uneven(70, 720, device=device), format, group_size=size)
 
 
 @each_format
@@ -64,7 +68,7 @@ def test_dequantize_every_code(device, format):
         assert_same_bits(got.nan_to_num(), want.to(dtype).nan_to_num(), f"{format} to {dtype}")
 
 
-@each_format
+@pytest.mark.parametrize("format", [*oracle.QUANTIZED_FORMATS, "int8"])
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_a_value_that_is_not_finite_stays_so(device, format, bad):
     x = uneven(3, 256, device=device).bfloat16()
@@ -123,7 +127,7 @@ def test_the_default_type_and_autocast_change_no_bit(device, format):
     torch.set_default_dtype(torch.float16)
     try:
         with torch.autocast(device, torch.bfloat16):
-            got = nm.pack(nm.quantize(x, format, **options)).dequantize()
+            got = nm.pack(nm.stack([nm.quantize(x, format, **options)])[0]).dequantize()
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same_bits(got, want)

@@ -256,7 +256,8 @@ def _stored_like(name: str, w: QTensor, found: dict[str, Any]) -> QTensor:
     for part, tensor in found.items():
         check_type("load_state_dict", state_key(name, part), tensor, Tensor)
     data, scales, zero_points = found["data"], found.get("scales"), found.get("zero_points")
-    info = member_of(w._info, getattr(scales, "dtype", None), zero_points is not None)
+    scale_dtype = getattr(scales, "dtype", None)
+    info, _ = member_of(name, w._info, w.group_size, scale_dtype, zero_points is not None)
     arrangement = w._arrangement if w.layout == "sparse" else w._arrangement.plain()
     arrangement = arrangement._replace(format=info.name)
     if info.is_float and data.is_floating_point():

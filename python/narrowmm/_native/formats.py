@@ -115,8 +115,8 @@ def member_of(
 def _check_group_size(function: str, family: Format, group_size: int, fixed: list[int]) -> None:
     if not family.takes_group_size and len(fixed) == 1:
         raise ValueError(
-            f"{function}: group_size is {group_size}, expected None: the scale blocks of "
-            f"{family.name} have a fixed size"
+            f"{function}: group_size is {group_size}, expected None: group_size has no effect on "
+            f"{family.name}, whose scale blocks have a fixed size"
         )
     if group_size not in (GROUP_SIZES if family.takes_group_size else fixed):
         whole_row = f", or {WHOLE_ROW} for a whole row" if family.takes_group_size else ""

@@ -93,8 +93,8 @@ def _select_rows(arrangement: Arrangement, parts: Parts, cut: range) -> View:
     by_rows = FORMATS[FP8_FORMATS["group"]]
     if by_rows.block_columns != arrangement.block_columns:
         raise ValueError(
-            f"QTensor: the row step is {cut.step}, expected 1: no format has scales for single rows "
-            f"of blocks of {block}"
+            f"QTensor: the row step is {cut.step}, expected 1: no format has scales for single "
+            f"rows of blocks of {block}"
         )
     # The chosen rows no longer fill whole blocks, so each gets its own copy of its scales. The
     # codes are copied too, or a later change to the source would join new codes to old scales.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_device, check_shape
-from narrowmm._native.formats import PACKED8_TOKENS, quantized_format, round_up
+from narrowmm._native.formats import FORMATS, PACKED8_TOKENS, quantized_format, round_up
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.memory import can_hold, overlap, write
 from narrowmm._tensor.packed_bytes import check_bytes, has_aligned_rows, labelled, row_bytes
@@ -49,10 +49,9 @@ def pack(w: Operand, *, act_format: str | None = None, out: Operand | None = Non
     target = as_qtensor("pack", "out", out)
     check_device("pack", "out", target.data, source.device)
     check_loadable("pack", "w", source, target)
-    if target._arrangement.layout == "packed8" and act_format not in (None, PACKED8_TOKENS):
-        raise ValueError(
-            f"pack: act_format is {act_format!r}, expected {PACKED8_TOKENS!r} as for out"
-        )
+    in_fp8 = act_format is None or FORMATS[act_format].fp8_scaling
+    if target._arrangement.layout == "packed8" and not in_fp8:
+        raise ValueError(f"pack: act_format is {act_format!r}, expected FP8 tokens as for out")
     for name, part in target._parts.items():
         if 0 in part.stride() and not can_hold(part, plain(source)._parts[name]):
             raise ValueError(f"pack: out has its {name} expanded, expected room for those of w")

@@ -205,7 +205,11 @@ def stack(tensors: Sequence[QTensor]) -> QTensor:
                 f"stack: {name} is {other._arrangement.spec()}, expected "
                 f"{first._arrangement.spec()} like tensors[0]"
             )
-    parts = {name: torch.stack([each._parts[name] for each in tensors]) for name in first._parts}
+    parts = {
+        name: part.new_empty((len(tensors), *part.shape)) for name, part in first._parts.items()
+    }
+    for name, part in parts.items():  # with out=, autocast keeps away
+        torch.stack([each._parts[name].detach() for each in tensors], out=part)
     return QTensor._of(first._arrangement, parts)
 
 

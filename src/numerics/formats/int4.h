@@ -13,8 +13,7 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   static constexpr bool kHasQuantizer = false;
   static constexpr bool kDecodeRounds = true;
   static constexpr bool kHasPacked8 = true;
-  static constexpr FormatSet kTokens =
-      kSixteenBitTokens.with(Format::kFp8, Format::kFp8Row, Format::kFp8Group);
+  static constexpr FormatSet kTokens = kSixteenBitTokens.with(Format::kFp8, Format::kFp8Row);
   static constexpr int kPackedScaleBytes = 2 * ScaleType::kBits / 8;
 
   // A word holds value + 8, with the two weights of an MMA register 16 bits apart:

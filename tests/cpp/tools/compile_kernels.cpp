@@ -36,11 +36,12 @@ struct Epilogue {
   Format out;
 };
 
-constexpr Epilogue kEpilogues[] = {
-    {ActivationKind::kNone, Format::kBf16},      {ActivationKind::kSwiglu, Format::kBf16},
-    {ActivationKind::kGeglu, Format::kFp16},     {ActivationKind::kGelu, Format::kFp32},
-    {ActivationKind::kGegluTanh, Format::kFp8},  {ActivationKind::kGeluTanh, Format::kNvfp4},
-    {ActivationKind::kRelu2, Format::kFp8Group},
+const Epilogue kEpilogues[] = {
+    {ActivationKind::kNone, Format::kBf16},          {ActivationKind::kSwiglu, Format::kBf16},
+    {ActivationKind::kGeglu, Format::kFp16},         {ActivationKind::kGelu, Format::kFp32},
+    {ActivationKind::kGegluTanh, Format::kFp8},      {ActivationKind::kGeluTanh, Format::kNvfp4},
+    {ActivationKind::kRelu2, Format::kFp8Group},     {activation_kind("situ"), Format::kBf16},
+    {activation_kind("swiglu_step"), Format::kBf16},
 };
 
 Matrix placed(Matrix matrix) {
@@ -70,17 +71,18 @@ std::vector<Pair> format_pairs(bool with_every_decoder) {
   for (int w = 0; w < formats::kFormatCount; ++w) {
     const Matrix weights = weights_in(static_cast<Format>(w));
     const formats::FormatInfo info = formats::format_info(weights.format);
-    if (std::string_view(info.name) != info.family && !with_every_decoder) continue;
+    const bool is_variant = std::string_view(info.name) != info.family;
+    if (is_variant && !with_every_decoder) continue;
     for (int t = 0; t < formats::kFormatCount; ++t) {
       const auto tokens = static_cast<Format>(t);
       if (tokens == Format::kFp16 && weights.format != tokens && !with_every_decoder) continue;
+      if (is_variant && tokens == Format::kFp8) continue;
       try {
         pairs.push_back({tokens, placed(packed_view(kOffline, weights, tokens))});
       } catch (const std::invalid_argument&) {
         continue;
       }
-      if (tokens == Format::kBf16 && pairs.back().weights.layout != weights.layout &&
-          !info.has_zero_points) {
+      if (tokens == Format::kBf16 && pairs.back().weights.layout != weights.layout && !is_variant) {
         pairs.push_back({tokens, weights});
       }
     }

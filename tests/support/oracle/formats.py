@@ -17,6 +17,7 @@ _VALUES = {
     "e4m3": [*_E4M3, math.nan] + [-v for v in _E4M3] + [math.nan],
     "e8m0": [*_E8M0, math.nan],
     "int4": [*range(8), *range(-8, 0)],
+    "int8": [*range(128), *range(-128, 0)],
 }
 
 
@@ -27,7 +28,7 @@ class Quantized(NamedTuple):
     data: torch.Tensor
     scales: torch.Tensor | None = None
     global_scale: torch.Tensor | None = None
-    group_size: int = 32  # -1 for a whole row
+    group_size: int | None = None  # -1 for a whole row
     zero_points: torch.Tensor | None = None
 
 
@@ -53,11 +54,11 @@ def _encode(element, x):
 
 
 def _block_shape(format, rows, columns, group_size):
-    whole = {"fp8": (rows, columns), "fp8_row": (1, columns), "fp8_block": (128, 128)}
-    width = {"fp8_group": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16, "int4": group_size}
-    if format == "int4" and group_size == -1:
-        return 1, columns
-    return whole[format] if format in whole else (1, width[format])
+    usual = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16, "int4": 32, "fp8_row": -1}.get(format, 128)
+    width = group_size or usual
+    if format == "fp8":
+        return rows, columns
+    return width if format == "fp8_block" else 1, columns if width == -1 else width
 
 
 def _block_max(x, block):
@@ -77,14 +78,14 @@ def _per_matrix(scale, like):
     return scale.reshape(1, 1) if scale.numel() == 1 else scale[..., None, None]
 
 
-def decode(format, data, scales=None, global_scale=None, group_size=32, zero_points=None):
+def decode(format, data, scales=None, global_scale=None, group_size=None, zero_points=None):
     """(Code - zero point) x block scale x global scale, in float64."""
     if format in ("mxfp4", "nvfp4", "int4"):
         data = data.view(torch.uint8)
         nibbles = torch.stack([data & 15, data >> 4], -1).flatten(-2)
         x = _look_up("int4" if format == "int4" else "e2m1", nibbles)
     else:
-        x = _look_up("e4m3", data)
+        x = _look_up("int8" if format == "int8" else "e4m3", data)
     if scales is not None:
         element = {"mxfp8": "e8m0", "mxfp4": "e8m0", "nvfp4": "e4m3"}.get(format)
         factors = _look_up(element, scales) if element else scales.double()
@@ -156,18 +157,26 @@ def _quantize_int4(x, block):
     return Quantized("int4", _nibble_pairs(codes & 15), scales.bfloat16())
 
 
-def quantize(x, format, global_scale=None, group_size=32):
+def _quantize_int8(x, block, amax):
+    scales = _divide(amax, 127)
+    inverse = torch.where(scales == 0, 0, _divide(1.0, scales))
+    return Quantized("int8", (x * _spread(inverse, block, x)).round().to(torch.int8), scales)
+
+
+def quantize(x, format, global_scale=None, group_size=None):
     """Quantises finite [..., N, K]; `global_scale` is a calibrated decode multiplier."""
     x = x.float()
     block = _block_shape(format, *x.shape[-2:], group_size)
     if format == "int4":
         return _quantize_int4(x, block)._replace(group_size=group_size)
     amax = _block_max(x.abs(), block)
+    if format == "int8":
+        return _quantize_int8(x, block, amax)._replace(group_size=group_size)
     if format == "nvfp4":
         return _quantize_nvfp4(x, block, amax, global_scale)
     if format in ("mxfp4", "mxfp8"):
         return _quantize_mx(x, format, block, amax)
-    return _quantize_fp8(x, format, block, amax, global_scale)
+    return _quantize_fp8(x, format, block, amax, global_scale)._replace(group_size=group_size)
 
 
 def round_trip(tokens, format, global_scale=None):

@@ -46,6 +46,9 @@ bool are_scales_readable(const Matrix& weights) {
 bool is_readable(const MoeArgs& args, const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (weights.column_phase != 0 || weights.row_map.shuffle != 0) return false;
+  // The kernels have no decoder for whole numbers in 8 bits, or packed for FP8.
+  if (info.element == formats::NumberType::kSigned8) return false;
+  if (info.decode_rounds && weights.layout == Layout::kPacked8) return false;
   // FP16 tokens stay FP16, which cannot hold every weight that has a narrow scale multiplied in.
   if (args.x.format == Format::kFp16 && decode_element(args, weights) != Format::kFp16) {
     return false;
