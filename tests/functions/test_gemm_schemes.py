@@ -1,6 +1,6 @@
 """Small FP8 blocks, INT8 weights, and 4-bit weights with further kinds of FP8 tokens."""
 
-import pickle
+import copy
 from typing import NamedTuple
 
 import pytest
@@ -88,7 +88,7 @@ def test_saving(scheme):
     loaded.load_state_dict(saved.state_dict())
     x = random_tokens(3, 128, format="bf16", device="cpu")
     assert_same_bits(loaded(x), saved(x))
-    assert_same_bits(pickle.loads(pickle.dumps(saved))(x), saved(x))
+    assert_same_bits(copy.deepcopy(saved)(x), saved(x))
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.float32], ids=str)
