@@ -83,7 +83,7 @@ CASES = {
     "x has shape [6, 128] and w [128, 64]...same K": lambda: nm.gemm(X, W.T),
     "x has shape [3, 6, 128]...same batch": lambda: nm.gemm(ones(3, T, H), UP),
     "x holds 2 matrices": lambda: nm.gemm(quantized("fp8", 2, T, H), quantized("fp8", I, H)),
-    "at least one column": lambda: nm.gemm(X[:, :0], W[:, :0]),
+    "expected 1 to 131072 columns": lambda: nm.gemm(X[:, :0], W[:, :0]),
     "bias has shape [63], expected [64]": lambda: nm.gemm(X, W, bias=ones(63)),
     "token_scale has shape [5], expected [6]": lambda: nm.gemm(X, W, token_scale=ones(5)),
     "out has shape [6, 63], expected [6, 64]": lambda: nm.gemm(X, W, out=ones(T, 63)),

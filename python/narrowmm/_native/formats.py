@@ -66,7 +66,10 @@ LIMITS: dict[str, int] = _LISTED["limits"]
 
 def check_size(function: str, argument: str, shape: Sequence[int]) -> None:
     """Refuses [..., columns] past the limits. Call it before taking memory for that shape."""
-    if len(shape) and (math.prod(shape[:-1]) > LIMITS["rows"] or shape[-1] > LIMITS["columns"]):
+    # Tracing takes no memory, and a comparison would narrow a dynamic size. C++ checks the call.
+    if torch.compiler.is_compiling() or not len(shape):
+        return
+    if math.prod(shape[:-1]) > LIMITS["rows"] or shape[-1] > LIMITS["columns"]:
         raise ValueError(
             f"{function}: {argument} has shape {list(shape)}, expected at most {LIMITS['rows']} "
             f"rows in all and {LIMITS['columns']} columns"
