@@ -95,7 +95,11 @@ def check_fp16_sums(device):
     part = nm.MoE(*weights, num_experts=size, expert_offset=rank)
     x = torch.eye(128, dtype=torch.float16, device=device)[:1]
     chosen = {"ids": torch.arange(size, device=device)[None], "weights": x.new_ones(1, size)}
+    same = nm.Linear(torch.eye(128, dtype=torch.float16, device=device))
+    latent = nm.MoE(*weights, num_experts=size, expert_offset=rank, latent_in=same, latent_out=same)
     for layer in (
+        TensorParallel(latent),
+        ExpertParallel(latent, capacity=2),
         TensorParallel(part),
         TensorParallel(part, reduce_dtype=torch.float16),
         ExpertParallel(part),

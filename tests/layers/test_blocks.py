@@ -137,6 +137,11 @@ def test_fp16_holds_no_sum_but_the_last(device):
     last = nm.Linear(eye / 4, torch.full((H,), 16.0, device=device))
     layer = nm.MoE(*expert(48), latent_in=nm.Linear(eye), latent_out=last)
     assert layer(eye[:1], **chosen)[0, :2].tolist() == [24592, 16]
+    # A latent token of 2^17 meets gate and up weights that are 2^17 times smaller.
+    gate, up, down = expert(4)
+    parts = {"latent_in": nm.Linear(512 * eye), "latent_out": nm.Linear(eye)}
+    layer = nm.MoE(gate / 512 / 256, up / 512 / 256, down, **parts)
+    assert layer(256 * eye[:1], **chosen)[0, 0].item() == 8192
 
 
 def test_parts_that_do_not_fit_are_refused():

@@ -143,7 +143,9 @@ def test_int4_scales_of_another_type_load_exactly_or_not_at_all():
 
 
 TRACERS = {
-    "export": lambda module, x: torch.export.export(module, (x,)).module(),
+    "export": lambda module, x: torch.export.export(
+        module, (x,), dynamic_shapes=[{1: torch.export.Dim("tokens")}]
+    ).module(),
     "strict export": lambda module, x: torch.export.export(module, (x,), strict=True).module(),
     "compile": lambda module, x: torch.compile(module, fullgraph=True, backend="aot_eager"),
 }

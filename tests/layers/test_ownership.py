@@ -186,7 +186,8 @@ def test_overlap_is_never_missed_and_spares_halves():
 
 
 @pytest.mark.parametrize(
-    ("format", "act_format"), [("nvfp4", None), ("int4", None), ("mxfp4", "fp8_row")]
+    ("format", "act_format"),
+    [("nvfp4", None), ("int4", None), ("int4", "fp8_row"), ("mxfp4", "fp8_row")],
 )
 def test_experts_in_the_callers_bytes(format, act_format, device):
     run, table = caller(device), torch.arange(E, dtype=torch.int32, device=device)

@@ -175,8 +175,8 @@ class Block(LayerState):
     def _routed_sum(self, arguments: dict[str, Any]) -> Tensor:
         """In FP32, and before latent_norm and latent_out."""
         arguments = self._with_choices(arguments)
-        changed = {"x": self._to_latent(arguments["x"]), "out": None, "out_dtype": torch.float32}
-        return self._run(arguments | changed)
+        arguments |= self._to_latent(arguments["x"])
+        return self._run(arguments | {"out": None, "out_dtype": torch.float32})
 
     def _with_choices(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Adds logits, or ids and weights, wherever the library cannot make them itself."""
@@ -202,8 +202,14 @@ class Block(LayerState):
             arguments |= {"logits": None, "ids": ids, "weights": weights}
         return arguments
 
-    def _to_latent(self, x: Tensor) -> Tensor:
-        return self.latent_in(x) if "latent_in" in self._modules else x
+    def _to_latent(self, x: Tensor) -> dict[str, Tensor]:
+        """The routed experts' tokens, and any factor for each, as the library's arguments."""
+        if "latent_in" not in self._modules:
+            return {"x": x}
+        if x.dtype != torch.float16:
+            return {"x": self.latent_in(x)}
+        tokens, divisor = _within_fp16(self.latent_in(x, out_dtype=torch.float32))
+        return {"x": tokens, "token_scale": divisor}
 
     def _from_latent(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         """Takes and returns FP32. `dtype` is that of the tokens."""
@@ -213,8 +219,8 @@ class Block(LayerState):
             y = self._normalized("latent_norm", y)
         if dtype != torch.float16:
             return self.latent_out(y.to(dtype), out_dtype=torch.float32)
-        divisor = fp16_divisor(y.abs().amax(-1, keepdim=True)).clamp(min=1)
-        y = self.latent_out((y / divisor).half(), out_dtype=torch.float32)
+        y, divisor = _within_fp16(y)
+        y = self.latent_out(y, out_dtype=torch.float32)
         bias = self.latent_out._buffers.get("bias")
         return y * divisor if bias is None else y * divisor - bias * (divisor - 1)
 
@@ -237,7 +243,8 @@ class Block(LayerState):
         router, routing = self._buffers.get("router"), self.routing
         x = torch.empty((max_tokens, self.hidden_size), dtype=dtype, device="meta")
         if "latent_in" in parts:
-            parts["latent_in"]._prepare(max_tokens, dtype, dtype)
+            written = torch.float32 if dtype == torch.float16 else dtype
+            parts["latent_in"]._prepare(max_tokens, dtype, written)
             parts["latent_out"]._prepare(max_tokens, dtype, torch.float32)
             if router is not None and router.dtype == dtype:
                 options = self._launch_options() | {"bias": self._buffers.get("router_bias")}
@@ -253,6 +260,12 @@ def fp16_divisor(largest: Tensor) -> Tensor:
     """The power of two that brings these magnitudes to between 2^14 and 2^15."""
     exponents = torch.frexp(largest.nan_to_num(1, 1)).exponent - 15
     return torch.exp2(exponents.clamp(min=-126).float())
+
+
+def _within_fp16(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """FP32 rows in FP16, and what each had to be divided by to fit."""
+    divisor = fp16_divisor(rows.abs().amax(-1, keepdim=True)).clamp(min=1)
+    return (rows / divisor).half(), divisor
 
 
 def _among_chosen(routing: Routing) -> Routing:

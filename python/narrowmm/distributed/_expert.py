@@ -97,7 +97,7 @@ class ExpertParallel(torch.nn.Module):
         given = {"x": x, "logits": logits, "ids": ids, "weights": weights, "token_ids": token_ids}
         ids, weights = self._choices(**layer._with_choices(given))
         tokens = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        message = _Message(layer._to_latent(tokens), ids, weights)
+        message = _Message(layer._to_latent(tokens) | {"ids": ids, "weights": weights})
         if self.capacity is None:
             rows, row_of = self._visit_owners(message, ids)
         else:
@@ -189,11 +189,10 @@ class ExpertParallel(torch.nn.Module):
         return self._exchange(results, sizes, sizes), row_of
 
     def _run(self, message: "_Message", rows: Tensor) -> Tensor:
-        x, ids, weights = message.split(rows)
-        arguments: Any = {"ids": ids, "weights": weights, "out_dtype": _row_dtype(x.dtype)}
-        if self.layer._is_block():  # what surrounds the experts runs where the tokens are
-            return self.layer._run({"x": x, **arguments})
-        return self.layer(x, **arguments)
+        # Only the routed experts: what surrounds them runs where the tokens are.
+        arguments: dict[str, Any] = message.split(rows)
+        arguments["out_dtype"] = _row_dtype(arguments["x"].dtype)
+        return self.layer._run(arguments) if self.layer._is_block() else self.layer(**arguments)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = rows.new_empty((sum(received), rows.shape[1]))
@@ -208,23 +207,22 @@ def _row_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class _Message:
-    """Each token with its choices, as one row of bytes: x, ids and weights, each padded to 16."""
+    """Each token with its choices, as one row of bytes. Each of the parts is padded to 16."""
 
-    def __init__(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        self._dtypes = (x.dtype, ids.dtype, weights.dtype)
-        self._spans = []
+    def __init__(self, parts: dict[str, Tensor]) -> None:
+        self._places = {}
         end = 0
-        for part in (x, ids, weights):
+        for name, part in parts.items():
             size = part.shape[1] * part.itemsize
-            self._spans.append(slice(end, end + size))
+            self._places[name] = (slice(end, end + size), part.dtype)
             end += size + -size % 16
-        self.rows = x.new_empty((len(x), end), dtype=torch.uint8)
-        for target, part in zip(self._views(self.rows), (x, ids, weights), strict=True):
-            target.copy_(part.detach())
+        self.rows = parts["x"].new_empty((len(parts["x"]), end), dtype=torch.uint8)
+        for name, target in self._views(self.rows).items():
+            target.copy_(parts[name].detach())
 
-    def split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, ids, weights = self._views(rows)
-        return x, ids.contiguous(), weights.contiguous()
+    def split(self, rows: Tensor) -> dict[str, Tensor]:
+        views = self._views(rows).items()
+        return {name: part if name == "x" else part.contiguous() for name, part in views}
 
-    def _views(self, rows: Tensor) -> list[Tensor]:
-        return [rows[:, s].view(dtype) for s, dtype in zip(self._spans, self._dtypes, strict=True)]
+    def _views(self, rows: Tensor) -> dict[str, Tensor]:
+        return {name: rows[:, span].view(dtype) for name, (span, dtype) in self._places.items()}
