@@ -71,6 +71,17 @@ def test_a_norm_of_each_experts_output_is_applied(way, device):
     assert_rows_close(y, expected, LAYER_BOUND)
 
 
+def test_an_activation_with_a_kernel_from_the_hub_is_no_hook():
+    class Kernel(nn.Module):
+        def forward(self, x):
+            raise RuntimeError("this runs on a GPU only")
+
+    model, reference = build("mixtral"), build("mixtral")
+    activation = moe_block(model).experts.act_fn
+    activation.kernel_layer_name, activation.forward = "SiLU", Kernel.forward.__get__(activation)
+    assert_same_logits(nm.convert(model), reference)
+
+
 def test_a_limit_that_changes_after_the_first_call_takes_effect():
     model, reference = build("gpt_oss"), build("gpt_oss")
     model.set_experts_implementation("narrowmm")

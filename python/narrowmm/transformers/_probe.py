@@ -37,7 +37,12 @@ def has_hooks(module: nn.Module) -> bool:
     forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
     # The class's forward may have been wrapped since the module's was bound.
     functions = (type(module).forward, inspect.unwrap(type(module).forward))
-    replaced = forward is not None and getattr(forward, "__func__", None) not in functions
+    function = getattr(forward, "__func__", None)
+    # On a GPU, transformers gives activations a kernel from the Hub for the same function.
+    is_kernel = (
+        hasattr(module, "kernel_layer_name") and getattr(function, "__name__", "") == "forward"
+    )
+    replaced = forward is not None and function not in functions and not is_kernel
     return replaced or bool(module._forward_hooks or module._forward_pre_hooks)
 
 

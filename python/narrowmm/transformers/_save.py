@@ -68,6 +68,8 @@ def _write_tensors(model: Any, writer: Writer) -> None:
     state = _other_tensors(model, ours)
     with torch.device("meta"):
         skeleton = type(model)(copy.deepcopy(model.config))
+    # It names and arranges tensors as the model's checkpoint did, and still has every parameter.
+    skeleton._weight_conversions = getattr(model, "_weight_conversions", None)
     for name, module in ours.items():
         original = skeleton.get_submodule(name)
         layer: Any = module.layer if isinstance(module, Experts) else module
@@ -75,13 +77,13 @@ def _write_tensors(model: Any, writer: Writer) -> None:
         if layer.act_format not in (None, Precision().activations(format_of(weight))):
             writer.notes["act_formats"][name] = layer.act_format
         if isinstance(module, ModelLinear):
-            state |= _write_linear(model, name, module, writer)
+            state |= _write_linear(skeleton, name, module, writer)
         elif isinstance(weight, QTensor):
-            down = next(iter(_as_stored(model, {name + ".down_proj": original.down_proj})))
+            down = next(iter(_as_stored(skeleton, {name + ".down_proj": original.down_proj})))
             _write_experts(down, layer, writer)
         else:
-            _write(model, {f"{name}.{k}": v for k, v in _fused(layer, original).items()}, writer)
-    _write(model, state, writer)
+            _write(skeleton, {f"{name}.{k}": v for k, v in _fused(layer, original).items()}, writer)
+    _write(skeleton, state, writer)
     # transformers looks for its own names, and the tied output layer has no tensor to name it.
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):

@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from narrowmm._checkpoint.reader import Reader
 
-_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
+_MODEL_TYPES = {"kimi_k2": transformers.DeepseekV3Config.model_type}
 _OTHER_MEDIA = re.compile("vision|visual|audio|projector")
 _DEPTH = re.compile(r"(^|_)(layers|depth|blocks)$")
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
@@ -102,7 +102,7 @@ def _config(reader: Reader) -> Any:
     if "text_config" in kind.sub_configs and "text_config" not in values:
         values = {**values, "text_config": values}
     try:
-        return kind(**values)
+        return kind(**kind._decode_special_floats(values))
     except Exception as error:  # its checks raise many kinds
         raise ValueError(f"{where} is refused by transformers: {error}") from error
 

@@ -76,6 +76,7 @@ class StoredModel:
                 state_dict=state,
                 dtype=dtype,
                 output_loading_info=True,
+                use_kernels=False,  # they would be chosen for the CPU
                 **options,
             )
         self._refuse("are missing", report["missing_keys"])
