@@ -171,7 +171,7 @@ class Reader(Checkpoint):
             options.pop("fast_accum", None)
         if is_calibrated(options["act_format"], [each.stored for each in expert.values()]):
             options |= self._calibration({r: [p.stored.module] for r, p in expert.items()}, [0])
-        if block.shared_gate is not None:
+        if block.shared_gate and model.family.shared_gate:
             options["router"] = self._router(block, block.shared_gate, 1)
             options["routing"] = Routing(model.family.shared_gate, top_k=1)
         return MoE(**options, activation=model.shared_activation)

@@ -102,7 +102,7 @@ def _routing(given: Quantities, family: Family, experts: int, has_bias: bool) ->
         method = "topk_sigmoid"
     options = {"groups": groups, "top_groups": top_groups} if groups > 1 else {}
     options |= {"top_k": top_k, "scale": given.get("scale", 1.0)}
-    return _made(given, Routing, method, options)  # type: ignore[no-any-return]
+    return _made(given, Routing, method, options)
 
 
 def _activation(given: Quantities, family: Family, limit: float | None) -> Activation:
