@@ -51,6 +51,15 @@ CASES = [
     case(
         "ct-int4-rows", "qwen3", {}, ct("W4A16_ASYM", strategy="channel", group_size=None), "int4"
     ),
+    case(
+        "ct-fp8-block-64",
+        "qwen3",
+        {},
+        ct("FP8_BLOCK", block_structure=[64, 64]),
+        "fp8_block",
+        "fp8_group",
+    ),
+    case("ct-int8", "qwen3", {}, ct("W8A16", strategy="group", group_size=32), "int8"),
     case("awq", "qwen3", {}, partial(integers, method="awq"), "int4"),
     case("gptq", "mixtral", {}, partial(integers, method="gptq"), "int4"),
     case("modelopt-nvfp4", "qwen3", {}, nvidia("NVFP4"), "nvfp4", slow=True),
@@ -186,12 +195,12 @@ def test_the_names_of_openai(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "message"),
-    [("W8A16", "num_bits is 8"), ("W8A8", "format is")],
+    ("changes", "message"),
+    [({"num_bits": 2}, r"config\.json: .*num_bits is 2"), ({"num_bits": 8}, "symmetric is False")],
 )
-def test_unsupported_schemes_are_refused(preset, message, tmp_path):
-    compressed_tensors(build("qwen3", **WIDE), tmp_path, preset)
-    with pytest.raises(ValueError, match=r"config\.json: .*" + message):
+def test_unsupported_schemes_are_refused(changes, message, tmp_path):
+    compressed_tensors(build("qwen3", **WIDE), tmp_path, "W4A16_ASYM", **changes)
+    with pytest.raises(ValueError, match=message):
         read(tmp_path)
 
 

@@ -196,6 +196,16 @@ def test_a_shared_expert_that_cannot_meet_the_tokens_takes_its_own(tmp_path):
     assert_rows_close(layer(tokens()), block_output(reference, tokens()), 0.3)
 
 
+@pytest.mark.parametrize(
+    ("preset", "changes"), [("W8A8", {}), ("FP8_BLOCK", {"block_structure": [32, 32]})]
+)
+def test_eight_bit_weights_with_16_bit_tokens(tmp_path, preset, changes):
+    expected = block_output(
+        compressed_tensors(build("qwen3"), tmp_path, preset, **changes), tokens()
+    )
+    assert_rows_close(read(tmp_path, act_format=None)(tokens()), expected, LAYER_BOUND)
+
+
 def test_mxfp4_codes_stored_as_int8(tmp_path):
     compressed_tensors(build("qwen3"), tmp_path, "MXFP4A16")
     expected = read(tmp_path)(tokens())

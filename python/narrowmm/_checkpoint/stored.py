@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from narrowmm._checkpoint.files import Files
-from narrowmm._native.formats import FORMATS, ceil_div, round_up
+from narrowmm._native.formats import FORMATS, GROUP_SIZES, WHOLE_ROW, ceil_div, member_of, round_up
 from narrowmm._tensor.qtensor import Operand, QTensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -94,11 +95,11 @@ class Stored:
         """Copies rows and columns that start where a scale block does."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def block(self) -> tuple[int, int]:
         """The rows and columns under one scale; 0 columns stand for all."""
-        info = FORMATS[self.format or "bf16"]
-        return info.block_rows, max(self.group_size or info.block_columns, 0)
+        info, columns = member_of(self.data, FORMATS[self.format or "bf16"], self.group_size)
+        return info.block_rows, columns
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -145,6 +146,35 @@ class Stored:
         return self.finite(
             name, _as_multiplier(self.files, name, self.finite(name, self.files.copy(value)))
         )
+
+    def groups_of(self, scales: str, count: int) -> int:
+        """The group size of integer codes with so many scales in a row."""
+        inferred = WHOLE_ROW if count == 1 else self.shape[-1] / max(count, 1)
+        size = self.module.declared.details.get("group_size") or inferred
+        if size not in GROUP_SIZES:
+            self.refuse(scales, f"has groups of {size}, expected 32, 64, 128 or whole rows")
+        return GROUP_SIZES[GROUP_SIZES.index(size)]
+
+    def check_order(self, name: str | None) -> None:
+        """`name` gives each column's group, if it is stored."""
+        order = None if name is None else self.files.view(name)
+        # compressed-tensors fills it with -1 until it reorders.
+        if order is None or order.is_meta or (order == -1).all():
+            return
+        usual = torch.arange(self.shape[-1], device="cpu") // (self.block[1] or self.shape[-1])
+        if order.shape[-1:] != usual.shape or (order != usual).any():
+            self.refuse(
+                str(name),
+                "belongs to an unsupported scheme: its groups are reordered (desc_act, or "
+                'actorder="group")',
+            )
+
+    def check_size(self, name: str | None) -> None:
+        """`name` gives the rows and columns of packed codes, if it is stored."""
+        size = None if name is None else self.files.view(name)
+        expected = list(self.shape[-2:])
+        if size is not None and not size.is_meta and size.flatten()[-2:].tolist() != expected:
+            self.refuse(str(name), f"is {size.tolist()}, but config.json gives {expected}")
 
     def check_multiplier(self, name: str) -> None:
         if _per_matrix(self.files, name, self.shape).shape[1] > 1 + self.module.has_halves:

@@ -24,9 +24,9 @@ _METHODS: dict[str, Callable[[Section], Callable[[str], Declared]]] = {
     name: method for file in _FILES for name, method in getattr(file, "METHODS", {}).items()
 }
 _CODES = sorted({end for scheme in _SCHEMES for end in scheme.CODES})
-# Some producers also save the zero points of a symmetric scheme.
-_ZEROS = ("weight_zero_point", "input_zero_point")
-_ENDINGS = {*DATA, *SCALES, *CALIBRATION, *_CODES, *_ZEROS}.union(*(s.ENDINGS for s in _SCHEMES))
+_SPARE = {*CALIBRATION, "input_zero_point"}  # only FP8 and FP4 tokens are ever calibrated here
+_ZEROS = ("weight_zero_point",)  # which some producers also save for a symmetric scheme
+_ENDINGS = {*DATA, *SCALES, *_SPARE, *_CODES, *_ZEROS}.union(*(s.ENDINGS for s in _SCHEMES))
 # transformers' fused parameters take "_" for ".".
 _SUFFIXES = [(joint + end if end else "", end) for end in sorted(_ENDINGS) for joint in "_."]
 # Types and shapes show all else about a scheme, but not these.
@@ -88,7 +88,7 @@ class Schemes:
             scales = module.dtype(*SCALES) or "no"
             raise ValueError(f"{described} with {scales} scales, an unsupported scheme")
         stored = scheme(module)
-        for ending in sorted(module.names.keys() - module.taken - set(CALIBRATION)):
+        for ending in sorted(module.names.keys() - module.taken - _SPARE):
             if ending not in _ZEROS or not _is_zero(self._files.view(module.names[ending])):
                 stored.refuse(
                     module.names[ending],

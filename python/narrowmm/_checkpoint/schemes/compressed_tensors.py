@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable
 
+from narrowmm._checkpoint.schemes.fp8 import BLOCKS
 from narrowmm._checkpoint.settings import Section
 from narrowmm._checkpoint.stored import Declared
 
 _METHOD = "compressed-tensors"
 _FORMATS = (
     "float-quantized",
+    "int-quantized",
     "naive-quantized",
     "pack-quantized",
     "nvfp4-pack-quantized",
@@ -90,13 +92,12 @@ def _of_group(config: Section, group: Section) -> Declared:
     (group if "format" in group.values else config).choice("format", *_FORMATS)
     weights, tokens = group.section("weights"), group.section("input_activations")
     weights.choice("actorder", None, False, "weight", "static")
-    block = weights.choice("block_structure", None, [128, 128], [1, 128])
-    if weights.choice("type", None, "int", "float") == "float":
-        weights.choice("num_bits", 4, 8)
+    block = weights.choice("block_structure", None, *BLOCKS)
+    bits = weights.choice("num_bits", 4, 8)
+    if weights.choice("type", None, "int", "float") == "float" or bits == 8:
         weights.choice("symmetric", None, True)
-    else:
-        weights.choice("num_bits", 4)
     details = {
+        "bits": bits,
         "block": block,
         "group_size": weights.get("group_size", int),
         "is_symmetric": weights.get("symmetric", bool, True),

@@ -22,10 +22,11 @@ from narrowmm._checkpoint.stored import (
     divided,
     widened,
 )
-from narrowmm._native.formats import FORMATS, ceil_div
+from narrowmm._native.formats import ceil_div
 from narrowmm._tensor.qtensor import Operand, QTensor
 
-_BLOCK = FORMATS["fp8_block"].block_rows
+_SIZES = (128, 64, 32)  # of square blocks
+BLOCKS = (*([size, size] for size in _SIZES), [1, 128], [1, 32])
 
 
 class Fp8(Stored):
@@ -44,34 +45,34 @@ class Fp8(Stored):
         self.check_shape(self.data, self.oriented(self.data), *self.shape[-2:])
         *batch, rows, columns = self.shape
         grid = list(self._grid().shape)
-        across = ceil_div(columns, _BLOCK)
-        # The row at which the up half starts blocks of its own, if it does.
-        self._restart = 0
         declared = module.declared.details.get("block")
         is_single = grid in ([], [1], batch, [*batch, 1], [*batch, 1, 1])
-        is_pair = module.has_halves and grid in ([*batch, 2], [*batch, 2, 1])
-        if (is_single or is_pair) and not declared:
-            self.format = "fp8"
-        elif grid == [*batch, ceil_div(rows, _BLOCK), across]:
-            self.format = "fp8_block"
-        elif module.has_halves and grid == [*batch, 2 * ceil_div(rows // 2, _BLOCK), across]:
-            self.format, self._restart = "fp8_block", rows // 2
-        elif is_single or is_pair:
-            self.format = "fp8"
-        elif grid in ([*batch, rows], [*batch, rows, 1]):
+        is_single |= module.has_halves and grid in ([*batch, 2], [*batch, 2, 1])
+        self._restart = 0  # the row at which the up half starts blocks of its own, if it does
+        if is_single and not declared:
+            return
+        for size in (
+            _SIZES if declared is None else [size for size in _SIZES if declared == [size] * 2]
+        ):
+            across = ceil_div(columns, size)
+            is_whole = grid == [*batch, ceil_div(rows, size), across]
+            is_split = module.has_halves and grid == [*batch, 2 * ceil_div(rows // 2, size), across]
+            if is_whole or is_split:
+                self.format, self._restart = "fp8_block", 0 if is_whole else rows // 2
+                self.group_size = None if size == _SIZES[0] else size
+                return
+        if grid in ([*batch, rows], [*batch, rows, 1]):
             self.format = "fp8_row"
-        elif grid == [*batch, rows, across]:
+        elif grid == [*batch, rows, ceil_div(columns, 128)] and declared in (None, [1, 128]):
             self.format = "fp8_group"
-        else:
+        elif not is_single:
             self.refuse_shape(self._scales)
-        if self.format in ("fp8_block", "fp8_group") and declared not in (None, [*self.block]):
-            self.refuse(self._scales, f"has a scale for each {list(self.block)}, not {declared}")
 
     def widened_rows(self, rows: range) -> range:
         if not self._restart:
             return super().widened_rows(rows)
         first = self._restart if rows.start >= self._restart else 0
-        tall = widened(range(rows.start - first, rows.stop - first), _BLOCK, self._restart)
+        tall = widened(range(rows.start - first, rows.stop - first), self.block[0], self._restart)
         return range(tall.start + first, tall.stop + first)
 
     def read_blocks(self, expert: int | None, rows: range, columns: range) -> Operand:
@@ -82,11 +83,13 @@ class Fp8(Stored):
         if self.format == "fp8_row":
             grid = grid.reshape(*self.shape[:-1], 1)
         if rows.start >= self._restart > 0:
-            shift = -self._restart % _BLOCK
+            shift = -self._restart % block_rows
             rows = range(rows.start + shift, rows.stop + shift)
         across = divided(columns, block_columns) if block_columns else range(1)
         scales = as_numbers(self.copy(grid, expert, divided(rows, block_rows), across)).float()
-        return QTensor(self.format, codes, self.finite(self._scales, scales))
+        return QTensor(
+            self.format, codes, self.finite(self._scales, scales), group_size=self.group_size
+        )
 
     def _grid(self) -> Tensor:
         scales = self.files.view(self._scales)
@@ -100,7 +103,7 @@ def _declare(config: Section) -> Callable[[str], Declared]:
     config.choice("fmt", None, "e4m3", "float8_e4m3fn", "e4m3fn")
     config.choice("scale_fmt", None, "float", "ue8m0")
     is_dynamic = config.choice("activation_scheme", None, "dynamic", "static") == "dynamic"
-    block = config.choice("weight_block_size", None, [128, 128], [1, 128], [1, 32])
+    block = config.choice("weight_block_size", None, *BLOCKS)
     # NVIDIA's DeepSeek-V4 keeps these settings, and names the modules that it calibrated anew.
     others = tuple(name + "." for name in config.section("quantized_layers").values)
     return lambda stem: Declared(

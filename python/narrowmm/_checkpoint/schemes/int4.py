@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowmm._checkpoint.stored import DATA, FLOATS, SCALES, Module, Stored, divided
-from narrowmm._native.formats import GROUP_SIZES, WHOLE_ROW, ceil_div
+from narrowmm._native.formats import ceil_div
 from narrowmm._tensor.qtensor import Operand, QTensor
 
 PER_WORD = 8
@@ -23,7 +23,8 @@ class Int4(Stored):
     @staticmethod
     def recognises(module: Module) -> bool:
         is_packed = module.dtype(*DATA) == torch.int32 and not module.transposed
-        return is_packed and module.dtype(*SCALES) in FLOATS
+        has_4_bits = module.declared.details.get("bits", 4) == 4
+        return is_packed and has_4_bits and module.dtype(*SCALES) in FLOATS
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
@@ -32,17 +33,12 @@ class Int4(Stored):
         self.take_codes()
         rows, columns = self.shape[-2:]
         groups = self.scales_view().shape[-1:].numel()
-        inferred = WHOLE_ROW if groups == 1 else columns / max(groups, 1)
-        size = module.declared.details.get("group_size") or inferred
-        if size not in GROUP_SIZES:
-            self.refuse(self.scales, f"has groups of {size}, expected 32, 64, 128 or whole rows")
-        self.group_size = GROUP_SIZES[GROUP_SIZES.index(size)]
+        self.group_size = self.groups_of(self.scales, groups)
         self._width = self.block[1] or columns
         self.check_shape(self.scales, self.scales_view(), rows, ceil_div(columns, self._width))
         if self.zero_points is not None:
             self.check_shape(self.zero_points, self.zeros_view(), ceil_div(rows, PER_WORD), groups)
-        if order := module.take("weight_g_idx", "g_idx"):
-            self._check_order(order)
+        self.check_order(module.take("weight_g_idx", "g_idx"))
 
     def take_codes(self) -> None:
         """Sets `data` and `zero_points`, and checks the shape of the first."""
@@ -52,10 +48,7 @@ class Int4(Stored):
         is_packed = module.dtype("weight_zero_point") == torch.int32
         if not module.declared.details.get("is_symmetric", not is_packed):
             self.zero_points = module.need("weight_zero_point")
-        if name := module.take("weight_shape"):
-            size = self.files.view(name)
-            if not size.is_meta and size.flatten()[-2:].tolist() != [rows, columns]:
-                self.refuse(name, f"is {size.tolist()}, but config.json gives {[rows, columns]}")
+        self.check_size(module.take("weight_shape"))
 
     def scales_view(self) -> Tensor:
         """[..., N, groups]."""
@@ -110,19 +103,6 @@ class Int4(Stored):
             zero_points=None if zeros is None else zeros.to(torch.int8).contiguous() - 8,
             group_size=self.group_size,
         )
-
-    def _check_order(self, name: str) -> None:
-        order = self.files.view(name)
-        # compressed-tensors fills it with -1 until it reorders.
-        if order.is_meta or (order == -1).all():
-            return
-        usual = torch.arange(self.shape[-1], device="cpu") // self._width
-        if order.shape[-1:] != usual.shape or (order != usual).any():
-            self.refuse(
-                name,
-                "belongs to an unsupported scheme: its groups are reordered (desc_act, or "
-                'actorder="group")',
-            )
 
 
 SCHEME = Int4

@@ -17,6 +17,7 @@ _QUANTIZES_TOKENS = {
     "MXFP4": True,
     "W4A8_MXFP4_FP8": True,
     "W4A16_MXFP4": False,
+    "W8A16": False,
     "NVFP4": True,
     "W4A16_NVFP4": False,
 }
