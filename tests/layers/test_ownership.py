@@ -70,6 +70,7 @@ def test_halves_of_one_tensor_are_shared_whole(format, device):
         ("bf16", I, "int4", False),
         ("bf16", 36, None, False),  # down's rows need aligning
         ("fp8_block", 192, None, False),  # the halves meet inside a scale block
+        ("fp8_block", I, None, True),  # every other row takes a copy of its scales
     ],
 )
 def test_a_copy_of_any_tensor_is_a_copy_of_all(format, width, down_format, interleaved):
@@ -92,6 +93,14 @@ def test_a_linear_layer_with_block_scales(columns, shares):
     overwrite(held, new)
     assert_same_bits(linear(x), want)
     assert_same_bits(packed.dequantize(), new[0].dequantize() if shares else before)
+
+
+def test_scales_that_need_converting_end_the_sharing_of_the_bias():
+    w, bias, x = matrices("fp8_row", I, H), torch.randn(I), matrices("bf16", T, H)
+    linear = nm.Linear(nm.QTensor("fp8_row", w.data, w.scales.bfloat16()), bias)
+    before = linear(x)
+    overwrite([w, bias], [matrices("fp8_row", I, H), torch.randn(I)])
+    assert_same_bits(linear(x), before)
 
 
 def test_a_cast_ends_the_sharing_of_biases_too():

@@ -74,6 +74,7 @@ class PackedModule(DirectModule):
         self, weights: Mapping[str, QTensor], others: Mapping[str, Tensor], *, copy: bool = False
     ) -> None:
         """Makes buffers of all the module's tensors. It copies them all if any needs a copy."""
+        copy = copy or any(w._is_stand_in for w in weights.values())
         weights = {name: w._map(Tensor.detach) for name, w in weights.items()}
         others = {key: tensor.detach() for key, tensor in others.items()}
         companions = [tensor for key, tensor in others.items() if key not in TABLES]

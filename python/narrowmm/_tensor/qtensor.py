@@ -34,6 +34,7 @@ class QTensor(Composite):
     _arrangement: Arrangement
     _parts: dict[str, Tensor]
     _is_single: bool  # one matrix, with no leading dimensions
+    _is_stand_in = False  # a copy, where the caller asked for a view that its tensors cannot give
 
     def __init__(
         self,
@@ -55,6 +56,9 @@ class QTensor(Composite):
         arrangement = Arrangement(info.name, width, row_phase=row_phase, column_phase=column_phase)
         parts = checked_parts("QTensor", arrangement, data, scales, global_scale, zero_points)
         self._set(arrangement, parts)
+        for name, given in (("scales", scales), ("global_scale", global_scale)):
+            if isinstance(given, Tensor) and given.dtype.itemsize != parts[name].dtype.itemsize:
+                self._is_stand_in = True
 
     @classmethod
     def _of(cls, arrangement: Arrangement, parts: dict[str, Tensor]) -> "QTensor":
@@ -170,7 +174,9 @@ class QTensor(Composite):
 
     def __getitem__(self, index: Any) -> "QTensor":
         """Selects matrices, and slices rows and columns. Never requantises."""
-        return QTensor._of(*select(self._arrangement, self._parts, index))
+        result = QTensor._of(*select(self._arrangement, self._parts, index))
+        result._is_stand_in = self._is_stand_in or result.format != self.format
+        return result
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return self._arrangement._asdict(), self._parts
