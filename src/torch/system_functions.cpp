@@ -34,7 +34,7 @@ const char* storage_name(formats::NumberType type) {
     case kE4m3:
       return "e4m3";
     case kSigned8:
-      return "int8";
+      return "signed_byte";
     case kE2m1:
     case kSigned4:
     case kE8m0:

@@ -200,21 +200,21 @@ CudaMemory allocate_on_cuda(Device device, int64_t bytes) {
 
 std::string dtype_name(int32_t dtype) {
   const std::array<std::pair<int32_t, const char*>, 12> names = {{
-      {aoti_torch_dtype_float64(), "float64"},
-      {aoti_torch_dtype_float32(), "float32"},
-      {aoti_torch_dtype_bfloat16(), "bfloat16"},
-      {aoti_torch_dtype_float16(), "float16"},
-      {aoti_torch_dtype_float8_e4m3fn(), "float8_e4m3fn"},
-      {aoti_torch_dtype_float8_e5m2(), "float8_e5m2"},
-      {aoti_torch_dtype_int64(), "int64"},
-      {aoti_torch_dtype_int32(), "int32"},
-      {aoti_torch_dtype_int16(), "int16"},
-      {aoti_torch_dtype_int8(), "int8"},
-      {aoti_torch_dtype_uint8(), "uint8"},
-      {aoti_torch_dtype_bool(), "bool"},
+      {aoti_torch_dtype_float64(), "torch.float64"},
+      {aoti_torch_dtype_float32(), "torch.float32"},
+      {aoti_torch_dtype_bfloat16(), "torch.bfloat16"},
+      {aoti_torch_dtype_float16(), "torch.float16"},
+      {aoti_torch_dtype_float8_e4m3fn(), "torch.float8_e4m3fn"},
+      {aoti_torch_dtype_float8_e5m2(), "torch.float8_e5m2"},
+      {aoti_torch_dtype_int64(), "torch.int64"},
+      {aoti_torch_dtype_int32(), "torch.int32"},
+      {aoti_torch_dtype_int16(), "torch.int16"},
+      {aoti_torch_dtype_int8(), "torch.int8"},
+      {aoti_torch_dtype_uint8(), "torch.uint8"},
+      {aoti_torch_dtype_bool(), "torch.bool"},
   }};
   for (const auto& [code, name] : names) {
-    if (code == dtype) return std::string("torch.") + name;
+    if (code == dtype) return name;
   }
   return "another type";
 }

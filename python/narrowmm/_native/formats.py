@@ -10,7 +10,12 @@ import torch
 from narrowmm._native.call import ask
 from narrowmm._native.library import FLOAT_DTYPES, FLOAT_FORMATS
 
-_DTYPES = {**FLOAT_DTYPES, "e4m3": torch.float8_e4m3fn, "int8": torch.int8, "byte": torch.uint8}
+_DTYPES = {
+    **FLOAT_DTYPES,
+    "e4m3": torch.float8_e4m3fn,
+    "byte": torch.uint8,
+    "signed_byte": torch.int8,
+}
 WHOLE_ROW = -1  # as a group size, in the convention of GPTQ
 GROUP_SIZES = (32, 64, 128, WHOLE_ROW)
 

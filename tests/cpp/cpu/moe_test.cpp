@@ -160,7 +160,8 @@ TEST_F(CpuMoe, SixteenBitTokens) { expect_layer(); }
 
 TEST_F(CpuMoe, EveryActFormat) {
   for (const Format format : all_formats()) {
-    if (!formats::format_info(format).is_quantized() || format == Format::kFp8Block) continue;
+    const formats::FormatInfo info = formats::format_info(format);
+    if (!info.is_quantized() || info.group_rows > 1) continue;
     SCOPED_TRACE(name_of(format));
     args.act_format = format;
     expect_layer();
