@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--no-search", dest="search", action="store_false", help="round to nearest")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
 
@@ -43,7 +44,7 @@ def main() -> None:
         # New modules around the same tensors, so that the original stays whole.
         model = copy.deepcopy(original, {id(tensor): tensor for tensor in original.parameters()})
         if name != "transformers":
-            nm.convert(model, weights=name)
+            nm.convert(model, quantize=name, search=options.search)
         predicted = model(text).logits[0, :-1].float().log_softmax(-1)
         reference = predicted if reference is None else reference
         perplexity = torch.nn.functional.nll_loss(predicted, text[0, 1:]).exp()

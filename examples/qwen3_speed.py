@@ -99,7 +99,7 @@ def main() -> None:
     measure("narrowmm, in place", model, prompt, reference)
     for name in options.formats:
         del model
-        model = nm.convert(build(options.layers), weights=name)
+        model = nm.convert(build(options.layers), quantize=name)
         measure(f"narrowmm, convert {name}", model, prompt, reference)
 
 

@@ -34,7 +34,7 @@ def convert(
         linear: also swap the linear layers, except routers and the output embedding.
         skip: what is not to be quantised: numbers of decoder layers, or parts of modules' names,
             such as "o_proj" or "layers.*.self_attn".
-        group_size: for int4, as in quantize().
+        group_size: as in quantize().
         act_format: as for MoE. By default FP8 weights get FP8 tokens, and others 16-bit ones.
         search: in 4-bit formats, seek each block's best scale. False rounds to nearest, sooner.
         batch_invariant, fast_accum, max_sms, dependent_launch: as for MoE.

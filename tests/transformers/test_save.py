@@ -10,12 +10,14 @@ from transformers import AutoModelForCausalLM
 
 import narrowmm as nm
 from checks import assert_same_bits
+from model_checks import assert_same_logits
 from narrowmm._cli import main
+from narrowmm._native.formats import QUANTIZED
 from narrowmm.transformers import load
 from producers import compressed_tensors
 from tiny_models import build, moe_block, prompt
 
-FORMATS = ["fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4", "nvfp4", "int4"]
+FORMATS = [(format, None) for format in QUANTIZED] + [("fp8_block", 64), ("int4", -1)]
 
 
 def assert_same_model(loaded, model):
@@ -44,10 +46,11 @@ def assert_their_reader_agrees(folder, stem, weight):
     torch.testing.assert_close(theirs["weight"].float(), weight.dequantize(), rtol=2**-8, atol=0)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_each_format_is_saved_with_its_bits(format, tmp_path, device):
+@pytest.mark.parametrize(("format", "group_size"), FORMATS)
+def test_each_format_is_saved_with_its_bits(format, group_size, tmp_path, device):
     model = build("mixtral", intermediate_size=128).to(device)
-    nm.convert(model, quantize=format, linear=True).save_pretrained(tmp_path)
+    nm.convert(model, quantize=format, group_size=group_size, linear=True, skip=[0])
+    model.save_pretrained(tmp_path)
     assert_same_model(load(tmp_path, device=device), model)
     up = moe_block(model).experts.layer.weights()[1][3].to("cpu")
     assert_their_reader_agrees(tmp_path, "model.layers.1.block_sparse_moe.experts.3.w3", up)
@@ -85,12 +88,29 @@ def test_a_model_converted_in_16_bits_is_saved_as_it_was(family, tmp_path):
     assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path), build(family))
 
 
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3", "int4"), ("qwen3", "nvfp4"), ("granite", "int4")]
+)
+def test_transformers_opens_a_saved_model_rightly_or_raises(family, format, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = nm.convert(build(family), quantize=format)
+    model.save_pretrained(tmp_path)
+    if (family, format) == ("qwen3", "int4"):
+        assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+    else:
+        with pytest.raises(ValueError, match=r"narrowmm\.transformers\.load"):
+            AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
 def test_the_parent_of_a_converted_layer_saves_it(tmp_path):
     model = build("qwen3")
     nm.convert(model.model.layers[1], quantize="nvfp4")
     model.save_pretrained(tmp_path)
+    model.model.save_pretrained(tmp_path / "base")
     nm.convert(model.model.layers[0])
     assert_same_model(load(tmp_path, device="cpu"), model)
+    base = load(tmp_path / "base", device="cpu")
+    assert_same_bits(base(prompt())[0], model.model(prompt())[0])
 
 
 @pytest.mark.parametrize("failing", ["a shard", "the last move"])

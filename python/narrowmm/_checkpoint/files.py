@@ -14,6 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+# In a config that we wrote, in the place of the name of the file that transformers is to open.
+NOT_FOR_TRANSFORMERS = "transformers may misread these experts; use narrowmm.transformers.load"
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -137,6 +139,7 @@ class Files:
         if self._shard_of is None:
             # The order is transformers', which leaves an old index behind when it saves one file.
             chosen = self.json("config.json").get("transformers_weights")
+            chosen = None if chosen == NOT_FOR_TRANSFORMERS else chosen
             if chosen is not None:
                 where = f'{self.source}/config.json: "transformers_weights"'
                 _check_entry(where, str(chosen).removesuffix(".index.json"))

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub name, in 16 bits")
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument("--format", required=True, choices=QUANTIZED, help="of the experts")
-    parser.add_argument("--group-size", type=int, help="for --format int4")
+    parser.add_argument("--group-size", type=int, help="for formats that take one")
     parser.add_argument(
         "--skip",
         type=int,

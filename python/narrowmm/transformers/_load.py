@@ -61,7 +61,7 @@ def load(
     options |= {"quantize": quantize, "linear": linear, "skip": skip, "search": search}
     chosen = Options("load", group_size=group_size, act_format=act_format, **options)
     device = one_device(device, device_map)
-    hub = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
+    hub: Any = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
     reader = Reader.open(name, function="load", device=device, revision=revision, **hub)
     if device is not None or device_map is None:
         device_map = {"": reader.device}

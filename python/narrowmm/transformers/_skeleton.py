@@ -80,7 +80,7 @@ def _check_depths(where: str, values: Mapping[str, Any], tensors: int) -> None:
 
 def _config(reader: Reader) -> Any:
     def as_transformers_has_it(values: Mapping[str, Any]) -> dict[str, Any]:
-        dropped = ("quantization_config", "compression_config", "auto_map")
+        dropped = ("quantization_config", "compression_config", "auto_map", "transformers_weights")
         kept = {key: copy.deepcopy(value) for key, value in values.items() if key not in dropped}
         if isinstance(kept.get("text_config"), dict):
             kept["text_config"] = as_transformers_has_it(kept["text_config"])

@@ -21,8 +21,11 @@ _FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
     "mxfp8": ("mxfp8-quantized", _FP8 | _EXPONENTS),
     "mxfp4": ("mxfp4-pack-quantized", _FP4 | _EXPONENTS),
     "nvfp4": ("nvfp4-pack-quantized", _FP4 | _SMALL_GROUPS),
+    "int8": ("pack-quantized", {"num_bits": 8, "type": "int", "strategy": "group"}),
     "int4": ("pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group"}),
 }
+# Flipping these turns two's complement into the codes that it stores, which count from the lowest.
+_SIGN_BITS = {"int4": 0x88, "int8": 0x80}
 
 
 def scheme_of(weight: QTensor, act_format: str | None, is_calibrated: bool) -> dict[str, Any]:
@@ -31,9 +34,11 @@ def scheme_of(weight: QTensor, act_format: str | None, is_calibrated: bool) -> d
         raise ValueError(f"compressed-tensors has no layout for {weight} with these scale blocks")
     storage, weights = _FORMATS[weight.format]
     weights = weights | {"symmetric": weight.zero_points is None, "dynamic": False}
-    if weight.group_size is not None:
-        whole_rows = weight.group_size < 0
-        weights |= {"strategy": "channel"} if whole_rows else {"group_size": weight.group_size}
+    if (size := weight.group_size) is not None:
+        if "block_structure" in weights:
+            weights["block_structure"] = [size, size]
+        else:
+            weights |= {"strategy": "channel"} if size < 0 else {"group_size": size}
     tokens = None
     if act_format is not None:
         tokens = _FORMATS[act_format][1] | {"symmetric": True, "dynamic": not is_calibrated}
@@ -51,8 +56,8 @@ def tensors_of(weight: QTensor, input_scale: Tensor | None) -> dict[str, Tensor]
         scales, global_scale = global_scale, None
     assert scales is not None
     tensors = {"weight_scale": scales.reshape(scales.shape or 1)}
-    if weight.format == "int4":
-        tensors["weight_packed"] = _in_words(data ^ 0x88)
+    if weight.format in _SIGN_BITS:
+        tensors["weight_packed"] = _in_words(data.view(torch.uint8) ^ _SIGN_BITS[weight.format])
         tensors["weight_shape"] = torch.tensor(weight.shape, device="cpu")
     else:
         tensors["weight" if data.is_floating_point() else "weight_packed"] = data
@@ -68,6 +73,6 @@ def tensors_of(weight: QTensor, input_scale: Tensor | None) -> dict[str, Tensor]
     return tensors
 
 
-def _in_words(pairs: Tensor) -> Tensor:
-    padded = functional.pad(pairs, (0, -pairs.shape[-1] % 4))
-    return padded.flatten().view(torch.int32).view(len(pairs), -1)
+def _in_words(codes: Tensor) -> Tensor:
+    padded = functional.pad(codes, (0, -codes.shape[-1] % 4))
+    return padded.flatten().view(torch.int32).view(len(codes), -1)

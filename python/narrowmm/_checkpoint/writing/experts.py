@@ -22,7 +22,8 @@ def quantize_expert(matrices: Mapping[str, Tensor], precision: Precision) -> dic
     if "gate" not in matrices or not shares_a_scale(precision):
         return {role: precision.apply(matrix.contiguous()) for role, matrix in matrices.items()}
     width = len(matrices["gate"])
-    both = precision.apply(torch.cat((matrices["gate"], matrices["up"])))
+    with torch.autocast(matrices["up"].device.type, enabled=False):
+        both = precision.apply(torch.cat((matrices["gate"], matrices["up"])))
     down = precision.apply(matrices["down"].contiguous())
     return {"gate": both[:width], "up": both[width:], "down": down}
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from narrowmm._checkpoint.files import INDEX, SINGLE_FILE, Files
+from narrowmm._checkpoint.files import INDEX, NOT_FOR_TRANSFORMERS, SINGLE_FILE, Files
 from narrowmm._checkpoint.writing.encoding import scheme_of, tensors_of
 from narrowmm._tensor.packing import plain
 from narrowmm._tensor.qtensor import Operand, QTensor
@@ -55,6 +55,7 @@ class Writer:
         self._pending_bytes = self._total_bytes = 0
         self._groups: dict[str, dict[str, None]] = {}  # each scheme, in JSON, and its targets
         self._ignored: dict[str, None] = {}
+        self._misleads_transformers = False
         self.notes: dict[str, Any] = {"multipliers": {}, "act_formats": {}}
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -93,6 +94,7 @@ class Writer:
                 scale = parts.get("intermediate_scale" if role == "down" else "input_scale")
                 assert not isinstance(scale, QTensor)
                 self.add_matrix(stem, weight, act_format, scale)
+                self._misleads_transformers |= _is_misread(down, weight)
             elif weight is not None:
                 self.add(stem + ".weight", weight)
             if isinstance(bias, Tensor):
@@ -105,7 +107,8 @@ class Writer:
 
     def finish(self, config: Mapping[str, Any]) -> None:
         self._flush()
-        count, shard_of = len(self._shards), {}
+        count = len(self._shards)
+        shard_of: dict[str, str] = {}
         for number, names in enumerate(self._shards):
             shard = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
             (self._folder / str(number)).rename(self._folder / shard)
@@ -120,6 +123,10 @@ class Writer:
         config = {key: value for key, value in config.items() if key not in stale}
         if self._groups:
             config["quantization_config"] = self._quantization_config()
+        # transformers decodes all experts by one scheme, too.
+        if self._misleads_transformers or len(self._groups) > 1:
+            # from_pretrained raises, and quotes this. Other programs do not read the key.
+            config["transformers_weights"] = NOT_FOR_TRANSFORMERS
         self._json("config.json", config)
 
     def _quantization_config(self) -> dict[str, Any]:
@@ -154,6 +161,17 @@ class Writer:
 
     def _json(self, name: str, content: Mapping[str, Any]) -> None:
         (self._folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _is_misread(down: str, weight: QTensor) -> bool:
+    """transformers joins experts from their codes and block scales alone, without an error.
+
+    In families that it expects fused, it may make up random ones.
+    """
+    if not re.search(r"\.experts\.\d", down):
+        return True
+    info = weight._info
+    return info.has_zero_points or (info.has_global_scale and info.scale_dtype is not None)
 
 
 def _target(stem: str) -> str:
