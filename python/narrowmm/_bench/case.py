@@ -63,7 +63,19 @@ def random_weights(*shape: int, recipe: Recipe, device: torch.device, seed: int)
     values = random_tensor(*shape, device=device, seed=seed, std=shape[-1] ** -0.5)
     if recipe.variant == "sparse":
         values[..., 1::4] = values[..., 2::4] = 0
-    return values if recipe.weights == "bf16" else quantize(values, recipe.weights)
+    if recipe.weights == "bf16":
+        return values
+    weights = quantize(values, recipe.weights, group_size=recipe.group_size)
+    if not recipe.zero_points or weights.scales is None:
+        return weights
+    offsets = random_tensor(*weights.scales.shape, device=device, seed=seed + 1)
+    return QTensor(
+        recipe.weights,
+        weights.data,
+        weights.scales.half(),
+        zero_points=offsets.round().to(torch.int8),
+        group_size=recipe.group_size,
+    )
 
 
 def gemm_options(recipe: Recipe, config: str | None = None) -> dict[str, Any]:

@@ -44,6 +44,8 @@ class Recipe:
     fast_accum: bool = False
     # "batch_invariant", "unpacked" or "sparse": reported against the same cell without it.
     variant: str = ""
+    group_size: int | None = None
+    zero_points: bool = False  # with FP16 scales, as AWQ and GPTQ files have them
 
     @property
     def flops_per_second(self) -> float:
@@ -70,6 +72,11 @@ RECIPES = {
             Recipe(f"{format}_w8a16", format)
             for format in ("fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8")
         ),
+        Recipe("int4_zp_w4a16", "int4", group_size=128, zero_points=True),
+        Recipe("int4_w4a8", "int4", "fp8_row", group_size=128),
+        Recipe("mxfp4_fp8_group", "mxfp4", "fp8_group"),
+        Recipe("int8_w8a16", "int8", group_size=-1),
+        Recipe("fp8_block64", "fp8_block", "fp8_group", group_size=64),
     )
 }
 

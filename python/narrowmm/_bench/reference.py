@@ -33,12 +33,13 @@ def decode(operand: torch.Tensor | QTensor, index: int | slice = slice(None)) ->
         scales = operand.scales[index].float()
         if operand.format.startswith("mx"):
             scales = torch.exp2(scales - 127)
+        width = operand.group_size or _BLOCK_COLUMNS.get(operand.format, -1)
         if operand.format == "fp8_block":
-            scales = scales.repeat_interleave(128, -2)[..., :rows, :]
-        if operand.format != "fp8_row":
-            width = _BLOCK_COLUMNS.get(operand.format, 32)
-            scales = scales.repeat_interleave(width, -1)[..., :columns]
-        values *= scales
+            scales = scales.repeat_interleave(width, -2)[..., :rows, :]
+        blocks = torch.arange(columns, device=values.device) // (width if width > 0 else columns)
+        if operand.zero_points is not None:
+            values -= operand.zero_points[index][..., blocks]
+        values *= scales[..., blocks]
     if (scale := operand.global_scale) is not None:
         values *= (scale[index] if scale.dim() else scale)[..., None, None]
     return values

@@ -17,7 +17,7 @@ from ..timing import Call
 _WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
     "mxfp4": {"quant_method": "mxfp4"},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
-    "int4": {"dtype": "uint4", "group_size": 32},
+    "int4": {"dtype": "uint4"},
 }
 
 
@@ -32,11 +32,12 @@ class HummingGemm:
         from humming.layer import HummingLayer
 
         self._act_format = recipe.act_format
+        groups = {"group_size": weights.group_size} if weights.group_size else {}
         with weights.data.device:
             self._layer = HummingLayer(
                 shape_n=weights.shape[-2],
                 shape_k=weights.shape[-1],
-                weight_config=dict(_WEIGHT_CONFIGS[weights.format]),
+                weight_config=_WEIGHT_CONFIGS[weights.format] | groups,
                 input_config={"dtype": "float8e4m3"} if recipe.act_format else None,
                 pad_n_to_multiple=256,
                 pad_k_to_multiple=128,
@@ -73,4 +74,5 @@ class HummingGemm:
 def prepare(weights: Operand, recipe: Recipe) -> HummingGemm | None:
     if not isinstance(weights, QTensor) or recipe.act_format not in (None, "fp8_row"):
         return None
-    return HummingGemm(weights, recipe) if weights.format in _WEIGHT_CONFIGS else None
+    is_known = weights.format in _WEIGHT_CONFIGS and not recipe.zero_points
+    return HummingGemm(weights, recipe) if is_known else None

@@ -74,7 +74,7 @@ class Fp8Gemm:
 
 def prepare(weights: Operand, recipe: Recipe) -> Bf16Gemm | Fp8Gemm:
     if isinstance(weights, QTensor) and weights.data.is_cuda and recipe.act_format is not None:
-        dense_blocks = weights.format == "fp8_block" and len(weights.shape) == 2
+        dense_blocks = recipe.name == "fp8_block" and len(weights.shape) == 2
         if weights.format in ("fp8", "fp8_row") or dense_blocks:
             return Fp8Gemm(weights, recipe)
     return Bf16Gemm(weights)
