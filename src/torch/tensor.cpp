@@ -117,7 +117,7 @@ Tensor::Tensor(AtenTensorHandle handle, bool written, Ownership ownership)
 }
 
 Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, Device device) {
-  std::array<int64_t, kMostDims> strides;
+  std::array<int64_t, kMostDims> strides{};
   if (sizes.size() > kMostDims) throw std::invalid_argument("narrowmm: over 64 dimensions");
   int64_t items = 1;
   for (size_t dim = sizes.size(); dim-- > 0;) {

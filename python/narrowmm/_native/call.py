@@ -133,7 +133,7 @@ def run(
         if out is None and new_output is not None:
             out = new_output(arguments)
             (text, inputs, outputs), _ = describe(function, {"out": out}, description)
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             copies = run_on_copies([*inputs], [*outputs], text, function)
             for output, copy in zip(outputs, copies, strict=True):
                 output.copy_(copy)
