@@ -19,15 +19,38 @@ def adapted(folder, **targets):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:target_parameters")
 def test_an_adapter_of_converted_experts_is_refused(tmp_path):
     model = adapted(tmp_path, target_parameters=EXPERTS)
-    with pytest.raises(ValueError, match=r"experts\..*lora_A.* belongs to an adapter"):
+    with pytest.raises(ValueError, match=r"targets model.layers.0.mlp.experts"):
         peft.PeftModel.from_pretrained(nm.convert(build("qwen3")), tmp_path)
-    with pytest.raises(ValueError, match=r"experts\..*lora_A.* belongs to an adapter"):
+    with pytest.raises(ValueError, match=r"targets model.layers.0.mlp.experts"):
         nm.convert(build("qwen3")).load_adapter(str(tmp_path))
     with pytest.raises(ValueError, match="merge the adapter first"):
         nm.convert(model)
+
+
+@pytest.mark.parametrize(
+    ("targets", "options"),
+    [
+        ({"target_modules": ["q_proj"], "target_parameters": EXPERTS[1:]}, {}),
+        ({"target_modules": ["q_proj", "gate_proj", "up_proj"]}, {}),
+        ({"target_modules": "all-linear"}, {}),
+        ({"target_modules": "all-linear"}, {"linear": True, "skip": ["q_proj"]}),
+        ({"target_modules": ["lm_head"], "target_parameters": ["o_proj.weight"]}, {"linear": True}),
+    ],
+)
+def test_a_new_adapter_that_would_miss_a_converted_module_is_refused(targets, options):
+    model = nm.convert(build("qwen3").requires_grad_(), **options)
+
+    def contents():
+        return dict(model.named_modules()), {
+            n: p.requires_grad for n, p in model.named_parameters()
+        }
+
+    before = contents()
+    with pytest.raises(ValueError, match=r"targets model\.layers\.0\..*runs on narrowmm"):
+        peft.get_peft_model(model, peft.LoraConfig(r=4, **targets))
+    assert contents() == before
 
 
 @torch.no_grad()

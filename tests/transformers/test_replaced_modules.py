@@ -192,9 +192,12 @@ def test_the_option_says_why_narrowmm_would_not_run(tmp_path):
         jet.set_experts_implementation("narrowmm")
     with pytest.raises(ValueError, match=r"JetMoe.*experts interface"):
         AutoModelForCausalLM.from_config(jet.config, experts_implementation="narrowmm")
-    build("llama", intermediate_size=32).save_pretrained(tmp_path)
+    dense = build("llama", intermediate_size=32)
+    dense.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
         AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="narrowmm")
+    with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
+        AutoModelForCausalLM.from_config(dense.config, experts_implementation="narrowmm")
     model = build("gpt_oss")
     moe_block(model).experts = Mxfp4GptOssExperts(model.config)
     with pytest.raises(ValueError, match=r"narrowmm\.transformers\.load runs"):

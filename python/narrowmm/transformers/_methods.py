@@ -4,6 +4,7 @@ They are wrapped on the class, because the model that is saved or adapted may be
 converted module. For a model that does not use narrowmm, each does what it did.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
+from narrowmm.transformers._adapters import inject_adapter
 from narrowmm.transformers._modules import refuse_adapter, stand_ins
 from narrowmm.transformers._options import naming
 from narrowmm.transformers._registry import NAME, OPTION, prepare
@@ -30,8 +32,13 @@ def wrap_methods() -> None:
     ):
         original = getattr(PreTrainedModel, wrapper.__name__)
         setattr(PreTrainedModel, wrapper.__name__, _wrapped(original, wrapper))
-    original = PreTrainedModel.from_pretrained.__func__
-    PreTrainedModel.from_pretrained = classmethod(_wrapped(original, from_pretrained))
+    for maker in (from_pretrained, _from_config):
+        original = getattr(PreTrainedModel, maker.__name__).__func__
+        setattr(PreTrainedModel, maker.__name__, classmethod(_wrapped(original, maker)))
+    with contextlib.suppress(ImportError):  # PEFT is optional
+        from peft.tuners.tuners_utils import BaseTuner
+
+        BaseTuner.inject_adapter = _wrapped(BaseTuner.inject_adapter, inject_adapter)
 
 
 def _wrapped(original: Method, wrapper: Method) -> Method:
@@ -60,6 +67,14 @@ def from_pretrained(original: Method, *arguments: Any, **options: Any) -> Any:
     if _asks_for_narrowmm(model):
         prepare(model)
     return result
+
+
+def _from_config(original: Method, *arguments: Any, **options: Any) -> Any:
+    """A model's parts are built this way too. They inherit the option, and may have no experts."""
+    model = original(*arguments, **options)
+    if "experts_implementation" in options and _asks_for_narrowmm(model):
+        prepare(model)
+    return model
 
 
 def set_experts_implementation(original: Method, model: Any, experts_implementation: Any) -> None:

@@ -14,6 +14,11 @@ from narrowmm._tensor.qtensor import QTensor
 from narrowmm.transformers._calls import llama4_forward, run_with_norm
 from narrowmm.transformers._decoded import Decoded
 
+ADAPTER_ADVICE = (
+    "Merge the adapter into the model before converting it, or use "
+    'experts_implementation="narrowmm".'
+)
+
 
 def _tokens_for(weight: QTensor, x: Tensor) -> Tensor:
     """`x` in a type that these weights can meet."""
@@ -27,8 +32,7 @@ def refuse_adapter(keys: list[str]) -> None:
     if keys:
         raise ValueError(
             f"{keys[0]} belongs to an adapter for a module that runs on narrowmm, and would be "
-            "left out. Merge the adapter into the model before converting it, or use "
-            'experts_implementation="narrowmm".'
+            f"left out. {ADAPTER_ADVICE}"
         )
 
 
