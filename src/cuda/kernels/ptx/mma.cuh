@@ -63,13 +63,13 @@ inline void warp_mmas(float* sums, const Fragments& weights, uint32_t tokens) {
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
   }
 #pragma unroll
-  for (int j = kFirst; j < kLast; j += 2) {
+  for (int j = kFirst / 2 * 2; j < kLast; j += 2) {  // one load serves two MMAs
 #pragma unroll
     for (int group = 0; group < kWidth / 8; ++group) {
       uint32_t b[4];
       load_matrices(b, (row ^ j * 32) + group * 1024);
-      mma<kElement>(sums + 4 * group, weights.a[j], b[0], b[1]);
-      mma<kElement>(sums + 4 * group, weights.a[j + 1], b[2], b[3]);
+      if (j >= kFirst) mma<kElement>(sums + 4 * group, weights.a[j], b[0], b[1]);
+      if (j + 1 < kLast) mma<kElement>(sums + 4 * group, weights.a[j + 1], b[2], b[3]);
     }
   }
 }
