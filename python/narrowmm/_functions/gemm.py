@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowmm._functions.gemm_arguments import Rows, complete, new_output, row_arguments
 from narrowmm._native.call import run
-from narrowmm._tensor.qtensor import Operand
+from narrowmm._tensor.qtensor import Operand, QTensor
 
 
 def gemm(
@@ -40,6 +40,10 @@ def gemm(
         max_sms: use at most this many SMs.
         dependent_launch: False stops a kernel from starting while its predecessor drains.
     """
+    # A call takes microseconds, and the commonest has nothing to complete.
+    single = w._is_single if type(w) is QTensor else isinstance(w, Tensor) and w.ndim == 2
+    if single and bias is None and out_dtype is None and out is None and not options:
+        return run("gemm", {"x": x, "w": w}, new_output)
     arguments = {"x": x, "w": w, "bias": bias, "out_dtype": out_dtype, "out": out}
     quantized = complete(arguments, options)
     result = run("gemm", arguments, new_output)

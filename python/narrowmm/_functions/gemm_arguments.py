@@ -26,8 +26,10 @@ class Tiles(NamedTuple):
 
 Rows = Sequence[int] | Tensor | Tiles
 
-_OPTIONS = option_names("gemm", "setting", "call") | {"backend", "out_format", "out_global_scale"}
 _ROW_VECTORS = {"channel_scale": "w", "gate_bias": "gate", "gate_channel_scale": "gate"}
+_OPTIONS = option_names("gemm", "setting", "call") | {"backend", "out_format", "out_global_scale"}
+# Those that go to the library as they are.
+_PLAIN_OPTIONS = option_names("gemm", "setting", "call") - {"activation", *_ROW_VECTORS}
 
 
 def row_arguments(
@@ -60,7 +62,9 @@ def complete(
     x, w, out = arguments["x"], arguments["w"], arguments["out"]
     if arguments["bias"] is not None:
         arguments["bias"] = in_stored_order(arguments["bias"], w)
-    if options:
+    if options.keys() <= _PLAIN_OPTIONS:
+        arguments |= options
+    else:
         out = _add_options(arguments, options, shapes_only)
     if out is None:
         single = w._is_single if type(w) is QTensor else isinstance(w, Tensor) and w.ndim == 2
@@ -124,7 +128,7 @@ def _check_operands(x: Operand, w: Operand) -> None:
 
 def new_output(arguments: Arguments, shapes_only: bool = False) -> Tensor:
     shape, x = _output_shape(arguments), arguments["x"]
-    dtype = arguments["out_dtype"] or default_dtype(x)
+    dtype = arguments.get("out_dtype") or default_dtype(x)
     return storage_of(x).new_empty(shape, dtype=dtype, device="meta" if shapes_only else None)
 
 

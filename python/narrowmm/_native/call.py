@@ -34,6 +34,18 @@ Description = tuple[str, Tensors, Tensors]
 
 _NOTHING: Description = ("", (), ())
 
+
+def _entry(name: str, written: bool) -> tuple[str, str, bool]:
+    """How an argument's entry starts, the whole entry of a plain tensor, and `written`."""
+    start = f" {'>' * written}{name}:"
+    return start, start + "data", written
+
+
+_ENTRIES = {
+    function: {name: _entry(name, option.written) for name, option in options.items()}
+    for function, options in OPTIONS.items()
+}
+
 # These are not promised to last. Without one of them, every call is an op.
 _count_dispatch_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", None)
 _is_transforming: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
@@ -59,32 +71,34 @@ def describe(
 ) -> tuple[Description, Tensor | None]:
     """Adds `arguments` to `start`. Also returns one of them that requires grad, if any does."""
     text, inputs, outputs = start
-    options = OPTIONS[function]
+    entries = _ENTRIES[function]
     tracked = None
     for name, value in arguments.items():
         if value is None:
             continue
-        entry, kind, _, written = options[name]
-        if isinstance(value, Composite):
+        entry, plain, written = entries[name]
+        if type(value) is not Tensor and isinstance(value, Composite):
             text += entry + value._spec
-            tensors = value._tensors
-        elif isinstance(value, Tensor):
-            text += entry + "data"
-            tensors = (value,)
-            if value.requires_grad and not written:
+            if written:
+                outputs += value._tensors
+            else:
+                inputs += value._tensors
+        elif value is True or value is False or not isinstance(value, Tensor):
+            text += entry + _field(function, name, value)
+        elif written:
+            text += plain
+            outputs += (value,)
+        else:
+            text += plain
+            inputs += (value,)
+            if value.requires_grad:
                 tracked = value
-        else:
-            text += entry + _field(function, name, kind, value)
-            continue
-        if written:
-            outputs += tensors
-        else:
-            inputs += tensors
     return (text, inputs, outputs), tracked
 
 
-def _field(function: str, name: str, kind: str, value: Any) -> str:
+def _field(function: str, name: str, value: Any) -> str:
     """For an argument that is no tensor."""
+    kind = OPTIONS[function][name].kind
     if kind == "flag" and (value is True or value is False):
         return "value=1" if value else "value=0"
     if kind == "dtype":

@@ -24,7 +24,6 @@ FLOAT_DTYPES = {name: dtype for dtype, name in FLOAT_FORMATS.items()}
 class Option(NamedTuple):
     """A row of one of the library's tables."""
 
-    entry: str  # how its entry in a description starts
     kind: str  # flag, count, counts, number, numbers, text, dtype, tensor or matrix
     scope: str  # who may give it: users as a "setting" or to each "call", or only we, "internal"
     written: bool
@@ -32,10 +31,7 @@ class Option(NamedTuple):
 
 # For each function, its arguments.
 OPTIONS = {
-    function: {
-        name: Option(f" {'>' * written}{name}:", kind, scope, written)
-        for name, (kind, scope, written) in rows.items()
-    }
+    function: {name: Option(*row) for name, row in rows.items()}
     for function, rows in json.loads(query_op([], [], "", "options")).items()
 }
 
