@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/gemm/params.h"
 #include "fixture.h"
+#include "narrowmm/blas.h"
 #include "narrowmm/moe.h"
 
 namespace narrowmm {
@@ -81,6 +82,11 @@ TEST_F(LongStride, AnOutputOfOneRowMayHaveAny) {
   product.x.rows = product.out.rows = 1;
   product.out.row_stride_bytes = kTooLong;
   EXPECT_EQ(run_gemm(kH100).out, product.out.data);
+}
+
+TEST_F(LongStride, AWorkspaceHasRoomForAnyAlgorithmThatStridesMayGiveCublasLt) {
+  product.up.weights = view_at(2, Format::kBf16, 1, 128, 128);
+  EXPECT_GE(gemm_workspace_bytes(kH100, product), blas::kWorkspaceBytes);
 }
 
 }  // namespace

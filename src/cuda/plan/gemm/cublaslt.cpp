@@ -206,29 +206,20 @@ LtCall call_of(const Context& context, const GemmArgs& args) {
 class CublasLt : public Strategy<GemmArgs> {
   static constexpr const char* kConfig = "cublaslt";
 
-  static std::optional<LtChoice> choice_for(const Context& context, const GemmArgs& args) {
-    const bool is_there = context.device != kOfflineDevice && has_lt_library();
-    if (obstacle(context, args) != nullptr || !is_there) return {};
-    return lt_default(call_of(context, args));
-  }
-
  public:
   bool owns(std::string_view config) const override { return config == kConfig; }
 
   bool supports(const Context& context, const GemmArgs& args) const override {
-    return choice_for(context, args).has_value();
+    return context.device != kOfflineDevice && obstacle(context, args) == nullptr &&
+           has_lt_library() && lt_default(call_of(context, args));
   }
 
-  // Without a device there is no algorithm to ask, so that is the most that any may take.
+  // The algorithm changes with the rows and the strides, so this is the most that any may take.
   int64_t scratch_bytes(const Context& context, const GemmArgs& args) const override {
     if (obstacle(context, args) != nullptr) return 0;
     Plan plan(context);
     plan_scales(plan, args);
-    if (context.device == kOfflineDevice) {
-      plan.scratch<char>(blas::kWorkspaceBytes);
-    } else if (const std::optional<LtChoice> choice = choice_for(context, args)) {
-      plan.scratch<char>(choice->workspace_bytes);
-    }
+    plan.scratch<char>(blas::kWorkspaceBytes);
     return plan.scratch_bytes();
   }
 
