@@ -152,6 +152,7 @@ def experts(
     arguments = layer._with_choices({"x": x, "logits": logits, "ids": ids, "weights": weights})
     routing = layer.routing
     top_k = ids.shape[1] if ids is not None else 1 if routing is None else routing.top_k
+    check_int("experts", "top_k", top_k, 1, LIMITS["top_k"])
     slots = (x.shape[0], top_k + len(layer._weight("up")) - layer.local_experts)
     shape = (-(slots[0] * slots[1] // -tile_rows) * tile_rows, layer.out_features)
     check_size("experts", "the rows", shape)

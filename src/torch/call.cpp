@@ -7,6 +7,20 @@
 #include "torch/regions.h"
 
 namespace narrowmm::pytorch {
+namespace {
+
+// A tensor's bytes, as some columns of a matrix whose rows are `stride` bytes apart.
+ops::Memory as_columns(const Tensor& tensor, int64_t stride) {
+  ops::Memory memory = ops::memory_of(tensor.data, tensor.spanned_bytes());
+  memory.stride = stride;
+  memory.width = tensor.item_bytes();
+  for (int dim = 0; stride > 0 && dim < tensor.dims(); ++dim) {
+    memory.width += tensor.strides[dim] * tensor.item_bytes() % stride * (tensor.sizes[dim] - 1);
+  }
+  return memory;
+}
+
+}  // namespace
 
 Call::Call(const char* function_name, const Described& described, Mode call_mode)
     : function(function_name),
@@ -171,10 +185,10 @@ const Tensor& Call::copy_of(const char* name, const Tensor& input, int32_t dtype
   for (const Entry& entry : entries_) {
     const Tensor* written = entry.written ? entry.parts[kData] : nullptr;
     if (written == nullptr || written->device != input.device || input.device.is_meta()) continue;
-    if (input.spanned_bytes() > input.numel() * input.item_bytes()) continue;  // it has gaps
-    ops::check_apart({function, std::string(entry.name).c_str()},
-                     ops::memory_of(written->data, written->spanned_bytes()), name,
-                     ops::memory_of(input.data, input.spanned_bytes()));
+    const int row = written->dims() - 2;
+    const int64_t stride = row < 0 ? 0 : written->strides[row] * written->item_bytes();
+    ops::check_apart({function, std::string(entry.name).c_str()}, as_columns(*written, stride),
+                     name, as_columns(input, stride));
   }
   if (mode == Mode::kRun) return temporaries_.emplace_back(input.contiguous_copy(dtype));
   Tensor& copy = temporaries_.emplace_back(Tensor::empty(input.sizes, dtype, meta_device()));

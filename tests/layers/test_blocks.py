@@ -144,6 +144,35 @@ def test_fp16_holds_no_sum_but_the_last(device):
     assert layer(256 * eye[:1], **chosen)[0, 0].item() == 8192
 
 
+def test_small_latent_values_do_not_vanish_in_fp16(device):
+    matrices = [w.half() for w in experts(E, LATENT, 128, device)]
+    first, last = randn(LATENT, H, device=device) / 2**10, randn(H, LATENT, device=device) * 2**16
+    first, last, x = first.half(), last.half(), randn(T, H, device=device).half()
+    ids, weights = best_two(x, randn(E, H, device=device))
+    layer = nm.MoE(*matrices, latent_in=nm.Linear(first), latent_out=nm.Linear(last))
+    expected = weighted(x.double() @ first.double().T, matrices, ids, weights) @ last.double().T
+    assert_rows_close(layer(x, ids=ids, weights=weights.float()), expected, LAYER_BOUND)
+
+
+def test_a_call_of_several_steps_checks_its_out():
+    x, out = randn(T, H), torch.zeros(T, H)
+    parts = {"routing": ROUTING, "shared": nm.MoE(*experts(1, H, 32))}
+    layer = nm.MoE(*experts(E, H, 32), router=randn(E, H), **parts)
+    linear = nm.Linear(nm.quantize(randn(H, H), "fp8"), act_format="fp8")
+    with pytest.raises(ValueError, match="out overlaps logits"):
+        layer(x, out[:, :E], out=out)
+    with pytest.raises(ValueError, match="out overlaps router"):
+        nm.MoE(*experts(E, H, 32), router=out[:E], **parts)(x, out=out)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        linear(x, out=x)
+    for module in (layer, linear):
+        for uneven in (out[:1].expand(2, 2, H), torch.zeros(2, 3, H)[:, :2]):
+            with pytest.raises(ValueError, match="evenly spaced"):
+                module(x[:4].view(2, 2, H), out=uneven)
+        assert_same_bits(module(x, out=randn(T, H + 8)[:, :H]), module(x))
+    assert_same_bits(layer(x), layer(x, out=x))
+
+
 def test_parts_that_do_not_fit_are_refused():
     routed, square = experts(E, H, 32), nm.Linear(randn(H, H))
     for options, message in [

@@ -44,6 +44,8 @@ def test_a_scale_that_cannot_work_is_refused(name, bad):
             routed(matrices, act_format="fp8", **{name: value})
         with pytest.raises(ValueError, match=f"load_weights: {name}"):
             layer.load_weights(*experts("fp8"), **{name: value})
+        with pytest.raises(ValueError, match=f"fused_moe: {name}"):
+            nm.fused_moe(x, *matrices, x[:, :E], act_format="fp8", **{name: value})
         with pytest.raises(ValueError, match="Linear: input_scale"):
             nm.Linear(matrices[0][0], act_format="fp8", input_scale=value)
         with pytest.raises(ValueError, match="load_weights: input_scale"):
@@ -187,6 +189,16 @@ def test_sizes_past_a_limit_are_refused_before_memory_is_taken():
         block.load_weights(experts=range(10**12))
     with pytest.raises(ValueError, match=r"top_k|ids"):
         nm.MoE(*matrices).warmup(T, top_k=10**9)
+    one = x[0, 0, 0]
+    with pytest.raises(ValueError, match=r"Linear: weight has shape .* columns"):
+        nm.Linear(one.expand(2**20, 2**20))
+    with pytest.raises(ValueError, match=r"MoE: gate has shape .* 4096 experts"):
+        nm.MoE(*[one.expand(10**5, 4096, 4096)] * 3)
+    with pytest.raises(ValueError, match="route: the number of experts"):
+        nm.route(one.expand(2**20, 2**20), nm.Routing("softmax", top_k=1))
+    ids = one.int().expand(64, 2**24)
+    with pytest.raises(ValueError, match="experts: top_k"):
+        nm.stages.experts(nm.MoE(*matrices), x[0, :64], ids=ids, weights=one.expand(ids.shape))
 
 
 def test_a_workspace_can_be_sized_for_addends(device):

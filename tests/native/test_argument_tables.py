@@ -102,6 +102,7 @@ LAYER_INPUTS = {
 def test_no_argument_of_a_layer_may_lie_in_what_it_writes(device, name, written):
     up, down = (nm.quantize(random(E, *size, device=device), "fp8") for size in ((I, H), (H, I)))
     memory = torch.zeros((T, H) if written == "out" else (2**20,), device=device)
+    memory.view(torch.float32).fill_(1)  # scales that are refused for no other reason
     options = {name: inside(memory, *LAYER_INPUTS[name]), written: memory}
     with pytest.raises(ValueError, match=f"{written} overlaps {name}|{name} overlaps {written}"):
         nm.fused_moe(
@@ -121,6 +122,16 @@ def test_no_input_of_the_sum_may_lie_in_out(device):
         stages.finalize(rows, inside(out, torch.int32, T, 2), out=out)
     with pytest.raises(ValueError, match="out overlaps weights"):
         stages.finalize(rows, slots, inside(out, torch.float32, T, 2), out=out)
+
+
+def test_an_input_with_gaps_may_not_lie_in_out(device):
+    x, w = random(T, H, device=device), random(2, I, H, device=device)
+    buffer = torch.zeros(T, 2 * I, device=device)
+    for out in (buffer[:, :I], buffer.view(-1, I)[:T]):
+        with pytest.raises(ValueError, match="out overlaps rows"):
+            nm.grouped_gemm(x, w, out.view(torch.int32)[:2, 0], out=out)
+        with pytest.raises(ValueError, match="out overlaps bias"):
+            nm.gemm(x, w[0], bias=out.view(torch.bfloat16)[1, ::2], out=out)
 
 
 def test_columns_beside_out_are_no_overlap(device):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.options import in_stored_order, option_arguments, option_names
+from narrowmm._functions.scales import check_calibrated_on_host
 from narrowmm._native.call import Arguments, run
 from narrowmm._native.checks import check_type
 from narrowmm._native.formats import check_size, quantized_format
@@ -38,6 +39,7 @@ def fused_moe(
 
     The weights are read as they are on each call: pass 4-bit ones through pack() first.
     """
+    check_calibrated_on_host("fused_moe", options)
     arguments = layer_arguments("fused_moe", gate, up, down, options, _OPTIONS)
     arguments |= {"x": x, "logits": logits, "ids": ids, "weights": weights, "rows": rows}
     arguments |= {"out_dtype": out_dtype, "out": out, "workspace": workspace, "config": config}

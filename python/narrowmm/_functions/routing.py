@@ -8,7 +8,7 @@ from torch import Tensor
 from narrowmm._native.backward import refuse_backward
 from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_choice, check_int, check_number, check_type, refuse_unused
-from narrowmm._native.formats import check_size
+from narrowmm._native.formats import LIMITS, check_size
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,10 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """
     check_type("route", "logits", logits, Tensor)
     arguments = routing_arguments("route", routing)
+    if logits.ndim and not torch.compiler.is_compiling():
+        check_int(
+            "route", "the number of experts in logits", logits.shape[-1], 1, LIMITS["experts"]
+        )
     check_size("route", "the choices", (logits.shape[:-1].numel() * routing.top_k, 1))
     shape = (*logits.shape[:-1], routing.top_k)
     ids = logits.new_empty(shape, dtype=torch.int32)

@@ -22,6 +22,7 @@ from narrowmm._layers.layer_state import LayerState
 from narrowmm._layers.linear import Linear
 from narrowmm._native.checks import check_choice, check_device, check_shape, check_type
 from narrowmm._native.formats import check_size, float_format
+from narrowmm._tensor.memory import check_out
 
 _INTEGERS = (torch.int32, torch.int64)
 _LAUNCH_OPTIONS = ("batch_invariant", "max_sms", "dependent_launch")
@@ -159,6 +160,11 @@ class Block(LayerState):
                 f"MoE: out is {out.dtype} {list(out.shape)}, expected {out_dtype or out.dtype} "
                 f"{list(shape)}"
             )
+        if out is not None:
+            check_device("MoE", "out", out, x.device)
+            # The last step reads no tokens, so they may be overwritten.
+            inputs = [(name, each) for name, each in arguments.items() if name not in ("x", "out")]
+            check_out("MoE", out, [*inputs, *self.named_buffers()])
         dtype = (out_dtype or x.dtype) if out is None else out.dtype
         float_format("MoE", "out_dtype", dtype)
         padding = arguments.get("padding")
@@ -167,10 +173,7 @@ class Block(LayerState):
             y = y + self.shared._shared_sum(x)
         if padding is not None:
             y = y.masked_fill(padding.bool().view(*x.shape[:-1], 1), 0)
-        if out is None:
-            return y.to(dtype)
-        check_device("MoE", "out", out, x.device)
-        return out.copy_(y)
+        return y.to(dtype) if out is None else out.copy_(y)
 
     def _routed_sum(self, arguments: dict[str, Any]) -> Tensor:
         """In FP32, and before latent_norm and latent_out."""
@@ -208,7 +211,7 @@ class Block(LayerState):
             return {"x": x}
         if x.dtype != torch.float16:
             return {"x": self.latent_in(x)}
-        tokens, divisor = _within_fp16(self.latent_in(x, out_dtype=torch.float32))
+        tokens, divisor = _within_fp16(self.latent_in(x, out_dtype=torch.float32), self)
         return {"x": tokens, "token_scale": divisor}
 
     def _from_latent(self, y: Tensor, dtype: torch.dtype) -> Tensor:
@@ -219,7 +222,7 @@ class Block(LayerState):
             y = self._normalized("latent_norm", y)
         if dtype != torch.float16:
             return self.latent_out(y.to(dtype), out_dtype=torch.float32)
-        y, divisor = _within_fp16(y)
+        y, divisor = _within_fp16(y, self.latent_out)
         y = self.latent_out(y, out_dtype=torch.float32)
         bias = self.latent_out._buffers.get("bias")
         return y * divisor if bias is None else y * divisor - bias * (divisor - 1)
@@ -262,9 +265,11 @@ def fp16_divisor(largest: Tensor) -> Tensor:
     return torch.exp2(exponents.clamp(min=-126).float())
 
 
-def _within_fp16(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """FP32 rows in FP16, and what each had to be divided by to fit."""
-    divisor = fp16_divisor(rows.abs().amax(-1, keepdim=True)).clamp(min=1)
+def _within_fp16(rows: Tensor, reader: torch.nn.Module) -> tuple[Tensor, Tensor]:
+    """FP32 rows in FP16, and what each was divided by so that it neither overflows nor vanishes."""
+    divisor = fp16_divisor(rows.abs().amax(-1, keepdim=True))
+    if "input_scale" in reader._buffers:  # larger values would leave the calibrated range
+        divisor = divisor.clamp(min=1)
     return (rows / divisor).half(), divisor
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from narrowmm._functions.activation import Activation, as_activation
 from narrowmm._functions.fused import SETTINGS, layer_arguments, new_layer_output
 from narrowmm._functions.routing import Routing
+from narrowmm._functions.scales import held_numbers
 from narrowmm._layers.loading import LoadableModule
 from narrowmm._layers.module import NUMBERS
-from narrowmm._layers.scales import held_numbers
 from narrowmm._native.call import Arguments, ask, run
 from narrowmm._native.checks import check_int, refuse_unused
 from narrowmm._native.formats import FORMATS

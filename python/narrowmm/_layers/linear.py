@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.gemm_arguments import complete, new_output
+from narrowmm._functions.scales import held_numbers
 from narrowmm._layers.loading import LoadableModule
-from narrowmm._layers.scales import held_numbers
 from narrowmm._native.backward import refuse_backward
 from narrowmm._native.call import Arguments, ask, run
 from narrowmm._native.checks import check_device, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import check_size, float_format, quantized_format
+from narrowmm._tensor.memory import check_out
 from narrowmm._tensor.qtensor import Operand, QTensor, as_qtensor
 from narrowmm._tensor.quantize import quantize_tokens
 
@@ -106,6 +107,7 @@ class Linear(LoadableModule):
             arguments["out_dtype"] = out_dtype or x.dtype
         else:
             check_shape("Linear", "out", out.shape, shape)
+            check_out("Linear", out, [("x", x), ("input_scale", self._buffers.get("input_scale"))])
             arguments["out"] = out.view(-1, self.out_features)
         rows = x.reshape(-1, self.in_features)
         arguments |= self._quantized(rows, self._buffers.get("input_scale"))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowmm._functions.scales import as_numbers, check_calibrated
 from narrowmm._layers.module import NUMBERS, TABLES, PackedModule, state_key
-from narrowmm._layers.scales import as_numbers, check_calibrated
 from narrowmm._native.checks import check_shape, check_type
 from narrowmm._native.formats import float_format, member_of
 from narrowmm._tensor.memory import can_hold, same_bits, same_storage, write

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from narrowmm._layers.direct_module import DirectModule
 from narrowmm._native.call import Arguments, Description, describe
-from narrowmm._native.formats import float_format
+from narrowmm._native.formats import LIMITS, float_format
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.memory import overlap, same_storage, same_view
 from narrowmm._tensor.packing import packed
@@ -74,6 +74,14 @@ class PackedModule(DirectModule):
         self, weights: Mapping[str, QTensor], others: Mapping[str, Tensor], *, copy: bool = False
     ) -> None:
         """Makes buffers of all the module's tensors. It copies them all if any needs a copy."""
+        for name, w in weights.items():  # packing takes memory
+            count, depth = w.shape[:-2].numel(), w.shape[-1]
+            most = LIMITS["experts"] + LIMITS["shared_experts"]
+            if count > most or depth > LIMITS["depth"]:
+                raise ValueError(
+                    f"{type(self).__name__}: {name} has shape {list(w.shape)}, expected at most "
+                    f"{LIMITS['experts']} experts and {LIMITS['depth']} columns"
+                )
         copy = copy or any(w._is_stand_in for w in weights.values())
         weights = {name: w._map(Tensor.detach) for name, w in weights.items()}
         others = {key: tensor.detach() for key, tensor in others.items()}

@@ -1,5 +1,8 @@
 """Which memory strided tensors share, and what such memory can hold."""
 
+from collections.abc import Iterable
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,23 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     if first.is_meta or first.device != second.device or 0 in (first.numel(), second.numel()):
         return False
     return _meet(_steps(first), _steps(second), second.data_ptr() - first.data_ptr())
+
+
+def check_out(function: str, out: Tensor, inputs: Iterable[tuple[str, object]]) -> None:
+    """What the library checks of an `out`, for a call in several steps, of which it sees one."""
+    if type(out) is not Tensor or torch.compiler.is_compiling():
+        return
+    rows = [dim for dim in zip(out.shape[:-1], out.stride()[:-1], strict=True) if dim[0] > 1]
+    even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(rows))
+    apart = not rows or rows[-1][1] >= out.shape[-1]
+    if out.numel() and not (even and apart and (out.shape[-1] == 1 or out.stride(-1) == 1)):
+        raise ValueError(
+            f"{function}: out has strides {list(out.stride())}, expected contiguous, evenly "
+            "spaced rows"
+        )
+    for name, value in inputs:
+        if isinstance(value, Tensor) and same_storage(out, value) and overlap(out, value):
+            raise ValueError(f"{function}: out overlaps {name}, expected memory of its own")
 
 
 def _steps(tensor: Tensor) -> Steps:

@@ -1,6 +1,6 @@
-"""The numbers that a module holds as tensors, so that they can change under a captured graph."""
+"""Scales and constants. A module holds them as tensors, which can change under a captured graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from narrowmm._native.checks import check_device, check_number, check_shape
 from narrowmm._native.formats import float_format
 
 _CALIBRATED = ("input_scale", "intermediate_scale")
-_FP32 = torch.finfo(torch.float32)
+_SMALLEST, _LARGEST = torch.finfo(torch.float32).smallest_normal, torch.finfo(torch.float32).max
 
 
 def as_numbers(function: str, name: str, value: Tensor | float, shape: Sequence[int]) -> Tensor:
@@ -28,12 +28,25 @@ def check_calibrated(function: str, name: str, values: Tensor) -> None:
     """Tokens are divided by a calibrated scale, so both it and its inverse must be finite."""
     if name not in _CALIBRATED or values.is_meta:
         return
-    numbers = values.detach().float().flatten()
-    faulty = numbers[~((numbers >= _FP32.smallest_normal) & (numbers <= _FP32.max))]
-    if len(faulty):
+    for number in values.detach().flatten().tolist():
+        _check_scale(function, name, number)
+
+
+def check_calibrated_on_host(function: str, options: Mapping[str, object]) -> None:
+    """For a call, which must not wait for a device."""
+    for name in _CALIBRATED:
+        value = options.get(name)
+        if isinstance(value, float | int):
+            _check_scale(function, name, value)
+        elif type(value) is Tensor and value.is_cpu and not torch.compiler.is_compiling():
+            check_calibrated(function, name, value)
+
+
+def _check_scale(function: str, name: str, number: float) -> None:
+    if not _SMALLEST <= number <= _LARGEST:
         raise ValueError(
-            f"{function}: {name} {'is' if len(numbers) == 1 else 'holds'} {faulty[0].item()}, "
-            "expected a positive number within the normal range of FP32"
+            f"{function}: {name} has the value {number}, expected a positive number within the "
+            "normal range of FP32"
         )
 
 
