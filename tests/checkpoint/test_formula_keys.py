@@ -59,6 +59,20 @@ def test_a_tensor_with_no_part_in_the_block_is_refused(saved, name):
         read(folder)
 
 
+def test_a_shared_expert_beside_the_block_is_refused(saved):
+    folder, name = saved("granite"), "model.layers.1.shared_mlp.input_linear.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(96, 128)}))
+    with pytest.raises(ValueError, match=re.escape(f"tensor {name} has no part")):
+        read(folder)
+
+
+def test_a_null_means_no_and_not_the_default(saved):
+    folder = saved("deepseek")
+    edit_json(folder / "config.json", norm_topk_prob=None, activation_checkpointing=False)
+    expected = block_output(build("deepseek", norm_topk_prob=None), tokens())
+    assert_rows_close(read(folder)(tokens()), expected, LAYER_BOUND)
+
+
 def test_a_rank_refuses_a_tensor_that_another_rank_would_hold(saved):
     folder = saved("deepseek")
     edit_json(folder / "config.json", n_shared_experts=0)

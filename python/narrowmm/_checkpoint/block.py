@@ -13,9 +13,9 @@ from narrowmm._checkpoint.projections import Expert, Projection
 from narrowmm._checkpoint.schemes import Schemes
 from narrowmm._checkpoint.stored import Module, Stored
 
-# What models call the block. Gemma 4 and Step keep parts of it directly under the layer.
+# What models call the block. Some keep parts of it directly under the layer.
 _HOMES = ("mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.", "moe.")
-_LOOSE = ("experts.", "router.", "share_expert.")
+_LOOSE = ("experts.", "router.", "share_expert.", "shared_")
 _OF_A_BLOCK = "(?:" + "|".join(map(re.escape, _HOMES + _LOOSE)) + ")"
 
 # Gate, up and down. A name that stands twice is one tensor that holds both.

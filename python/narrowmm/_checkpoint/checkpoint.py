@@ -78,8 +78,7 @@ class Checkpoint:
         return {
             stem: tuple(self.schemes.tensors(stem).values())
             for stem in stems
-            if not {"experts", "input_linear", "output_linear"}.intersection(stem.split("."))
-            and self.schemes.is_quantized_matrix(stem)
+            if "experts" not in stem.split(".") and self.schemes.is_quantized_matrix(stem)
         }
 
     def linear(self, stem: str, shape: tuple[int, ...]) -> dict[str, Any]:

@@ -58,7 +58,9 @@ class Settings(Section):
     def __init__(self, where: str, whole: Mapping[str, Any]) -> None:
         super().__init__(where, whole)
         self.whole = whole
+        text = self.get("text_config", dict, {})
         self.values |= self.section("text_config").values
+        self.nulls = {key for key in (*whole, *text) if key not in self.values} - {"text_config"}
         self.values.pop("text_config", None)
 
     @classmethod
@@ -76,7 +78,7 @@ class Settings(Section):
         for key in changes.values:
             if key.isdecimal() and int(key) == layer:
                 values |= changes.get(key, dict)
-        return Settings(self.where, values)
+        return Settings(self.where, dict.fromkeys(self.nulls) | values)
 
     def section(self, key: str) -> Section:
         return Section(f"{self.where}: {key}", self.get(key, dict, {}))

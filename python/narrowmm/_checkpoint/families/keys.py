@@ -58,7 +58,7 @@ _OF_A_BLOCK = re.compile(
 )
 _OF_THE_REST = re.compile(
     r"^(index|indexer|linear)_|(^|_)(attn|attention|qkv?|kv|mla|mamba|vision|image|video|audio|mm"
-    r"|projector|mtp|loss|dropout|jitter)(_|$)"
+    r"|projector|mtp|loss|dropout|jitter|checkpointing|recompute|implementation|backend)(_|$)"
 )
 # These sound like the block's, but set how it is trained, stored or scheduled, or another module.
 _HARMLESS = {
@@ -68,8 +68,7 @@ _HARMLESS = {
     "moe_router_dtype",
     "need_fp32_gate",
     "expert_dtype",
-    "experts_implementation",
-    "_experts_implementation",
+    "enable_expert_parallel",
     "intermediate_size_mlp",
     "mlp_intermediate_size",
     "layernorm_mlp_alpha",
@@ -103,6 +102,11 @@ class Quantities:
         given = {
             key: self._read(key, kind, names) for key in own + others if key in self.settings.values
         }
+        # Models take a null for "no", where a missing key gives their default.
+        if kind is bool:
+            given |= dict.fromkeys(self.settings.nulls.intersection(own), False)
+        elif quantity == "limit":
+            given |= dict.fromkeys(self.settings.nulls.intersection(own))
         value = next(
             (given[key] for key in own if key in given), self._fixed.get(quantity, default)
         )
