@@ -35,6 +35,7 @@ def test_an_adapter_of_converted_experts_is_refused(tmp_path):
         ({"target_modules": ["q_proj"], "target_parameters": EXPERTS[1:]}, {}),
         ({"target_modules": ["q_proj", "gate_proj", "up_proj"]}, {}),
         ({"target_modules": "all-linear"}, {}),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}, {}),
         ({"target_modules": "all-linear"}, {"linear": True, "skip": ["q_proj"]}),
         ({"target_modules": ["lm_head"], "target_parameters": ["o_proj.weight"]}, {"linear": True}),
     ],
@@ -74,3 +75,12 @@ def test_an_adapter_of_linear_layers_is_applied_or_refused(tmp_path):
         model.merge_and_unload()
     with pytest.raises(ValueError, match="not supported"):
         peft.PeftModel.from_pretrained(nm.convert(build("qwen3"), linear=True), tmp_path)
+
+
+@torch.no_grad()
+def test_an_adapter_of_llama4s_router_is_applied(tmp_path):
+    config = peft.LoraConfig(target_parameters=["router.weight"], init_lora_weights=False)
+    reference = peft.get_peft_model(build("llama4"), config).eval()
+    reference.save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(nm.convert(build("llama4")), tmp_path)
+    assert_same_logits(model, reference)

@@ -78,6 +78,7 @@ def test_a_draft_layer_and_a_caches_calibration_are_spare(tmp_path):
     [
         ({"swiglu_limit": 10.0}, "swiglu_limit|limit=10"),
         ({"vocab_size": 10**11}, r"\.weight is .* expected unquantised \[100000000000"),
+        ({"hidden_size": 10**9}, r"down_proj has shape \[8, 1000000000"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"vision_config": {"depth": 10**9}}, "depth"),
     ],

@@ -92,6 +92,18 @@ def test_a_limit_that_changes_after_the_first_call_takes_effect():
     assert_rows_close(moe_block(model).experts(tokens(), ids, weights), expected, LAYER_BOUND)
 
 
+def test_a_gate_function_that_is_replaced_after_the_first_call_takes_effect():
+    model = build("gpt_oss")
+    model.set_experts_implementation("narrowmm")
+    run(model)
+    experts, (ids, weights) = moe_block(model).experts, choices()
+    experts._apply_gate = lambda both: nn.functional.gelu(both[..., :128]) * both[..., 128:]
+    y = experts(tokens(), ids, weights)
+    model.set_experts_implementation("eager")
+    expected = experts.float()(tokens().float(), ids, weights.float())
+    assert_rows_close(y, expected, LAYER_BOUND)
+
+
 class Doubled(nn.Module):
     def forward(self, weight):
         return 2 * weight

@@ -177,3 +177,21 @@ def test_the_command_spares_its_source_and_says_why_it_refuses(tmp_path, capsys)
     ):
         assert main(["quantize", *arguments, "--format", "nvfp4"]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_a_layer_that_was_put_in_by_hand_is_not_saved(tmp_path):
+    model = build("qwen3")
+    attention = model.model.layers[0].self_attn
+    attention.q_proj = nm.Linear(nm.quantize(attention.q_proj.weight, "fp8_row"))
+    with pytest.raises(ValueError, match=r"q_proj is a narrowmm\.Linear"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="q_proj"):
+        nm.convert(model).save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_linear_layers_with_the_names_of_fused_experts_are_saved(tmp_path):
+    sizes = {"num_local_experts": 4, "intermediate_size": 32, "shared_intermediate_size": 32}
+    model = build("granitemoehybrid", layer_types=["attention"] * 2, **sizes)
+    nm.convert(model, quantize="int8", linear=True).save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path, device="cpu"), model)

@@ -35,8 +35,8 @@ def inject_adapter(
     finally:
         for module in stand_ins(model).values():
             module._parameters.clear()
-    wrapped = {m._modules.get("base_layer") for m in model.modules() if m not in children}
-    for name in (name for name, module in ours.items() if module in wrapped):
+    unwrapped = stand_ins(model)
+    for name in (name for name in ours if name not in unwrapped):
         for module, held in children.items():
             module._modules = held
         for parameter in trained:

@@ -13,7 +13,7 @@ def llama4_forward(block: Any, experts: Run, hidden_states: Tensor) -> tuple[Ten
     """Sends each token to its own experts, where the original sends it to all of them."""
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     scores, logits = block.router(x)
-    ids = logits.topk(block.router.top_k, dim=1).indices
+    ids = logits.topk(block.top_k, dim=1).indices
     return block.shared_expert(x) + experts(x, ids, scores.gather(1, ids)), logits
 
 

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,7 +32,14 @@ class Formula:
     interleaved: bool = False  # gate in the even rows, rather than in the first half
     # What the module held when it was probed.
     act_fn: Any = None
+    apply_gate: Any = None
     numbers: tuple[tuple[str, float | None], ...] = ()
+
+
+def gate_function(experts: Any) -> Any:
+    """What stands behind the module's _apply_gate, if it has one."""
+    method = getattr(experts, "_apply_gate", None)
+    return method.__func__ if isinstance(method, MethodType) else method
 
 
 def recognise(experts: Any, width: int) -> Formula:

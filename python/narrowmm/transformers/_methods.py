@@ -16,7 +16,7 @@ from narrowmm.transformers._adapters import inject_adapter
 from narrowmm.transformers._modules import refuse_adapter, stand_ins
 from narrowmm.transformers._options import naming
 from narrowmm.transformers._registry import NAME, OPTION, prepare
-from narrowmm.transformers._save import save
+from narrowmm.transformers._save import refuse_foreign_layers, save
 from narrowmm.transformers._swap import find_experts
 
 Method = Callable[..., Any]
@@ -97,6 +97,9 @@ def save_pretrained(original: Method, model: Any, *arguments: Any, **options: An
     # With an adapter, transformers saves only that.
     if stand_ins(model) and not getattr(model, "_hf_peft_config_loaded", False):
         return save(model, *arguments, **options)
+    # A class of the user's own may know how to load such a module again.
+    if type(model).__module__.startswith("transformers.") and not stand_ins(model):
+        refuse_foreign_layers(model)
     return original(model, *arguments, **options)
 
 

@@ -20,13 +20,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 from transformers.pytorch_utils import Conv1D
 
-from narrowmm._native.formats import ceil_div
+from narrowmm._native.formats import LIMITS, ceil_div
 from narrowmm.transformers._calls import llama4_forward, run_with_norm
-from narrowmm.transformers._formula import Formula, evaluate, recognise
+from narrowmm.transformers._formula import Formula, evaluate, gate_function, recognise
 from narrowmm.transformers._weights import first_projection, is_transposed, layer_arguments
 
 NORM = "post_expert_norm"
 _WIDTH, _TOKENS = 16, 8
+_LARGEST_TWIN = 2**25  # values in a down matrix
 _TOLERANCE = 5e-3  # lets a forward round to BF16 once
 _LLAMA4_FORWARD = Llama4TextMoe.forward
 
@@ -51,11 +52,36 @@ def probe_experts(experts: Any) -> Formula:
     kind = type_before_parametrizations(experts).__name__
     _check_parts(experts, kind)
     shape = experts.down_proj.shape
+    if shape[0] > LIMITS["experts"] or max(shape[1:]) > LIMITS["depth"]:
+        raise ValueError(
+            f"{kind}.down_proj has shape {list(shape)}, expected at most {LIMITS['experts']} "
+            f"experts and sizes of {LIMITS['depth']}"
+        )
+    try:
+        formula = _probed_at(_WIDTH, experts, kind)
+    except ValueError:
+        # Its code may hold its inner size in a place that the twin does not know.
+        if shape[1:].numel() > _LARGEST_TWIN:
+            raise
+        formula = _probed_at(shape[1 if is_transposed(experts) else 2], experts, kind)
+    numbers = tuple(
+        (name, value)
+        for name, value in vars(experts).items()
+        if isinstance(value, int | float | None) and not name.startswith("_")
+    )
+    act_fn = getattr(experts, "act_fn", None)
+    return replace(formula, act_fn=act_fn, apply_gate=gate_function(experts), numbers=numbers)
+
+
+def _probed_at(width: int, experts: Any, kind: str) -> Formula:
+    shape = experts.down_proj.shape
     with _on_the_cpu():
-        twin = _experts_twin(experts, shape)
-        formula = recognise(twin, _WIDTH)
+        twin = _experts_twin(experts, shape, width)
         try:
+            formula = recognise(twin, width)
             same = _agree(*_both_outputs(twin, layer_arguments(twin, formula)))
+        except ValueError:
+            raise
         except Exception as error:
             raise ValueError(f"{kind} cannot be checked: on a probe it raises {error!r}") from error
     if not same:
@@ -63,12 +89,7 @@ def probe_experts(experts: Any) -> Formula:
             f"{kind}.forward does more than its projections, its activation and a weighted sum: "
             "on a probe, narrowmm's result differs from its own"
         )
-    numbers = tuple(
-        (name, value)
-        for name, value in vars(experts).items()
-        if isinstance(value, int | float | None) and not name.startswith("_")
-    )
-    return replace(formula, act_fn=getattr(experts, "act_fn", None), numbers=numbers)
+    return formula
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -144,19 +165,19 @@ def _twin(module: Any, spared: tuple[str, ...] = ()) -> Any:
     return twin
 
 
-def _experts_twin(experts: Any, down: torch.Size) -> Any:
+def _experts_twin(experts: Any, down: torch.Size, width: int) -> Any:
     first, flipped = first_projection(experts), is_transposed(experts)
     twin = _twin(experts, spared=(first, "down_proj"))
     count, hidden = down[0], down[2 if flipped else 1]
-    rows = 2 * _WIDTH if first == "gate_up_proj" else _WIDTH
-    for name, (n, k) in ((first, (rows, hidden)), ("down_proj", (hidden, _WIDTH))):
+    rows = 2 * width if first == "gate_up_proj" else width
+    for name, (n, k) in ((first, (rows, hidden)), ("down_proj", (hidden, width))):
         # Each expert starts one value further into the same memory.
         weights = (_random(n * k + count) / k**0.5).as_strided((count, n, k), (1, k, 1))
         twin._parameters[name] = weights.mT if flipped else weights
         if getattr(experts, name + "_bias", None) is not None:
             twin._parameters[name + "_bias"] = _random(count, n)
     for name in vars(twin).keys() & {"intermediate_dim", "intermediate_size", "expert_dim"}:
-        setattr(twin, name, _WIDTH)
+        setattr(twin, name, width)
     if hasattr(twin, "config"):
         twin.config = copy.copy(twin.config)
         twin.config._experts_implementation_internal = "eager"
@@ -172,10 +193,8 @@ def _both_outputs(twin: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]
     if isinstance(twin, Llama4TextExperts):
         # Its block applies the routing weights and takes the sum.
         scores = x.new_zeros(_TOKENS, count).scatter(1, ids, weights)
-        router: Any = functools.partial(lambda _: (scores, scores))
-        router.top_k = slots
-        block = SimpleNamespace(router=router, experts=twin, shared_expert=torch.tanh)
-        block.hidden_dim = hidden
+        block = SimpleNamespace(experts=twin, shared_expert=torch.tanh, hidden_dim=hidden)
+        block.router, block.top_k = lambda _: (scores, scores), slots
         run = functools.partial(_layer, arguments, scale_on_input=True)
         return _LLAMA4_FORWARD(block, x.clone())[0], llama4_forward(block, run, x)[0]
     theirs = type(twin).forward(twin, x.clone(), ids.clone(), weights.clone())

@@ -15,7 +15,7 @@ from narrowmm._functions.activation import Activation
 from narrowmm._functions.fused import fused_moe
 from narrowmm._tensor.precision import Precision, format_of
 from narrowmm.transformers._calls import llama4_forward, run_with_norm
-from narrowmm.transformers._formula import Formula
+from narrowmm.transformers._formula import Formula, gate_function
 from narrowmm.transformers._options import naming
 from narrowmm.transformers._probe import probe_experts
 from narrowmm.transformers._swap import find_experts, holder_of, rebind_forward
@@ -111,6 +111,8 @@ def _formula_of(experts: Any) -> Formula:
 def _describes(formula: Formula, experts: Any) -> bool:
     function = getattr(experts, "act_fn", None)
     if function is not formula.act_fn or not formula.numbers:
+        return False
+    if gate_function(experts) is not formula.apply_gate:
         return False
     if isinstance(function, nn.Module) and (function._forward_hooks or function._forward_pre_hooks):
         return False

@@ -15,6 +15,7 @@ from narrowmm._checkpoint.files import Files
 from narrowmm._checkpoint.reader import Reader
 from narrowmm._checkpoint.writing.folder import staged
 from narrowmm._checkpoint.writing.writer import TOKENIZER_FILES, Writer, size_in_bytes
+from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
 from narrowmm._tensor.packing import plain
 from narrowmm._tensor.precision import Precision, format_of
@@ -61,6 +62,17 @@ def save(
             with naming("the saved model could not be opened again"):
                 reader = Reader.open(folder, function="load", device="cpu")
                 StoredModel(reader).with_placeholders(model.dtype)
+
+
+def refuse_foreign_layers(model: Any) -> None:
+    """Those put in by hand, whose codes transformers would load as values, or not at all."""
+    for name, module in model.named_modules():
+        is_quantized = isinstance(module, Linear) and not module._is_float("weight")
+        if is_quantized or isinstance(module, MoE):
+            raise ValueError(
+                f"save_pretrained: {name} is a narrowmm.{type(module).__name__}, which a "
+                f"{type(model).__name__} could not load again; use narrowmm.convert, or torch.save"
+            )
 
 
 def _write_tensors(model: Any, writer: Writer) -> None:
