@@ -77,7 +77,7 @@ def describe(
         if value is None:
             continue
         entry, plain, written = entries[name]
-        if type(value) is not Tensor and isinstance(value, Composite):
+        if isinstance(value, Composite):
             text += entry + value._spec
             if written:
                 outputs += value._tensors
