@@ -1,6 +1,5 @@
 // A GEMM takes the longer of two times, blended: that of its bytes, at the rate which its loads in
-// flight can reach, and that of its rounds of tiles on the busiest SM. The constants are a least
-// squares fit to timings of some 600 kernels on an H100; docs/performance.md has the method.
+// flight can reach, and that of its rounds of tiles on the busiest SM.
 #include "cuda/plan/gemm/config_cost.h"
 
 #include <algorithm>
@@ -11,32 +10,6 @@ namespace {
 
 constexpr double kCyclesPerMicrosecond = 1700;
 constexpr double kBytesPerMicrosecond = 3.1e6;
-
-// A slab's chunk, in cycles: what it takes of the SM, and how long its own warpgroup needs.
-constexpr double kIssueCycles = 97;
-constexpr double kDecodeCycles = 43;
-constexpr double kPromotionIssueCycles = 3.3;  // per token
-constexpr double kChainCycles = 160;
-constexpr double kChainTokenCycles = 0.84;
-constexpr double kPromotionChainCycles = 4.5;  // per token
-// The same two for a stage and a tile.
-constexpr double kStageIssueCycles = 59;
-constexpr double kStageChainCycles = 18;
-constexpr double kTileIssueCycles = 160;
-constexpr double kTileChainCycles = 610;
-constexpr double kOutputCycles = 3.3;  // per token and slab
-constexpr double kSplitCycles = 2300;
-constexpr double kSplitBlockCycles = 1800;
-// A flipped tile's chunk with one warpgroup at work and with both, and its epilogue.
-constexpr double kFlippedHalfCycles = 900;
-constexpr double kFlippedFullCycles = 1450;
-constexpr double kFlippedTileCycles = 1800;
-
-constexpr double kQuantizerMicroseconds = 3;  // of the pass between two GEMMs, beside its bytes
-constexpr double kLatencyMicroseconds = 0.52;
-constexpr double kShortRowCost = 0.095;  // in DRAM, of reading one chunk of a strided row at a time
-constexpr double kTokenByteCost = 0.017;     // from L2, against a weight's byte from DRAM
-constexpr double kBlockMicroseconds = 0.18;  // per block of an SM, in a layer
 
 // A maximum with soft corners: the lower the order, the closer to the sum.
 double blend(double order, std::initializer_list<double> terms) {
@@ -124,17 +97,18 @@ double decode_effort(const GemmKind& kind, const GemmGeometry& geometry) {
   return geometry.row_chunk_bytes == kChunkBytes / 2 ? 1.5 : 2.2;
 }
 
-double flipped_tile_cycles(const GemmProblem& problem, double tile_tokens) {
+double flipped_tile_cycles(const Costs& costs, const GemmProblem& problem, double tile_tokens) {
   const double second_at_work = std::clamp(tile_tokens / kFlippedWarpgroupTokens - 0.75, 0.0, 1.0);
   return static_cast<double>(problem.chunks) *
-             std::lerp(kFlippedHalfCycles, kFlippedFullCycles, second_at_work) +
-         kFlippedTileCycles;
+             std::lerp(costs.flipped_half_cycles, costs.flipped_full_cycles, second_at_work) +
+         costs.flipped_tile_cycles;
 }
 
 // How long an SM takes over one tile in each of its `blocks`.
-double tile_microseconds(const TileConfig& config, const GemmProblem& problem,
+double tile_microseconds(const Costs& costs, const TileConfig& config, const GemmProblem& problem,
                          const GemmGeometry& geometry, double tile_tokens, double blocks) {
-  if (config.flipped) return flipped_tile_cycles(problem, tile_tokens) / kCyclesPerMicrosecond;
+  if (config.flipped)
+    return flipped_tile_cycles(costs, problem, tile_tokens) / kCyclesPerMicrosecond;
   const auto chunks = static_cast<double>(problem.chunks);
   const double stages = divide_up(divide_up(chunks, config.chunks), config.split);
   const double units = std::min(chunks, stages * config.chunks) * config.slabs;
@@ -142,20 +116,23 @@ double tile_microseconds(const TileConfig& config, const GemmProblem& problem,
   const double promoted = geometry.promotes ? width : 0;
   const double decode = decode_effort(problem.kind, geometry);
 
-  const double issue = kIssueCycles + kDecodeCycles * decode + kPromotionIssueCycles * promoted;
+  const double issue =
+      costs.issue_cycles + costs.decode_cycles * decode + costs.promotion_issue_cycles * promoted;
   const double mma = problem.kind.hopper ? width : 3 * width;
-  const double busy = config.warpgroups * (units * blend(4, {issue, mma}) +
-                                           stages * kStageIssueCycles + kTileIssueCycles);
-  double chain = units * (kChainCycles * std::max(decode, 1.3) / 1.3 + kChainTokenCycles * width +
-                          kPromotionChainCycles * promoted) +
-                 stages * kStageChainCycles + kTileChainCycles +
-                 kOutputCycles * width * config.slabs;
-  if (config.split > 1) chain += kSplitCycles + kSplitBlockCycles * config.split;
+  const double busy =
+      config.warpgroups * (units * blend(4, {issue, mma}) + stages * costs.stage_issue_cycles +
+                           costs.tile_issue_cycles);
+  double chain =
+      units * (costs.chain_cycles * std::max(decode, 1.3) / 1.3 + costs.chain_token_cycles * width +
+               costs.promotion_chain_cycles * promoted) +
+      stages * costs.stage_chain_cycles + costs.tile_chain_cycles +
+      costs.output_cycles * width * config.slabs;
+  if (config.split > 1) chain += costs.split_cycles + costs.split_block_cycles * config.split;
   return blend(3.9, {chain, blocks * busy}) / kCyclesPerMicrosecond;
 }
 
 // How long `blocks` take to read the expected weights.
-double memory_microseconds(const TileConfig& config, const GemmProblem& problem,
+double memory_microseconds(const Costs& costs, const TileConfig& config, const GemmProblem& problem,
                            const GemmGeometry& geometry, const Load& load, double blocks) {
   const auto chunks = static_cast<double>(problem.chunks);
   const double channel_tiles = static_cast<double>(problem.channels) / geometry.channels;
@@ -163,13 +140,14 @@ double memory_microseconds(const TileConfig& config, const GemmProblem& problem,
   const double token_bytes =
       load.token_tiles * load.width * std::ceil(channel_tiles) * chunks * kChunkBytes;
   const bool strided = problem.kind.source != WeightSource::kPacked;
-  const double traffic =
-      bytes * (strided ? 1 + kShortRowCost / config.chunks : 1) + kTokenByteCost * token_bytes;
+  const double traffic = bytes * (strided ? 1 + costs.short_row_cost / config.chunks : 1) +
+                         costs.token_byte_cost * token_bytes;
   // The stages being multiplied are not in flight, and tiles that share weights load the same ones.
   const double stages = std::max(0.3, config.stages - (config.tokens > 32 ? 2.2 : 0.9));
   const double in_flight = blocks * stages * geometry.weight_stage_bytes /
                            std::sqrt(load.token_tiles / problem.live_batches);
-  return blend(3.7, {traffic / kBytesPerMicrosecond, bytes * kLatencyMicroseconds / in_flight});
+  return blend(3.7,
+               {traffic / kBytesPerMicrosecond, bytes * costs.latency_microseconds / in_flight});
 }
 
 }  // namespace
@@ -184,7 +162,8 @@ int resident_clusters(const TileConfig& config, int sms) {
   return std::max(1, (sms * config.blocks_per_sm - gaps) / config.split);
 }
 
-double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms) {
+double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms,
+                             const Costs& costs) {
   const TileConfig& config = candidate.config;
   const GemmGeometry geometry(problem.kind, config);
   const Load load = expected_load(problem, config.tokens);
@@ -201,22 +180,22 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
     const double rounds =
         drawn ? std::max(2.0, tiles / clusters + 0.5) : divide_up(tiles, clusters);
     const double blocks = drawn ? clusters : divide_up(tiles, rounds) * config.split;
-    time += blend(2.1, {memory_microseconds(config, problem, geometry, load, blocks) * token_tiles /
-                            load.token_tiles,
-                        rounds * tile_microseconds(config, problem, geometry, load.width,
+    time += blend(2.1, {memory_microseconds(costs, config, problem, geometry, load, blocks) *
+                            token_tiles / load.token_tiles,
+                        rounds * tile_microseconds(costs, config, problem, geometry, load.width,
                                                    divide_up(blocks, sms))}) /
             3;
   }
   if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
   if (problem.feeds_groups && !config.flipped) {
-    time += kQuantizerMicroseconds +
+    time += costs.quantizer_microseconds +
             3 * problem.rows * static_cast<double>(problem.channels) / kBytesPerMicrosecond;
   }
   const bool leaves_room = candidate.sm_shares > 1;
   if (problem.uniform) return time - (leaves_room ? 0.84 : 0);
   // Room for the second GEMM repays its shallower ring where each block has few, long tiles.
   const bool few_long_tiles = problem.chunks >= 32 && load.token_tiles <= 8;
-  return time + kBlockMicroseconds * config.blocks_per_sm +
+  return time + costs.block_microseconds * config.blocks_per_sm +
          (leaves_room ? 0.5 - (few_long_tiles ? 0.025 * time : 0) : 0);
 }
 

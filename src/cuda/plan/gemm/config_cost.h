@@ -10,6 +10,35 @@ namespace narrowmm::cuda {
 inline constexpr std::array kTokenTiles{8,   16,  32,  48,  64,  80,  96, 112,
                                         128, 144, 152, 160, 192, 256, 288};
 
+// The model's constants, fitted to timings on an H100. bench/fit_costs.cpp fits them again.
+struct Costs {
+  // A slab's chunk, in cycles: what it takes of the SM, and how long its own warpgroup needs.
+  double issue_cycles = 97;
+  double decode_cycles = 43;
+  double promotion_issue_cycles = 3.3;  // per token
+  double chain_cycles = 160;
+  double chain_token_cycles = 0.84;
+  double promotion_chain_cycles = 4.5;  // per token
+  // The same two for a stage and a tile.
+  double stage_issue_cycles = 59;
+  double stage_chain_cycles = 18;
+  double tile_issue_cycles = 160;
+  double tile_chain_cycles = 610;
+  double output_cycles = 3.3;  // per token and slab
+  double split_cycles = 2300;
+  double split_block_cycles = 1800;
+  // A flipped tile's chunk with one warpgroup at work and with both, and its epilogue.
+  double flipped_half_cycles = 900;
+  double flipped_full_cycles = 1450;
+  double flipped_tile_cycles = 1800;
+
+  double quantizer_microseconds = 3;  // of the pass between two GEMMs, beside its bytes
+  double latency_microseconds = 0.52;
+  double short_row_cost = 0.095;     // in DRAM, of reading one chunk of a strided row at a time
+  double token_byte_cost = 0.017;    // from L2, against a weight's byte from DRAM
+  double block_microseconds = 0.18;  // per block of an SM, in a layer
+};
+
 struct Candidate {
   TileConfig config;  // with as many stages as fit
   int sm_shares = 1;  // into this part of an SM's shared memory
@@ -21,6 +50,7 @@ double expected_token_tiles(const GemmProblem& problem, int tokens);
 // How many clusters run at once.
 int resident_clusters(const TileConfig& config, int sms);
 
-double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms);
+double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms,
+                             const Costs& costs = {});
 
 }  // namespace narrowmm::cuda
