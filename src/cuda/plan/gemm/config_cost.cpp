@@ -67,8 +67,9 @@ bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promo
   if (problem.uniform && tile >= 64 && tile <= rows) return true;
   const bool packed = problem.kind.source == WeightSource::kPacked && !promotes;
   if (!problem.uniform && problem.kind.hopper) {
-    // Rows that take several tiles are spread evenly, and one more tile costs little.
-    if (rows > 288) return tile == 160 || (packed && tile == 144);
+    // Rows that take several tiles are spread evenly, and one more tile costs little. The widest
+    // tile's MMAs cannot shrink below half of it, which uneven routing would mostly leave idle.
+    if (rows > 256) return tile == 160 || (packed && tile == 144);
     // The widest tile that decodes four slabs a stage is worth more overflows.
     if (packed && narrowest(rows_within(1.3), 144) == 144) return tile == 144;
   }
