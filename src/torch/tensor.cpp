@@ -232,10 +232,12 @@ int32_t float_dtype(Format format) {
 }
 
 Device device_of(std::span<const Tensor> tensors) {
+  Device found = meta_device();
   for (const Tensor& tensor : tensors) {
-    if (!tensor.device.is_meta()) return tensor.device;
+    if (!tensor.device.is_meta()) found = tensor.device;
+    if (found.is_cuda()) break;  // a tensor on the CPU beside it is the one to blame
   }
-  return meta_device();
+  return found;
 }
 
 Context context_of(Device device) {

@@ -99,7 +99,7 @@ std::optional<Format> float_format(int32_t dtype);
 int32_t float_dtype(Format format);
 
 inline Device meta_device() { return {aoti_torch_device_type_meta(), -1}; }
-// That of the first tensor which is not on the meta device.
+// That of the first tensor on a GPU, or else of one that is not on the meta device.
 Device device_of(std::span<const Tensor> tensors);
 
 // With PyTorch's current stream. The meta device plans for an H100 that need not be present.

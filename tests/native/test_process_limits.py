@@ -111,7 +111,7 @@ def test_running_out_of_gpu_memory_is_pytorchs_error(direct, monkeypatch):
     x = torch.zeros(2**22, 8, dtype=torch.bfloat16, device="cuda")
     with pytest.raises(torch.OutOfMemoryError):  # the output
         nm.gemm(x, x)
-    w = x.view(8, -1, 8)
+    w = x[: 2**20].view(8, -1, 8)
     with pytest.raises(torch.OutOfMemoryError):  # the scratch
         nm.fused_moe(x, w, w, w.mT, x, routing=nm.Routing("softmax", top_k=1), out=x.clone())
     assert nm.gemm(x[:4], x[:4]).count_nonzero() == 0
