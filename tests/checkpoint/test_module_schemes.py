@@ -90,9 +90,45 @@ def test_a_scale_that_cannot_work_is_measured(fp8, scale, role, lost):
     assert_rows_close(layer(tokens()), expected, 0.1)
 
 
+@pytest.mark.parametrize("scale", [1e4, 1e30])
+def test_one_experts_huge_scale_does_not_erase_the_tokens(fp8, scale):
+    folder, expected = fp8
+    put(folder, {"5.up_proj.input_scale": scale})
+    assert_rows_close(read(folder)(tokens()), expected, 0.1)
+
+
+def test_a_group_may_name_modules_as_transformers_does(tmp_path):
+    model = compressed_tensors(build("mixtral"), tmp_path, "FP8_DYNAMIC")
+    groups = {
+        "all": {"targets": ["Linear"], "weights": FP8_WEIGHTS, "input_activations": FP8_WEIGHTS},
+        "experts": {"targets": [r"re:.*mlp\.experts\.\d+\.\w+_proj"], "weights": FP8_WEIGHTS},
+    }
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    declare(tmp_path, **settings, config_groups=groups)
+    assert_rows_close(read(tmp_path)(tokens()), block_output(model, tokens()), LAYER_BOUND)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_algo": "fp8"},
+        {"quant_method": "modelopt"},
+        {"quant_method": "FP8", "scale_fmt": "fp32"},
+        {"quant_method": "fbgemm_fp8"},
+    ],
+)
+def test_other_names_of_one_scheme(fp8, settings):
+    folder, _ = fp8
+    expected = read(folder)(tokens())
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    declare(folder, **settings)
+    assert torch.equal(read(folder)(tokens()), expected)
+
+
 def test_calibration_that_is_not_used_does_not_matter(fp8):
     folder, expected = fp8
     put(folder, {"0.up_proj.input_scale": None, "1.down_proj.input_scale": torch.zeros(0, 3)})
+    put(folder, {"2.up_proj.input_quantizer._amax": 3.0})
     assert_rows_close(read(folder, act_format=None)(tokens()), expected, LAYER_BOUND)
 
 

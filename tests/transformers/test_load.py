@@ -67,7 +67,8 @@ def test_a_draft_layer_and_a_caches_calibration_are_spare(tmp_path):
         tensors |= {
             name.replace(".layers.1.", ".layers.2."): tensors[name].clone() for name in last
         }
-        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(())
+        for end in ("k_scale", "kv_scale", "prob_scale", "v_zero_point", "o_proj.input_scale"):
+            tensors["model.layers.0.self_attn." + end] = torch.ones(())
 
     edit_tensors(tmp_path, add_spares)
     assert_same_logits(load(tmp_path, device="cpu"), reference)

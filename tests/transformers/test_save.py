@@ -3,6 +3,7 @@
 import json
 import pathlib
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -195,3 +196,20 @@ def test_linear_layers_with_the_names_of_fused_experts_are_saved(tmp_path):
     model = build("granitemoehybrid", layer_types=["attention"] * 2, **sizes)
     nm.convert(model, quantize="int8", linear=True).save_pretrained(tmp_path)
     assert_same_model(load(tmp_path, device="cpu"), model)
+
+
+def test_a_cached_tokenizer_is_copied_whole_offline(tmp_path, monkeypatch):
+    snapshot, model = tmp_path / "commit", nm.convert(build("qwen3"))
+    snapshot.mkdir()
+    for name in ("config.json", "merges.txt", "tokenizer.json"):
+        (snapshot / name).write_text("{}")
+
+    def download(source, name, **options):
+        if not (snapshot / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
+        return snapshot / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    model.name_or_path = "owner/model"
+    model.save_pretrained(tmp_path / "saved")
+    assert {"merges.txt", "tokenizer.json"} < {p.name for p in (tmp_path / "saved").iterdir()}

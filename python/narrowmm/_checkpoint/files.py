@@ -228,7 +228,8 @@ class Files:
     def _is_absent(self, name: str, error: Exception) -> bool:
         if isinstance(error, hub_errors.LocalEntryNotFoundError):
             # Offline, a cached model's optional files look the same as ones never fetched.
-            return any(self._paths.values()) and (name.endswith(".json") or name == SINGLE_FILE)
+            is_shard = name.endswith(".safetensors") and name != SINGLE_FILE
+            return any(self._paths.values()) and not is_shard
         return isinstance(error, hub_errors.EntryNotFoundError)
 
 

@@ -26,6 +26,8 @@ from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT, Precision
 from narrowmm._tensor.qtensor import QTensor
 
 _WHOLE = (0, 1)
+# Under one expert's input scale that is further above the others', their tokens would vanish.
+_WIDEST_SPREAD = 2**10
 
 
 def load_layer(
@@ -226,9 +228,13 @@ class Reader(Checkpoint):
         for name, roles in (("input_scale", ("gate", "up")), ("intermediate_scale", ("down",))):
             found = [input_scales(module) for role in roles for module in modules.get(role, ())]
             usable = [scales for scales in found if scales is not None]
-            if len(usable) == len(found):
-                every = torch.cat(usable).to(self.device)
-                options[name] = every.max() if name == "input_scale" else every[held]
+            if len(usable) < len(found):
+                continue
+            every = torch.cat(usable)
+            if name != "input_scale":
+                options[name] = every[held].to(self.device)
+            elif every.is_meta or every.max() <= _WIDEST_SPREAD * every.median():
+                options[name] = every.max().to(self.device)
         return options
 
     def _router(self, block: Block, stem: str, experts: int) -> Tensor:

@@ -10,6 +10,10 @@ from narrowmm._checkpoint.files import Files
 _MOST_LAYERS = 4096
 
 
+def _same_word(known: object, given: str) -> bool:
+    return isinstance(known, str) and known.lower() == given.lower()
+
+
 class Section:
     """One JSON object. A key whose value is null counts as absent."""
 
@@ -38,8 +42,10 @@ class Section:
         return Section(self.name(key), self.get(key, dict, {}))
 
     def choice(self, key: str, *supported: Any) -> Any:
-        """The key's value. It may be absent only if None is supported."""
+        """The key's value, as `supported` spells it. It may be absent only if None is supported."""
         value = self.values.get(key)
+        if isinstance(value, str):
+            value = next((each for each in supported if _same_word(each, value)), value)
         if value not in supported:
             choices = ", ".join(repr(choice) for choice in supported if choice is not None)
             self.refuse(key, f"an unsupported scheme; expected {choices or None}")

@@ -179,4 +179,6 @@ def _copy_tokenizer(source: str, writer: Writer) -> None:
     """From where the model came, if that is still a folder, or is in the Hub's cache."""
     with contextlib.suppress(FileNotFoundError):
         if source and Files(source, local_files_only=True).find("config.json"):
-            writer.copy_files(Files(source), TOKENIZER_FILES)
+            files = Files(source)
+            files.find("config.json")  # once one file is found, others may be absent offline
+            writer.copy_files(files, TOKENIZER_FILES)

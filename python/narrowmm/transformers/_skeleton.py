@@ -11,13 +11,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from narrowmm._checkpoint.reader import Reader
+from narrowmm._checkpoint.schemes import SPARE
 
 _MODEL_TYPES = {"kimi_k2": transformers.DeepseekV3Config.model_type}
 _OTHER_MEDIA = re.compile("vision|visual|audio|projector")
 _DEPTH = re.compile(r"(^|_)(layers|depth|blocks)$")
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 # Calibration for a quantised KV cache, which transformers does not have.
-_CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".k_bias", ".v_bias")
+_CACHE_SCALES = re.compile(
+    r"\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_bias|[qkv]_proj\.output_scale)$"
+)
+_CALIBRATION = tuple("." + ending for ending in SPARE)
 
 
 class Skeleton:
@@ -66,7 +70,8 @@ class Skeleton:
         drafts = range(layers, layers + self._settings.get("num_nextn_predict_layers", int, 0))
         match = re.search(r"(?:^|model\.|backbone\.)layers\.(\d{1,9})\.", stored)
         is_draft = re.search(r"(^|\.)mtp[._]", stored) or (match and int(match[1]) in drafts)
-        return bool(is_draft or stored.endswith(_CACHE_SCALES)) and self.key(stored) is None
+        is_calibration = _CACHE_SCALES.search(stored) or stored.endswith(_CALIBRATION)
+        return bool(is_draft or is_calibration) and self.key(stored) is None
 
 
 def _check_depths(where: str, values: Mapping[str, Any], tensors: int) -> None:

@@ -24,9 +24,10 @@ _METHODS: dict[str, Callable[[Section], Callable[[str], Declared]]] = {
     name: method for file in _FILES for name, method in getattr(file, "METHODS", {}).items()
 }
 _CODES = sorted({end for scheme in _SCHEMES for end in scheme.CODES})
-_SPARE = {*CALIBRATION, "input_zero_point"}  # only FP8 and FP4 tokens are ever calibrated here
+# Only FP8 and FP4 tokens are ever calibrated here, and only by a scale.
+SPARE = {*CALIBRATION, "input_zero_point", "input_amax", "input_quantizer._amax"}
 _ZEROS = ("weight_zero_point",)  # which some producers also save for a symmetric scheme
-_ENDINGS = {*DATA, *SCALES, *_SPARE, *_CODES, *_ZEROS}.union(*(s.ENDINGS for s in _SCHEMES))
+_ENDINGS = {*DATA, *SCALES, *SPARE, *_CODES, *_ZEROS}.union(*(s.ENDINGS for s in _SCHEMES))
 # transformers' fused parameters take "_" for ".".
 _SUFFIXES = [(joint + end if end else "", end) for end in sorted(_ENDINGS) for joint in "_."]
 # Types and shapes show all else about a scheme, but not these.
@@ -42,10 +43,13 @@ class Schemes:
         if not config.values:
             config = settings.section("compression_config")
         self._where = settings.section("quantization_config").where
-        if not config.values:
+        # ModelOpt has a file of its own, of which config.json may repeat all or only a part.
+        if not config.values or "modelopt" in str(config.values.get("quant_method")):
             name = "hf_quant_config.json"
             whole = Settings(f"{files.source}/{name}", files.json(name, required=False))
-            config = whole.section("quantization") if "quantization" in whole.values else whole
+            own = whole.section("quantization") if "quantization" in whole.values else whole
+            where = config.where if config.values else own.where
+            config = Section(where, own.values | config.values)
         self._declare: Callable[[str], Declared] = lambda stem: Declared()
         if config.values:
             if "quant_algo" in config.values:
@@ -88,7 +92,7 @@ class Schemes:
             scales = module.dtype(*SCALES) or "no"
             raise ValueError(f"{described} with {scales} scales, an unsupported scheme")
         stored = scheme(module)
-        for ending in sorted(module.names.keys() - module.taken - _SPARE):
+        for ending in sorted(module.names.keys() - module.taken - SPARE):
             if ending not in _ZEROS or not _is_zero(self._files.view(module.names[ending])):
                 stored.refuse(
                     module.names[ending],

@@ -47,7 +47,7 @@ def _declare(config: Section) -> Callable[[str], Declared]:
         config.refuse("bits", "but quant_method is 'awq', which is read in 4 bits only")
     # The other layouts order their bytes differently, some under the same shapes.
     for key in ("version", "format", "checkpoint_format"):
-        config.choice(key, None, "gemm", "GEMM")
+        config.choice(key, None, "gemm")
     config.choice("backend", None, "autoawq", "auto")
     config.choice("zero_point", None, True)
     size = None if config.values.get("dynamic") else config.get("group_size", int)

@@ -27,6 +27,8 @@ _OTHER_NAMES = (
     (r"(\.experts\.gate_up_proj|\.input_linear)$", ".experts.0.gate_proj"),
     (r"(\.experts\.down_proj|\.output_linear)$", ".experts.0.down_proj"),
     (r"\.experts\..*", ".experts"),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"^language_model\.model\.", "model.language_model."),
 )
 
 
@@ -43,10 +45,12 @@ class _Targets:
 
     def closeness(self, stem: str) -> int:
         """0 if no target fits. A name fits better than a pattern, and that better than a class."""
-        names = [stem, *(re.sub(old, new, stem) for old, new in _OTHER_NAMES)]
+        names = {stem}
+        for old, new in _OTHER_NAMES:
+            names |= {re.sub(old, new, name) for name in names}
         if self._names.intersection(names):
             return 4
-        if any(pattern.match(name) for pattern in self._patterns for name in set(names)):
+        if any(pattern.match(name) for pattern in self._patterns for name in names):
             return 3
         return 2 if self._has_experts and ".experts." in stem else int("Linear" in self._names)
 
@@ -106,4 +110,4 @@ def _of_group(config: Section, group: Section) -> Declared:
     return Declared(_METHOD, bool(tokens.values), is_dynamic, details)
 
 
-METHODS = {_METHOD: _declare}
+METHODS = {_METHOD: _declare, "compressed_tensors": _declare}

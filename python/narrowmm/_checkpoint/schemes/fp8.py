@@ -101,7 +101,7 @@ class Fp8(Stored):
 
 def _declare(config: Section) -> Callable[[str], Declared]:
     config.choice("fmt", None, "e4m3", "float8_e4m3fn", "e4m3fn")
-    config.choice("scale_fmt", None, "float", "ue8m0")
+    config.choice("scale_fmt", None, "float", "float32", "fp32", "ue8m0")
     is_dynamic = config.choice("activation_scheme", None, "dynamic", "static") == "dynamic"
     block = config.choice("weight_block_size", None, *BLOCKS)
     # NVIDIA's DeepSeek-V4 keeps these settings, and names the modules that it calibrated anew.
@@ -112,4 +112,4 @@ def _declare(config: Section) -> Callable[[str], Declared]:
 
 
 SCHEME = Fp8
-METHODS = {"fp8": _declare}
+METHODS = {"fp8": _declare, "fbgemm_fp8": _declare}

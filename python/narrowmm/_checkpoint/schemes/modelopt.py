@@ -16,9 +16,11 @@ _QUANTIZES_TOKENS = {
     "MXFP8": True,
     "MXFP4": True,
     "W4A8_MXFP4_FP8": True,
+    "W4A8_MXFP4_MXFP8": True,
     "W4A16_MXFP4": False,
     "W8A16": False,
     "NVFP4": True,
+    "W4A8_NVFP4_FP8": True,
     "W4A16_NVFP4": False,
 }
 
@@ -33,7 +35,7 @@ def _declare(config: Section) -> Callable[[str], Declared]:
     def declared(stem: str) -> Declared:
         owners = [stem.rsplit(".", cut)[0] for cut in range(stem.count(".") + 1)]
         own = config
-        if config.values.get("quant_algo") == "MIXED_PRECISION":
+        if str(config.values.get("quant_algo")).upper() == "MIXED_PRECISION":
             name = next((name for name in owners if name in layers.values), None)
             if name is None:
                 return Declared("modelopt")
