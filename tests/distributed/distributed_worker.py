@@ -82,8 +82,10 @@ def check_nothing_counts_twice(device):
         for values in (bias, 0 * bias):
             with pytest.raises(ValueError, match="both have a down_bias for expert 0"):
                 TensorParallel(nm.MoE(*narrow, down_bias=values))
-        with pytest.raises(ValueError, match="both have the same shared expert"):
-            TensorParallel(nm.MoE(*few, shared=nm.MoE(gate[:1], up[:1], down[:1]), **placement))
+        shared = nm.MoE(gate[:1], up[:1], down[:1])
+        for part in (nm.MoE(*few, shared=shared, **placement), nm.MoE(*narrow, shared=shared)):
+            with pytest.raises(ValueError, match="both have the same shared expert"):
+                TensorParallel(part)
 
 
 def check_fp16_sums(device):

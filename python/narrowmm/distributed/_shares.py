@@ -13,7 +13,9 @@ class Share(NamedTuple):
     routed: set[str]  # the experts of which the rank holds a part
     biased: set[str]  # those of all its experts that have a down bias
     has_bias_values: bool  # False for zeros, and on the meta device
-    shared_digest: list[int]  # tells one shared expert's weights from another's
+    # These tell one rank's weights from another's. They are empty on the meta device.
+    routed_digest: list[int]
+    shared_digest: list[int]
 
 
 def check_counted_once(layer: MoE, group: dist.ProcessGroup | None) -> None:
@@ -30,8 +32,10 @@ def check_counted_once(layer: MoE, group: dist.ProcessGroup | None) -> None:
                 f"TensorParallel: ranks {rank} and {other} both have a down_bias for {min(twice)}, "
                 "which the sum would add once for each; expected it on one rank only"
             )
-        same_shared = first.shared_digest and first.shared_digest == second.shared_digest
-        if same_shared and first.routed != second.routed:
+        same_shared = any(first.shared_digest) and first.shared_digest == second.shared_digest
+        # Where all weights are the same, they are stand-ins for ones that are yet to be loaded.
+        differ = (first.routed, first.routed_digest) != (second.routed, second.routed_digest)
+        if same_shared and differ:
             raise ValueError(
                 f"TensorParallel: ranks {rank} and {other} both have the same shared expert, which "
                 "the sum would add once for each; expected it on one rank only, or divided"
@@ -57,11 +61,14 @@ def _share_of(layer: MoE) -> Share:
         routed,
         {name for _, names in biases for name in names},
         any(not bias.is_meta and bool(bias.any()) for bias, _ in biases),
-        [number for data in shared if not data.is_meta for number in _digest(data)],
+        _digest(layer._buffers["down"][:1]),
+        [number for data in shared for number in _digest(data)],
     )
 
 
 def _digest(data: torch.Tensor) -> list[int]:
     """Sums of the bytes, in 16 runs."""
+    if data.is_meta:
+        return []
     runs = data.contiguous().view(torch.uint8).flatten().tensor_split(16)
     return [int(run.sum()) for run in runs]
