@@ -83,6 +83,7 @@ def test_autocast_changes_no_logit(device):
     with torch.autocast(device, torch.bfloat16):
         assert_same_bits(layer(x), want[0])
         assert_same_bits(layer.router_logits(x), want[1])
+        torch.testing.assert_close(layer.router_logits(x.float()), want[1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp4", "int4"])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from narrowmm._native.checks import check_device, check_number, check_shape
 from narrowmm._native.formats import float_format
@@ -38,8 +39,12 @@ def check_calibrated_on_host(function: str, options: Mapping[str, object]) -> No
         value = options.get(name)
         if isinstance(value, float | int):
             _check_scale(function, name, value)
-        elif type(value) is Tensor and value.is_cpu and not torch.compiler.is_compiling():
+        elif type(value) is Tensor and value.is_cpu and not _is_traced():
             check_calibrated(function, name, value)
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or _get_current_dispatch_mode() is not None
 
 
 def _check_scale(function: str, name: str, number: float) -> None:

@@ -126,9 +126,9 @@ class Block(LayerState):
         self._check_tokens(x)
         if "router_norm" in self._epsilons:
             x = self._normalized("router_norm", x).to(x.dtype)
-        if "latent_in" not in self._modules:
+        if x.itemsize == 2 and "latent_in" not in self._modules:
             return self._run({"x": x, "last_stage": "router", "out_dtype": torch.float32})
-        if x.dtype == router.dtype:
+        if x.itemsize == 2 and x.dtype == router.dtype:
             return gemm(x, router, bias=bias, out_dtype=torch.float32, **self._launch_options())
         # Neither autocast nor TF32 touches FP64.
         logits = x.double() @ router.double().T
