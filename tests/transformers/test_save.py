@@ -213,3 +213,15 @@ def test_a_cached_tokenizer_is_copied_whole_offline(tmp_path, monkeypatch):
     model.name_or_path = "owner/model"
     model.save_pretrained(tmp_path / "saved")
     assert {"merges.txt", "tokenizer.json"} < {p.name for p in (tmp_path / "saved").iterdir()}
+
+
+def test_linear_layers_that_engines_join_share_a_global_scale(tmp_path):
+    model = build("qwen3")
+    weight = model.model.layers[0].self_attn.k_proj.weight.mul_(5)
+    expected = nm.quantize(weight, "nvfp4").global_scale
+    model.save_pretrained(tmp_path)
+    options = {"quantize": "nvfp4", "linear": True, "search": False}
+    for each in (load(tmp_path, device="cpu", **options), nm.convert(model, **options)):
+        state = each.model.layers[0].self_attn.state_dict()
+        shared = [state[f"{name}_proj.weight_global_scale"] == expected for name in "qkvo"]
+        assert shared == [True, True, True, False]

@@ -40,10 +40,16 @@ class Precision:
         info, columns = member_of("quantize", FORMATS[self.weights or "bf16"], self.group_size)
         return info.block_rows, columns or 1
 
-    def apply(self, weights: Tensor) -> Operand:
+    def apply(self, weights: Tensor, global_scale: Tensor | None = None) -> Operand:
         if self.weights in QUANTIZED:
             search = self.search and FORMATS[self.weights].has_search
-            return quantize(weights, self.weights, group_size=self.group_size, search=search)
+            return quantize(
+                weights,
+                self.weights,
+                global_scale=global_scale,
+                group_size=self.group_size,
+                search=search,
+            )
         if self.weights is not None:
             return weights.to(SIXTEEN_BIT[self.weights])
         return weights.bfloat16() if weights.dtype == torch.float32 else weights

@@ -26,6 +26,12 @@ from narrowmm.transformers._swap import (
 )
 from narrowmm.transformers._weights import layer_arguments
 
+_JOINED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+
 
 @torch.no_grad()
 def convert_model(model: Any, options: Options) -> None:
@@ -56,9 +62,11 @@ def convert_model(model: Any, options: Options) -> None:
                 name,
                 converted_experts(model.get_submodule(name), formulas[name], options.of(name)),
             )
+    scales = shared_scales(model, linears, options)
     for name in linears:
         with naming("convert", name):
-            put_linear(model, name, converted_linear(model.get_submodule(name), options))
+            linear = converted_linear(model.get_submodule(name), options, scale=scales.get(name))
+            put_linear(model, name, linear)
 
 
 def plain_linears(model: Any, names: list[str], options: Options) -> list[str]:
@@ -74,12 +82,34 @@ def plain_linears(model: Any, names: list[str], options: Options) -> list[str]:
     return [name for name in names if name not in others]
 
 
+def shared_scales(model: Any, names: list[str], options: Options) -> dict[str, Tensor]:
+    """One global scale for linear layers that vLLM runs as one matrix, as for gate and up."""
+    groups: dict[tuple[str, int], list[str]] = {}
+    for name in names if shares_a_scale(options.precision) else ():
+        holder, _, own = name.rpartition(".")
+        for number in (number for number, joined in enumerate(_JOINED) if own in joined):
+            groups.setdefault((holder, number), []).append(name)
+    scales = {}
+    for group in groups.values():
+        largest = [model.get_submodule(name).weight.abs().max().float().cpu() for name in group]
+        rounded = options.precision.apply(torch.stack(largest)[:, None].repeat(1, 2))
+        assert isinstance(rounded, QTensor)
+        scales |= dict.fromkeys(group, rounded._parts["global_scale"])
+    return scales
+
+
 def converted_linear(
-    module: Any, options: Options, device: Any = None, trial: bool = False
+    module: Any,
+    options: Options,
+    device: Any = None,
+    trial: bool = False,
+    scale: Tensor | None = None,
 ) -> ModelLinear:
     rows = slice(16 if trial else None)
     weight = (module.weight.T if isinstance(module, Conv1D) else module.weight)[rows]
-    tensors = {"weight": options.precision.apply(weight.to(device).contiguous())}
+    weight = weight.to(device).contiguous()
+    scale = None if scale is None else scale.to(weight.device)
+    tensors = {"weight": options.precision.apply(weight, scale)}
     if module.bias is not None:
         tensors["bias"] = module.bias[rows].to(device)
     act_format = options.precision.activations(format_of(tensors["weight"]))

@@ -11,7 +11,7 @@ from narrowmm._checkpoint.reader import Reader
 from narrowmm._native.checks import check_choice
 from narrowmm._native.formats import FORMATS
 from narrowmm._tensor.precision import AUTO, SIXTEEN_BIT
-from narrowmm.transformers._convert import plain_linears
+from narrowmm.transformers._convert import plain_linears, shared_scales
 from narrowmm.transformers._options import Options, naming
 from narrowmm.transformers._placement import one_device, place
 from narrowmm.transformers._reading import read_experts, read_linear
@@ -80,7 +80,9 @@ def load(
             "layers"
         )
     chosen.check_skip(experts + fresh)
-    sizes = dict.fromkeys([*experts, *stored.linears, *plain_linears(model, fresh, chosen)], 0)
+    fresh = plain_linears(model, fresh, chosen)
+    scales = shared_scales(model, fresh, chosen)
+    sizes = dict.fromkeys([*experts, *stored.linears, *fresh], 0)
     if isinstance(device_map, str):
         sizes = {key: _bytes(stored, model, key, chosen.of(key)) for key in sizes}
     cast = dtype if dtype != own_dtype and dtype in SIXTEEN_BIT.values() else None
@@ -90,7 +92,7 @@ def load(
             if key in experts:
                 put_experts(model, key, read_experts(stored, key, module, chosen.of(key), cast))
             else:
-                put_linear(model, key, read_linear(stored, key, module, chosen))
+                put_linear(model, key, read_linear(stored, key, module, chosen, scales.get(key)))
 
     if generation := reader.files.json("generation_config.json", required=False):
         model.generation_config = GenerationConfig.from_dict(generation)

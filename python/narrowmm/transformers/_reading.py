@@ -45,10 +45,13 @@ def read_experts(
     )
 
 
-def read_linear(stored: StoredModel, key: str, module: Any, options: Options) -> ModelLinear:
+def read_linear(
+    stored: StoredModel, key: str, module: Any, options: Options, scale: torch.Tensor | None
+) -> ModelLinear:
+    """`scale` is the global one to quantise with, if other layers share it."""
     reader = stored.reader
     if key not in stored.linears:
-        return converted_linear(module, options, reader.device)
+        return converted_linear(module, options, reader.device, scale=scale)
     reader.precision = _with_saved_tokens(stored, key, options.precision)
     arguments = reader.linear(stored.linears[key], tuple(module.weight.shape))
     bias = None if module.bias is None else module.bias.to(reader.device, copy=True)
