@@ -61,6 +61,9 @@ def test_a_tensor_with_no_part_in_the_block_is_refused(saved, name):
 
 def test_a_shared_expert_beside_the_block_is_refused(saved):
     folder, name = saved("granite"), "model.layers.1.shared_mlp.input_linear.weight"
+    of_a_draft_layer = {"model.layers.1.shared_head.norm.weight": torch.ones(128)}
+    edit_tensors(folder, lambda tensors: tensors.update(of_a_draft_layer))
+    assert_rows_close(read(folder)(tokens()), block_output(build("granite"), tokens()), LAYER_BOUND)
     edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(96, 128)}))
     with pytest.raises(ValueError, match=re.escape(f"tensor {name} has no part")):
         read(folder)

@@ -15,7 +15,7 @@ from narrowmm._checkpoint.stored import Module, Stored
 
 # What models call the block. Some keep parts of it directly under the layer.
 _HOMES = ("mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer.", "moe.")
-_LOOSE = ("experts.", "router.", "share_expert.", "shared_")
+_LOOSE = ("experts.", "router.", "share_expert.", "shared_expert", "shared_mlp.")
 _OF_A_BLOCK = "(?:" + "|".join(map(re.escape, _HOMES + _LOOSE)) + ")"
 
 # Gate, up and down. A name that stands twice is one tensor that holds both.
