@@ -57,6 +57,9 @@ struct MoeArgs {
   Vector token_scale;
   // False keeps the second GEMM's tokens in 16 bits, whatever act_format is.
   bool quantize_intermediate = true;
+  // Lets the experts' outputs be added to a BF16 `out` with atomics, where that is quicker. Reruns
+  // then differ in their last bits.
+  bool fast_sum = false;
 
   // None of the rest goes with masked_rows.
 

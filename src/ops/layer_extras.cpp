@@ -99,6 +99,9 @@ const char* obstacle_to_router(const MoeArgs& args) {
 }
 
 void check_layer_extras(const MoeArgs& args) {
+  if (args.fast_sum && args.options.batch_invariant) {
+    refuse(kFunction, "batch_invariant cannot be kept with fast_sum, expected one of the two");
+  }
   if (args.masked_rows != nullptr) check_masked(args);
   check_router(args);
   check_by_slot(args, "gate_addend", args.gate_addend, true);

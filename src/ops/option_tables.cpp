@@ -138,6 +138,7 @@ void walk_options(MoeArgs& args, Options& options) {
   options.numbers("expert_scale", args.down_output_scale, experts);
   options.flag("scale_on_input", args.scale_on_input);
   options.number("output_scale", args.output_scale);
+  options.flag("fast_sum", args.fast_sum);
 
   options.scope = Scope::kCall;
   options.matrix("logits", args.logits, kRows, kRead);
