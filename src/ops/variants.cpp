@@ -58,9 +58,10 @@ std::vector<MoeArgs> with_any_routing(const MoeArgs& args) {
 std::vector<MoeArgs> variants_of(const MoeArgs& args) {
   const std::vector<MoeArgs> calls =
       vary(vary(with_any_routing(args), &MoeArgs::x), &MoeArgs::logits);
-  // The sum takes any view at run time. Without it, a GEMM writes `out`, and a forced config may
-  // need that as it is.
-  const bool sums = args.masked_rows == nullptr && args.last_stage == LastStage::kSum;
+  // The sum's own kernel takes any view at run time. Without it, a GEMM writes `out`, and a forced
+  // config may need that as it is.
+  const bool sums =
+      args.masked_rows == nullptr && args.last_stage == LastStage::kSum && !args.fast_sum;
   return sums || !args.options.config.empty() ? calls : vary(calls, &MoeArgs::out);
 }
 

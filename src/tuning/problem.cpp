@@ -53,14 +53,14 @@ std::string problem_name(const Context& context, const MoeArgs& args) {
   const Matrix& up = args.up.weights;
   const bool vectors = has_vectors(args.up) || has_vectors(args.gate) || has_vectors(args.down) ||
                        args.scale_on_input || args.token_scale.data != nullptr;
-  return fmt::format("moe {}<={} experts={}/{} top_k={} hidden={} intermediate={} x={} w={}{}{}{}",
-                     args.masked_rows != nullptr ? "capacity" : "tokens",
-                     cuda::row_bucket(args.x.rows), up.batches, args.placement.num_experts,
-                     args.routing.top_k, up.columns, up.rows,
-                     name_of(args.act_format.value_or(args.x.format)), weights_name(up),
-                     options_name(context, args.activation, args.options, vectors),
-                     args.opens_activation() ? " open" : "",
-                     args.last_stage == LastStage::kSum ? "" : " unsummed");
+  return fmt::format(
+      "moe {}<={} experts={}/{} top_k={} hidden={} intermediate={} x={} w={}{}{}{}{}",
+      args.masked_rows != nullptr ? "capacity" : "tokens", cuda::row_bucket(args.x.rows),
+      up.batches, args.placement.num_experts, args.routing.top_k, up.columns, up.rows,
+      name_of(args.act_format.value_or(args.x.format)), weights_name(up),
+      options_name(context, args.activation, args.options, vectors),
+      args.opens_activation() ? " open" : "", args.last_stage == LastStage::kSum ? "" : " unsummed",
+      args.fast_sum ? " fast_sum" : "");
 }
 
 }  // namespace narrowmm::tuning

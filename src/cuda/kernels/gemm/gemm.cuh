@@ -7,6 +7,7 @@
 
 #include "cuda/kernels/gemm/epilogue/epilogue.cuh"
 #include "cuda/kernels/gemm/epilogue/flipped.cuh"
+#include "cuda/kernels/gemm/epilogue/ring_sums.cuh"
 #include "cuda/kernels/gemm/mainloop/mainloop.cuh"
 #include "cuda/kernels/gemm/mainloop/promoting.cuh"
 #include "cuda/kernels/gemm/schedule/dealer.cuh"
@@ -120,18 +121,21 @@ void multiply_flipped_tile(const GemmParams& params, const Hand& tiles, Stage<G>
   const int warpgroup = __shfl_sync(~0U, Thread().warp / 4, 0);
   if (warpgroup * kFlippedWarpgroupTokens >= work.tokens) return pass_stages(stage, params.chunks);
   const BatchNumbers numbers(params, work.batch);
+  const RowTargets<G> targets(params, work);
   FlippedSums sums;
   accumulate_flipped(sums, stage, params.chunks);
-  FlippedEpilogue<G>(params, tiles.work(), numbers).finish(sums);
+  FlippedEpilogue<G>(params, tiles.work(), numbers, targets).finish(sums);
 }
 
 template <class G, class Source>
 void multiply_tiles(const GemmParams& params) {
   if (params.awaited_arrivals == 0) wait_for_predecessor();
   Mailbox<G> mailbox;
+  RingSums<G> ring_sums;
   Stage<G> stage;
   for (Hand tiles = mailbox.collect(); !tiles.done(); tiles = mailbox.collect()) {
     do {
+      ring_sums.before_tile(params, tiles);
       if constexpr (G::kTile.flipped) {
         multiply_flipped_tile(params, tiles, stage);
       } else {
@@ -142,6 +146,7 @@ void multiply_tiles(const GemmParams& params) {
     if (NARROWMM_HOPPER && params.announces_rows) announce_rows<G>(params, mailbox.hand());
     mailbox.finish();
   }
+  ring_sums.finish(params);
 }
 
 template <class G, class Source>

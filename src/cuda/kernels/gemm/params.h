@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/common/operands.h"
+#include "cuda/kernels/common/slab_sum.h"
 
 namespace narrowmm {
 
@@ -75,6 +76,8 @@ struct alignas(64) GemmParams {
   // predecessor.
   bool announces_rows;
   uint32_t awaited_arrivals;
+
+  SlabSum sum;  // with GemmKind::row_sum
 };
 
 }  // namespace narrowmm

@@ -1,6 +1,7 @@
 // The arguments of the kernels that route and sort a layer's slots. Shared by host and device.
 #pragma once
 
+#include "cuda/kernels/common/slab_sum.h"
 #include "cuda/kernels/quantize/rows_params.h"
 #include "numerics/routing/methods.h"
 
@@ -48,7 +49,8 @@ struct SortedRows {
   int32_t token_tile = 0;
   float output_scale = 1;  // multiplies slot_weights, for the experts below routed_experts
   int32_t routed_experts = 0;
-  Vector token_scale;  // multiplies row_weights
+  Vector token_scale;                // multiplies row_weights
+  RowTarget* row_targets = nullptr;  // if not null, each row's token and its slot's weight
 };
 
 struct Slot {
@@ -86,9 +88,10 @@ struct ManyTokensParams {
   SlotSource source;
   Shares shares;
   SortedRows out;
-  SortedSlots padded;     // sort_slots() only
-  QuantizeParams tokens;  // for the second launch's blocks after the shares
-  bool in_order = false;  // an expert's rows are in the order of their slots
+  SortedSlots padded;                     // sort_slots() only
+  QuantizeParams tokens;                  // for the second launch's blocks after the shares
+  SlabCounters* slab_counters = nullptr;  // kMostSlabs of them, to be zeroed
+  bool in_order = false;                  // an expert's rows are in the order of their slots
 };
 
 }  // namespace narrowmm::stages

@@ -46,10 +46,12 @@ Offsets scan_experts(const int32_t* counts, int experts, int token_tile, Visit v
 inline void place_slot(const SortedRows& out, int slot, int token, Slot chosen, int row) {
   out.slot_to_row[slot] = row;
   const float scale = chosen.expert < out.routed_experts ? out.output_scale : 1.0f;
-  out.slot_weights[slot] = out.row_weights ? scale : scale * chosen.weight;
+  const float weight = out.row_weights ? scale : scale * chosen.weight;
+  out.slot_weights[slot] = weight;
   if (row < 0) return;
   out.row_to_token[row] = token;
   out.row_batch[row] = chosen.expert;
+  if (out.row_targets) out.row_targets[row] = {token, weight};
   if (out.row_weights) {
     out.row_weights[row] = chosen.weight * formats::read_vector(out.token_scale, 0, token, 1);
   }

@@ -1,7 +1,7 @@
-// The argument of finalize_kernel. Shared by host and device.
+// The arguments of finalize_kernel and clear_kernel. Shared by host and device.
 #pragma once
 
-#include "narrowmm/matrix.h"
+#include "cuda/kernels/quantize/rows_params.h"
 
 namespace narrowmm::stages {
 
@@ -18,6 +18,11 @@ struct FinalizeParams {
   int32_t segments;   // of a token, each for one warp
   bool slots_ready;   // slot_to_row and the weights are complete before the kernel starts
   bool starts_early;  // few blocks, which will wait for a GEMM
+};
+
+struct ClearParams {
+  Matrix out;
+  LaunchOrder order;
 };
 
 }  // namespace narrowmm::stages

@@ -57,6 +57,7 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   params.numbers[kOutGlobalScale] = launch.out_global_scale;
   params.numbers_on_device = std::ranges::any_of(
       params.numbers, [](const PerBatch& number) { return number.values != nullptr; });
+  params.sum = launch.sum;
   params.token_vector = launch.token_vector;
   params.token_vector_follows_route = launch.token_vector_follows_route;
   params.out = out.data;
@@ -142,6 +143,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
   kind.vector_stores = takes_vector_stores(launch.out);
   kind.hopper = plan.card().hopper;
+  kind.row_sum = launch.row_sum;
   problem.can_flip = can_flip(kind, launch.weights);
   problem.batches = weights.batches;
   problem.channels = launch.out.columns;

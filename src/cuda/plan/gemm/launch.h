@@ -36,6 +36,8 @@ struct GemmLaunch {
   // gemm/schedule/handover.cuh.
   bool announces_rows = false;
   uint32_t awaited_arrivals = 0;
+  RowSum row_sum = RowSum::kNone;
+  SlabSum sum;
 };
 
 // Needs of `launch` only what precedes `tokens`, tokens.element, tokens.scale_kind, and whether

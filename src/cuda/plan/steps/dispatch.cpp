@@ -191,7 +191,9 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
                        .token_tile = token_tile,
                        .output_scale = args.output_scale,
                        .routed_experts = args.placement.local_experts,
-                       .token_scale = args.token_scale};
+                       .token_scale = args.token_scale,
+                       .row_targets = args.fast_sum ? plan.scratch<RowTarget>(slots) : nullptr};
+  SlabCounters* slab_counters = nullptr;
   TokenJob tokens = make_token_job(plan, args.x, recipe);
   if (!shown && takes_one_launch(plan, source)) {
     add_few_tokens(plan, source, out, tokens.quantize);
@@ -204,8 +206,12 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
       beside.swap(tokens.quantize);
     }
     const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads);
-    ManyTokensParams params{
-        .source = source, .out = out, .tokens = spare.params, .in_order = shown};
+    slab_counters = plan.scratch<SlabCounters>(kMostSlabs);
+    ManyTokensParams params{.source = source,
+                            .out = out,
+                            .tokens = spare.params,
+                            .slab_counters = slab_counters,
+                            .in_order = shown};
     add_many_tokens(
         plan, params,
         stage_kernel("cuda/kernels/route/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
@@ -218,7 +224,9 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
           .slot_to_row = out.slot_to_row,
           .slot_weights = out.slot_weights,
           .row_weights = out.row_weights,
-          .live = {.total = out.total, .row_batch = out.row_batch}};
+          .live = {.total = out.total, .row_batch = out.row_batch},
+          .row_targets = out.row_targets,
+          .slab_counters = slab_counters};
 }
 
 void route(const Context& context, const Routing& routing, const Matrix& logits, int32_t* ids,

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cuda/kernels/common/operands.h"
+#include "cuda/kernels/common/slab_sum.h"
 #include "cuda/runtime/plan.h"
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
@@ -55,10 +56,12 @@ struct Dispatch {
   TokenOperand tokens;  // args.x, in token order
   TileTable tiles;
   const int32_t* row_to_token = nullptr;
-  const int32_t* slot_to_row = nullptr;  // -1 if not local
-  float* slot_weights = nullptr;         // with output_scale
-  const float* row_weights = nullptr;    // scale_on_input only; with token_scale
-  LiveRows live;                         // total and row_batch
+  const int32_t* slot_to_row = nullptr;    // -1 if not local
+  float* slot_weights = nullptr;           // with output_scale
+  const float* row_weights = nullptr;      // scale_on_input only; with token_scale
+  LiveRows live;                           // total and row_batch
+  const RowTarget* row_targets = nullptr;  // fast_sum only
+  SlabCounters* slab_counters = nullptr;   // zeroed; null with few tokens
 };
 
 // Routes by `logits`, or reads the choices if they have no columns. Sorts and prepares args.x, in

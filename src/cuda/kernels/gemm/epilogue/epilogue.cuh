@@ -36,7 +36,7 @@ template <class G, class Source>
 class Epilogue {
  public:
   Epilogue(const GemmParams& params, const Work& work)
-      : params_(params), work_(work), numbers_(params, work.batch) {
+      : params_(params), work_(work), numbers_(params, work.batch), targets_(params, work) {
     const Thread thread;
     const WeightOperand& weights = lane_operand(thread);
     const int row = weight_row<G>(params, work, lane_row(thread));
@@ -71,7 +71,7 @@ class Epilogue {
         if (group * 8 < G::kTokens)
           finish_group(values + i * Writer::kRuns, sums, group, factors, thread);
       }
-      writer.store(first, values);
+      writer.store(first, values, targets_);
     }
     writer.flush();
     if constexpr (G::kSplit > 1) SplitSums<G>::finish();
@@ -157,6 +157,8 @@ class Epilogue {
             __shfl_sync(~0U, token_factors_[group / 4], group % 4 * 8 + thread.lane % 4 * 2 + i);
       }
     }
+    const float weights[2] = {targets_.weight(group * 8, thread.lane % 4 * 2),
+                              targets_.weight(group * 8, thread.lane % 4 * 2 + 1)};
 #pragma unroll
     for (int slab = 0; slab < G::kSlabs; ++slab) {
       const float* mine = sums.slabs[slab] + 4 * group;
@@ -169,6 +171,7 @@ class Epilogue {
         if (G::kKind.token_vector && __float_as_uint(token_factors[i % 2]) == kNoToken) v[i] = 0;
         v[i] = __fmaf_rn(v[i] * token_factors[i % 2], factors.scales[slab][i / 2],
                          factors.biases[slab][i / 2]);
+        if constexpr (kAddsRows<G>) v[i] *= weights[i % 2];
       }
       const auto result = [&](int i) {
         return activated<G>(v[i], v[i | 2], factors.activation, factors.output_scale);
@@ -181,6 +184,7 @@ class Epilogue {
   const GemmParams& params_;
   Work work_;
   BatchNumbers numbers_;
+  RowTargets<G> targets_;
   uint32_t row_scale_;
   float global_scale_ = 1;
   PendingValue bias_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/gemm/epilogue/numbers.cuh"
+#include "cuda/kernels/gemm/epilogue/targets.cuh"
 #include "cuda/kernels/gemm/mainloop/flipped.cuh"
 #include "cuda/kernels/quantize/quantize_chunk.cuh"
 #include "numerics/pairs.h"
@@ -15,18 +16,21 @@ class LineWriter {
  public:
   static constexpr int kBytes = G::kKind.quantizes_groups ? 1 : 2;
 
-  LineWriter(const GemmParams& params, const Work& work) : stride_(params.out_row_stride_bytes) {
+  LineWriter(const GemmParams& params, const Work& work, const RowTargets<G>& targets)
+      : stride_(params.out_row_stride_bytes) {
     const Thread thread;
     const uint32_t staging = shared_base() + G::kGeometry.staging_at + thread.warp * 16 * 128;
     write_at_ = staging + thread.lane % 8 * 128;
     write_piece_ = (thread.lane / 8 ^ thread.lane % 8) * 16;
     read_at_ = staging + thread.lane / 8 * 128;
     const int token = thread.warp * 16 + thread.lane / 8;
-    const int channel = work.channel_tile * G::kChannels + thread.lane % 8 * (16 / kBytes);
+    const int channel = thread.lane % 8 * (16 / kBytes);
     tokens_left_ = work.tokens - token;
-    channels_left_ = params.channels - channel;
-    to_ = static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
-          int64_t{work.first_token + token} * stride_ + int64_t{channel} * kBytes;
+    channels_left_ = params.channels - (work.channel_tile * G::kChannels + channel);
+    to_ = tile_address<G>(params, work, token, channel, kBytes);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      rows_[i] = kAddsRows<G> ? targets.token(4 * i, thread.lane / 8) : 4 * i;
   }
 
   // A lane gives 4 bytes of each of four 16-byte pieces: the `side`-th 64 bytes of its token.
@@ -44,8 +48,7 @@ class LineWriter {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (4 * i >= tokens_left_ || first_channel >= channels_left_) continue;
-      *reinterpret_cast<uint4*>(to_ + uint64_t{stride_} * (4 * i) + first_channel * kBytes) =
-          in_order(pieces[i]);
+      put_run<G>(to_ + uint64_t{stride_} * rows_[i] + first_channel * kBytes, in_order(pieces[i]));
     }
   }
 
@@ -65,17 +68,21 @@ class LineWriter {
   int tokens_left_;
   int channels_left_;
   char* to_;
+  uint32_t rows_[4];  // from to_, of the lane's four tokens
 };
 
 template <class G>
 class FlippedEpilogue {
  public:
-  FlippedEpilogue(const GemmParams& params, const Work& work, const BatchNumbers& numbers)
+  FlippedEpilogue(const GemmParams& params, const Work& work, const BatchNumbers& numbers,
+                  const RowTargets<G>& targets)
       : params_(params),
         work_(work),
-        writer_(params, work),
+        writer_(params, work, targets),
         activation_(numbers.activation()),
-        output_scale_(numbers[kOutputScale]) {}
+        output_scale_(numbers[kOutputScale]),
+        row_scales_{output_scale_ * targets.weight(0, Thread().lane / 4),
+                    output_scale_ * targets.weight(8, Thread().lane / 4)} {}
 
   void finish(const FlippedSums& sums) const {
 #pragma unroll
@@ -98,7 +105,7 @@ class FlippedEpilogue {
   uint32_t result_pair(const FlippedSums& sums, int block, int run, int half) const {
     const auto scaled = [&](int from, int i) {
       const float sum = sums.blocks[from][4 * run + 2 * half + i];
-      return takes_output_scale<G>(from == 1) ? sum * output_scale_ : sum;
+      return takes_output_scale<G>(from == 1) ? sum * row_scales_[half] : sum;
     };
     return formats::Pair<G::kKind.out>::of(
         activated<G>(scaled(block, 0), scaled(1, 0), activation_, output_scale_),
@@ -155,6 +162,7 @@ class FlippedEpilogue {
   LineWriter<G> writer_;
   formats::ActivationNumbers activation_;
   float output_scale_;
+  float row_scales_[2];  // the same, with the weights of a lane's two rows if the tile adds them
 };
 
 }  // namespace narrowmm

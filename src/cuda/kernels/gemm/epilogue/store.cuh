@@ -4,7 +4,7 @@
 // groups of 8 tokens as that leaves. Matrix i is run i % kRuns of group i / kRuns.
 #pragma once
 
-#include "cuda/kernels/gemm/schedule/schedule.cuh"
+#include "cuda/kernels/gemm/epilogue/targets.cuh"
 #include "cuda/kernels/ptx/memory.cuh"
 #include "numerics/addressing.h"
 #include "numerics/pairs.h"
@@ -23,18 +23,16 @@ class TileWriter {
         staged(thread, thread.lane / 8 / kRuns * 8 + thread.lane % 8, thread.lane / 8 % kRuns);
     read_at_ = staged(thread, thread.lane / kRuns, thread.lane % kRuns);
     const int token = kVectors ? thread.lane / kRuns : thread.lane % 4 * 2;
-    const int channel = work.channel_tile * G::kChannels +
-                        G::first_row(thread, kVectors ? thread.lane % kRuns * 8 : thread.lane / 4);
-    channels_left_ = params.channels - channel;
+    const int channel = G::first_row(thread, kVectors ? thread.lane % kRuns * 8 : thread.lane / 4);
+    channels_left_ = params.channels - (work.channel_tile * G::kChannels + channel);
     tokens_left_ = channels_left_ > 0 ? work.tokens - token : 0;
-    to_ = static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
-          int64_t{work.first_token + token} * stride_ + int64_t{channel} * kBytes;
+    to_ = tile_address<G>(params, work, token, channel, kBytes);
   }
 
   // A lane holds two adjacent tokens of one channel in each matrix.
-  void store(int first_token, const float2 (&values)[4]) {
+  void store(int first_token, const float2 (&values)[4], const RowTargets<G>& targets) {
     if constexpr (kVectors) {
-      store_vectors(first_token, values);
+      store_vectors(first_token, values, targets);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -55,7 +53,7 @@ class TileWriter {
       *reinterpret_cast<uint2*>(held_to_) = {formats::pick_bytes(held_.x, held_.y, 0x6420),
                                              formats::pick_bytes(held_.z, held_.w, 0x6420)};
     } else {
-      *reinterpret_cast<uint4*>(held_to_) = held_;
+      put_run<G>(held_to_, held_);
     }
   }
 
@@ -75,7 +73,7 @@ class TileWriter {
     return shared_base() + G::kGeometry.staging_at + (thread.warp * 32 + slot) * 16;
   }
 
-  void store_vectors(int first_token, const float2 (&values)[4]) {
+  void store_vectors(int first_token, const float2 (&values)[4], const RowTargets<G>& targets) {
     uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -93,7 +91,9 @@ class TileWriter {
     flush();
     held_ = run;
     holds_ = first_token < tokens_left_;
-    held_to_ = to_ + uint64_t{static_cast<uint32_t>(first_token)} * stride_;
+    const uint32_t row =
+        kAddsRows<G> ? targets.token(first_token, Thread().lane / kRuns) : first_token;
+    held_to_ = to_ + uint64_t{row} * stride_;
   }
 
   uint32_t stride_;

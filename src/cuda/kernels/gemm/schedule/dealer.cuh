@@ -66,7 +66,9 @@ class Dealer {
   void finish() { mailbox_.finish(); }
 
   Hand deal() {
-    if (loader_warp<G>() == 0) mailbox_.post(next_tile());
+    if (loader_warp<G>() == 0) {
+      mailbox_.post(G::kKind.row_sum == RowSum::kNone ? next_tile() : next_slab_tile());
+    }
     return mailbox_.collect();
   }
 
@@ -106,7 +108,34 @@ class Dealer {
     const Rounds::Span span = rounds.of_ticket(ticket, params_.least_hand, params_.most_hand);
     const uint32_t tile = span.first_tile + lane * rounds.width;
     if (lane >= span.rounds || tile >= tiles_) return {};
-    return resolve(tile, first && tile == guess ? entry : fetch(tile, [] {}));
+    return resolve(tile, first && tile == guess ? entry : fetch(tile, [] {}), params_.channel_tiles,
+                   0);
+  }
+
+  // The same order within each slab. A hand is consecutive tiles, and a ticket counts them, so a
+  // tile is drawn only after all earlier ones.
+  uint4 next_slab_tile() {
+    const TileTable& table = params_.tiles;
+    const uint32_t lane = Thread().lane;
+    if (is_first_hand()) {
+      tiles_ = params_.sum.slab_tiles *
+               ptx::load_acquiring(reinterpret_cast<const uint32_t*>(&table.header->count));
+    }
+    const uint32_t slab_size = tiles_;
+    const uint32_t all = slab_size / params_.sum.slab_tiles * params_.channel_tiles;
+    // Short hands even out the end, and keep the tiles under way within a slab of each other.
+    uint32_t share = (all - drawn_) / 2;
+    if (G::kKind.row_sum == RowSum::kRing) share = min(share, slab_size / 3);
+    const uint32_t hand = min(max(share / gridDim.x, 1U), params_.most_hand);
+    uint32_t first = 0;
+    if (lane == 0) first = atomicAdd(params_.tickets, hand);
+    drawn_ = __shfl_sync(~0U, first, 0);
+    if (lane >= hand || drawn_ + lane >= all) return {};
+    const uint32_t first_channel_tile = (drawn_ + lane) / slab_size * params_.sum.slab_tiles;
+    const uint32_t width = min(params_.sum.slab_tiles, params_.channel_tiles - first_channel_tile);
+    const uint32_t tile = (drawn_ + lane) % slab_size;
+    const int4 bits = __ldcg(reinterpret_cast<const int4*>(table.entries) + tile / width);
+    return resolve(tile, __builtin_bit_cast(TileEntry, bits), width, first_channel_tile);
   }
 
   // If the entry comes from memory, meanwhile() runs while it is on its way.
@@ -127,23 +156,26 @@ class Dealer {
   }
 
   // A group's rows are spread evenly over its tiles, in the least step of an MMA.
-  uint4 resolve(uint32_t tile, const TileEntry& entry) const {
-    const uint32_t first = tile / params_.channel_tiles - entry.index;
-    const uint32_t within = tile - first * params_.channel_tiles;
+  // `tile` is numbered among the `width` channel tiles from `offset` on.
+  uint4 resolve(uint32_t tile, const TileEntry& entry, uint32_t width, uint32_t offset) const {
+    const uint32_t first = tile / width - entry.index;
+    const uint32_t within = tile - first * width;
     if (entry.rows <= G::kTokens)
-      return Hand::pack({entry.batch, entry.first_row, entry.rows, int(within), true}, first);
+      return Hand::pack({entry.batch, entry.first_row, entry.rows, int(offset + within), true},
+                        first);
     const uint32_t tiles = (entry.rows + G::kTokens - 1U) / G::kTokens;
     constexpr int kStep = G::kTile.flipped ? kFlippedWarpgroupTokens : 8;
     const int share = (entry.rows + tiles * kStep - 1) / (tiles * kStep) * kStep;
     const int skipped = within % tiles * share;
     return Hand::pack({entry.batch, entry.first_row + skipped, min(share, entry.rows - skipped),
-                       int(within / tiles), false},
+                       int(offset + within / tiles), false},
                       first + within % tiles);
   }
 
   const GemmParams& params_;
   Mailbox<G> mailbox_;
-  uint32_t tiles_ = 0;
+  uint32_t tiles_ = 0;  // of all, or of one slab
+  uint32_t drawn_ = 0;  // slabs only: the last ticket
 };
 
 }  // namespace narrowmm
