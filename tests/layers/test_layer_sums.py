@@ -7,7 +7,7 @@ import narrowmm as nm
 from checks import LAYER_BOUND, assert_rows_close, assert_same_bits, capture
 from problems import BF16, FP8_BLOCK, INT4, Layer, Pair, skewed_logits, token_counts
 
-HIDDEN = 1384  # five slabs of 256 columns, and a ragged one
+HIDDEN = 1640  # six slabs of 256 columns, and a ragged one
 each_pair = pytest.mark.parametrize("pair", [BF16, INT4, FP8_BLOCK], ids=str)
 
 

@@ -68,6 +68,16 @@ def whole_layer_call(device, pair, tokens, router_dtype):
     return torch.cat([opened, nm.stages.finalize(*nm.stages.experts(layer, x))])
 
 
+def summing_layer_call(device, pair, way):
+    """On Hopper, the second GEMM makes the sum itself."""
+    source = Layer("cpu", pair, experts=4, hidden=1056, intermediate=128, fast_sum=True)
+    layer = source.moe.to(device)
+    config = None
+    if device == "cuda" and torch.cuda.get_device_capability()[0] == 9:
+        config = next(name for name in layer.configs(600) if name.endswith(("k1", "k1f"))) + way
+    return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
+
+
 def flipping_layer_call(device, intermediate):
     """Hopper flips these tiles. Whole groups of the intermediate are handed over as FP8."""
     source = Layer("cpu", FP8_BLOCK, experts=4, hidden=HIDDEN, intermediate=intermediate)
@@ -138,6 +148,9 @@ def _families():
     for tokens in (1, 19, 300):
         add(f"whole layer {tokens}", whole_layer_call, Pair("fp16", "fp16"), tokens, torch.float32)
     add("whole layer quantised", whole_layer_call, FP8_BLOCK, 19, torch.bfloat16)
+    for pair in (NVFP4, FP8_BLOCK):
+        add(f"layer atomics {pair}", summing_layer_call, pair, "+a256")
+        add(f"layer ring {pair}", summing_layer_call, pair, "+r256d3")
     add("layer one SM", layer_call, BF16, 19, max_sms=1)
     add("layer handover", layer_call, NVFP4, 600, max_sms=3)
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)

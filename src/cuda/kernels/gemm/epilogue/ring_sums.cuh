@@ -61,7 +61,12 @@ class RingSums {
 
   static void wait_for(const uint32_t* counter, uint32_t count) {
 #pragma unroll 1
-    while (!__all_sync(~0U, ptx::load_acquiring(counter) == count)) __nanosleep(100);
+    for (uint32_t polls = 0; !__all_sync(~0U, ptx::load_acquiring(counter) == count); ++polls) {
+      __nanosleep(100);
+#ifdef NARROWMM_DEBUG_TIMEOUT
+      if (polls > 4'000'000) __trap();
+#endif
+    }
   }
 
   static void help(const GemmParams& params, int slab) {
