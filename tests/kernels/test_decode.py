@@ -9,6 +9,7 @@ from problems import BF16, FP8_BLOCK, INT4, MXFP4, NVFP4, Layer, Pair, random_we
 
 pytestmark = pytest.mark.gpu
 
+FP16_BOUND = 1.5e-3  # which an intermediate in BF16 would miss
 W4A8 = Pair("fp8_row", "mxfp4")
 # One for each way in which weights are decoded and scaled.
 PAIRS = [
@@ -23,6 +24,7 @@ PAIRS = [
     Pair("bf16", "fp8_group"),
     Pair("bf16", "mxfp8"),
     Pair("fp16", "fp16"),
+    Pair("fp16", "fp8_block"),
 ]
 
 
@@ -40,7 +42,8 @@ def check(layer, x, logits=None, **choices):
     choices = choices or layer.route(logits)
     options = {name: layer.options[name] for name in Layer.ORACLE_OPTIONS if name in layer.options}
     want = oracle.moe(x, *layer.matrices, **choices, activation=layer.activation, **options)
-    assert_rows_close(got, want, LAYER_BOUND, lambda: layer.describe(x, choices["ids"], config))
+    bound = FP16_BOUND if x.dtype == torch.float16 else LAYER_BOUND
+    assert_rows_close(got, want, bound, lambda: layer.describe(x, choices["ids"], config))
     return got
 
 

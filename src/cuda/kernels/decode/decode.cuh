@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(V::kThreads, 2)
   wait_for_predecessor();
   if (params.release_lead == kReleaseAtOnce) release_successor();
 
+  Slots::prepare(params);
   Vectors<V, true> vectors(params);
   if (params.holds_all_tokens) vectors.load_all_tokens(warp);
   route_into_groups<Slots>(params, [](Slot slot) { return slot.weight; });
@@ -42,8 +43,7 @@ __global__ void __launch_bounds__(V::kThreads, 2)
   vectors.cover(share, window, warp);
   Ring<V> ring(params, share, window, warp);
   ring.fill(1);
-  RowFinisher<V> rows(params, share, window);
-  ring.fill(V::kDepth - 1);
+  load_row_factors(params, share, window, [&] { ring.fill(V::kDepth - 1); });
 
   const int units = (share.end - share.begin) * V::kMatrices * params.steps.value / V::kWarps;
   int until_release = units - params.release_lead;
@@ -54,12 +54,12 @@ __global__ void __launch_bounds__(V::kThreads, 2)
       if (--until_release == 0) release_successor();
     });
     __syncthreads();
-    rows.finish(params, share, window, params.scale_on_input);
+    finish_rows(params, share, window, params.scale_on_input);
     __syncthreads();
     store_activated<V, static_cast<ActivationKind>(kActivation)>(params, share, window);
     window = Window<V>::from(params, share, window.end);
     vectors.cover(share, window, warp);
-    rows = RowFinisher<V>(params, share, window);
+    load_row_factors(params, share, window, [] {});
   }
 }
 
@@ -70,12 +70,12 @@ __global__ void __launch_bounds__(V::kThreads, 2)
   // The first kernel has waited for whatever wrote the logits. The fence drops older copies in L1.
   __threadfence();
   warm_up(params, warp);
+  Slots::prepare(params);
   route_into_groups<Slots>(params, [&](Slot slot) { return output_factor(params, slot); });
   const Share share = Share::of_same_rows(params);
   auto window = Window<V>::from(params, share, share.begin);
-  RowFinisher<V> rows(params, share, window);
   Ring<V> ring(params, share, window, warp);
-  ring.fill(V::kDepth);
+  load_row_factors(params, share, window, [&] { ring.fill(V::kDepth); });
 
   wait_for_predecessor();
   release_successor();
@@ -85,12 +85,12 @@ __global__ void __launch_bounds__(V::kThreads, 2)
     __syncthreads();
     multiply_window(params, share, window, warp, ring, vectors, [] {});
     __syncthreads();
-    rows.finish(params, share, window, false);
+    finish_rows(params, share, window, false);
     __syncthreads();
     add_to_totals(params, share, window);
     window = Window<V>::from(params, share, window.end);
     vectors.cover(share, window, warp);
-    rows = RowFinisher<V>(params, share, window);
+    load_row_factors(params, share, window, [] {});
   } while (window.items() > 0);
 }
 

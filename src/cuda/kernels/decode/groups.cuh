@@ -2,8 +2,7 @@
 // because they do the same arithmetic on the same values.
 #pragma once
 
-#include "cuda/kernels/decode/params.h"
-#include "cuda/kernels/route/slots.cuh"
+#include "cuda/kernels/decode/choices.cuh"
 
 namespace narrowmm::stages::decode {
 
@@ -104,7 +103,8 @@ inline void list_groups(int slots) {
   if (lane_index() == 0) table.group_count = count;
 }
 
-// Fills slot_table(), where a slot's factor is factor_of(Slot). The whole block calls this.
+// Fills slot_table(), where a slot's factor is factor_of(Slot). The whole block calls this,
+// after Slots::prepare().
 template <class Slots, class FactorOf>
 void route_into_groups(const Params& params, FactorOf factor_of) {
   SlotTable& table = slot_table();

@@ -46,7 +46,7 @@ struct PackedUnits {
    public:
     void open(const Params& params, const Tile& tile, int step) {
       const Matrix& matrix = params.weights[tile.matrix].matrix;
-      const unsigned lane = lane_index();
+      const unsigned lane = thread_again() % kWarpLanes;
       const unsigned chunks = (params.columns + packed::kChunkColumns - 1U) / packed::kChunkColumns;
       const unsigned panel = static_cast<unsigned>(tile.first_row) / packed::kPanelRows;
       const int row = static_cast<unsigned>(tile.first_row) % packed::kPanelRows;

@@ -52,12 +52,16 @@ constexpr int unit_bytes(Format format) {
   return kTileRows * unit_columns(format) * info.bits / 8 + (scale_bytes + 127) / 128 * 128;
 }
 
-// Dynamic shared memory is [ each warp's ring | sums | vectors | their scales | totals ].
+// Dynamic shared memory is [ each warp's ring | sums | row factors | vectors | their scales |
+// totals ].
 constexpr int sums_offset(Format format, int warps, int depth) {
   return warps * depth * unit_bytes(format);
 }
-constexpr int vectors_offset(Format format, int warps, int depth) {
+constexpr int factors_offset(Format format, int warps, int depth) {
   return sums_offset(format, warps, depth) + (kWindowTiles + warps) * kTileSumBytes;
+}
+constexpr int vectors_offset(Format format, int warps, int depth) {
+  return factors_offset(format, warps, depth) + kWindowTiles * kTileRows * 8;
 }
 
 struct Operand {
@@ -68,6 +72,7 @@ struct Operand {
 
 struct Params {
   SlotSource source;
+  Divisor experts;
   Divisor slots_per_token;
   Divisor group_slots;  // fewer than kGroupSlots if their vectors would not fit
   Divisor blocks;
@@ -86,7 +91,7 @@ struct Params {
 
   const void* vectors = nullptr;
   int64_t vector_stride_bytes = 0;
-  void* out = nullptr;  // of the first kernel: the second's vectors, sorted by expert, in BF16
+  void* out = nullptr;  // of the first kernel: the second's vectors, sorted by expert
   int64_t out_stride_bytes = 0;
   int32_t out_columns = 0;
   Format out_format = Format::kBf16;

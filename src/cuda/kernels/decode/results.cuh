@@ -1,12 +1,12 @@
 // What each kernel makes of a window's finished rows.
 #pragma once
 
-#include "cuda/kernels/decode/sums.cuh"
+#include "cuda/kernels/decode/rows.cuh"
 #include "numerics/activations/activation_list.h"
 
 namespace narrowmm::stages::decode {
 
-// The intermediate is BF16, whose range is that of the sums.
+// The intermediate is BF16 or FP32, whose range is that of the sums.
 template <class V, ActivationKind kKind>
 void store_activated(const Params& params, const Share& share, const Window<V>& window) {
   const int row = thread_again() % kTileRows;
@@ -23,7 +23,7 @@ void store_activated(const Params& params, const Share& share, const Window<V>& 
     for (int member = 0; member < tile.group.count(); ++member) {
       char* out =
           static_cast<char*>(params.out) + (tile.group.first() + member) * params.out_stride_bytes;
-      store_float(Format::kBf16, out, tile.first_row + row,
+      store_float(params.out_format, out, tile.first_row + row,
                   formats::fast_activation<kKind>(gate[member], up[member], numbers) * scale);
     }
   }

@@ -57,7 +57,7 @@ struct RowUnits {
    public:
     void open(const Params& params, const Tile& tile, int step) {
       const Matrix& matrix = params.weights[tile.matrix].matrix;
-      const unsigned lane = lane_index();
+      const unsigned lane = thread_again() % kWarpLanes;
       codes_ = static_cast<const char*>(matrix.data) +
                tile.group.expert() * matrix.batch_stride_bytes +
                stored_row(matrix, tile.first_row + lane / 16) * matrix.row_stride_bytes +

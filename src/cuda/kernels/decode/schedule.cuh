@@ -13,18 +13,7 @@
 
 namespace narrowmm::stages::decode {
 
-// The shuffle tells the compiler that all lanes agree, so that the schedule takes none of their
-// registers.
-inline int uniform_warp() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 inline int group_count() { return __shfl_sync(kAllLanes, slot_table().group_count, 0); }
-
-// For code outside the inner loop. What the compiler derives from threadIdx itself it works out
-// once and keeps, in registers which that loop needs.
-inline unsigned thread_again() {
-  unsigned thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
 
 // A block's items. Item i is octet first_octet + i % octets of group i / octets.
 struct Share {
@@ -70,7 +59,7 @@ struct Window {
     if (params.holds_all_tokens) return {begin, end};
     const SlotTable& table = slot_table();
     const int first = share.group_of(begin);
-    const int group = first + lane_index();
+    const int group = first + thread_again() % kWarpLanes;
     const bool fits = group < table.group_count &&
                       table.groups[group].end() <= table.groups[first].first() + params.places;
     return {begin,
@@ -80,8 +69,10 @@ struct Window {
   int items() const { return end - begin; }
   int tiles() const { return items() * V::kMatrices; }
 
+  int matrix_of(int index) const { return V::kMatrices == 2 && index >= items() ? 1 : 0; }
+
   Tile tile(const Share& share, int index) const {
-    const int matrix = V::kMatrices == 2 && index >= items() ? 1 : 0;
+    const int matrix = matrix_of(index);
     const int item = begin + index - matrix * items();
     const int group = share.group_of(item);
     return {matrix, slot_table().groups[group],

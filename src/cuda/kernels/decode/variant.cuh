@@ -34,17 +34,8 @@ struct Variant {
   static constexpr int kUnitColumns = unit_columns(kWeights);
   static constexpr int kUnitBytes = unit_bytes(kWeights);
   static constexpr int kSumsOffset = sums_offset(kWeights, kWarps, kDepth);
+  static constexpr int kFactorsOffset = factors_offset(kWeights, kWarps, kDepth);
   static constexpr int kVectorsOffset = vectors_offset(kWeights, kWarps, kDepth);
 };
-
-template <class T>
-T* shared_at(int offset_bytes) {
-  extern __shared__ __align__(128) char decode_shared_memory[];
-  return reinterpret_cast<T*>(decode_shared_memory + offset_bytes);
-}
-
-inline uint32_t shared_address(int offset_bytes) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_at<char>(0))) + offset_bytes;
-}
 
 }  // namespace narrowmm::stages::decode

@@ -29,7 +29,9 @@ struct Scratch {
   Scratch(Plan& plan, const MoeArgs& args) {
     const int64_t tokens = std::min<int64_t>(args.x.rows, kMostTokens);
     const int64_t slots = std::min<int64_t>(tokens * args.slots_per_token(), kMostSlots);
-    intermediate = plan_matrix(plan, Format::kBf16, 1, slots, args.up.weights.rows);
+    // BF16 would lose the last bits of FP16 tokens, and FP16 the range of the sums.
+    const Format format = args.x.format == Format::kFp16 ? Format::kFp32 : Format::kBf16;
+    intermediate = plan_matrix(plan, format, 1, slots, args.up.weights.rows);
     logits = plan_matrix(plan, Format::kFp32, 1, tokens, args.router.weights.rows);
   }
 
@@ -51,6 +53,7 @@ void add_logits(Plan& plan, const MoeArgs& args, const Matrix& logits) {
 Params params_of(const Plan& plan, const MoeArgs& args, const Matrix& logits, const Matrix& vectors,
                  const Matrix& weights, const Matrix& out, const DecodeRoom& room) {
   return {.source = slot_source(args, logits),
+          .experts = divisor(std::max(args.placement.num_experts, 1)),
           .slots_per_token = divisor(args.slots_per_token()),
           .group_slots = divisor(std::min(room.places, kGroupSlots)),
           .blocks = divisor(plan.sms()),
@@ -90,16 +93,20 @@ void add_gate_up(Plan& plan, const MoeArgs& args, const DecodeConfig& config, co
   const DecodeRoom room = gate_up_room(plan, args, config);
   const bool gated = is_gated(args.activation.kind);
   Params params = params_of(plan, args, logits, args.x, args.up.weights, intermediate, room);
+  params.source.chosen_ids = nullptr;
+  params.source.chosen_weights = nullptr;
   params.release_lead = config.release_lead;
   params.holds_all_tokens = room.places == args.x.rows && args.x.rows <= config.warps / 2;
   params.activation = args.activation;
   params.output_scale = args.up_output_scale;
   params.weights[0] = operand_of(gated ? args.gate : args.up);
   params.weights[1] = operand_of(args.up);
-  plan.add(stage_kernel(kHeader, "decode::gate_up_kernel",
-                        variant_of(args, config, args.up.weights, gated ? 2 : 1, args.x.format),
-                        slots_type(params.source), static_cast<int>(args.activation.kind)),
-           shape_of(plan, config, room), params);
+  plan.add(
+      stage_kernel(kHeader, "decode::gate_up_kernel",
+                   variant_of(args, config, args.up.weights, gated ? 2 : 1, args.x.format),
+                   stage_type("decode::QuickSlots", slots_type(params.source), args.scale_on_input),
+                   static_cast<int>(args.activation.kind)),
+      shape_of(plan, config, room), params);
 }
 
 void add_down(Plan& plan, const MoeArgs& args, const DecodeConfig& config, const Matrix& logits,
@@ -109,14 +116,12 @@ void add_down(Plan& plan, const MoeArgs& args, const DecodeConfig& config, const
   const int64_t octets = std::max(params.octets.value / plan.sms(), 1);
   params.block_octets[0] = divisor(octets);
   params.block_octets[1] = divisor(octets + 1);
-  params.source.chosen_ids = nullptr;
-  params.source.chosen_weights = nullptr;
   params.output_scale = args.down_output_scale;
   params.routed_scale = args.output_scale;
   params.weights[0] = operand_of(args.down);
   plan.add(stage_kernel(kHeader, "decode::down_kernel",
                         variant_of(args, config, args.down.weights, 1, intermediate.format),
-                        slots_type(params.source)),
+                        stage_type("decode::QuickSlots", slots_type(params.source), true)),
            shape_of(plan, config, room), params);
 }
 

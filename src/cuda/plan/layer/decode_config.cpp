@@ -49,6 +49,7 @@ bool is_readable(const MoeArgs& args, const Matrix& weights) {
   // The kernels have no decoder for whole numbers in 8 bits, or packed for FP8.
   if (info.element == formats::NumberType::kSigned8) return false;
   if (info.decode_rounds && weights.layout == Layout::kPacked8) return false;
+  if (info.decode_rounds && formats::is_narrow(weights)) return false;
   // FP16 tokens stay FP16, which cannot hold every weight that has a narrow scale multiplied in.
   if (args.x.format == Format::kFp16 && decode_element(args, weights) != Format::kFp16) {
     return false;
@@ -67,14 +68,15 @@ bool are_alike(const Matrix& gate, const Matrix& up) {
          gate.row_map.step * gate.row_stride_bytes == up.row_map.step * up.row_stride_bytes;
 }
 
-DecodeRoom room_for(const Plan& plan, const Matrix& weights, const DecodeConfig& config,
-                    int64_t vectors, int64_t totals) {
+DecodeRoom room_for(const Plan& plan, const MoeArgs& args, const Matrix& weights,
+                    const DecodeConfig& config, int64_t vectors, int64_t totals) {
+  const int64_t keys = args.x.rows * args.placement.num_experts;  // borrow the rings
   const int64_t spans = divide_up(weights.columns, kSpanColumns);
   const int64_t first = vectors_offset(weights.format, config.warps, config.depth);
   const int64_t most = plan.card().sm_shared_bytes / 2 - kReservedSharedBytes - kTableBytes;
   const int64_t places =
       std::min(vectors, (most - first - 4 * totals) / (spans * (kSpanBytes + 4)));
-  if (places <= 0) return {};
+  if (places <= 0 || 4 * keys > sums_offset(weights.format, config.warps, config.depth)) return {};
   const int64_t scales = first + places * spans * kSpanBytes;
   const int64_t end = scales + places * spans * 4;
   return {static_cast<int>(places), static_cast<int>(scales), static_cast<int>(end),
@@ -103,12 +105,12 @@ DecodeConfig parse_decode_config(std::string_view name) {
 }
 
 DecodeRoom gate_up_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& config) {
-  return room_for(plan, args.up.weights, config, args.x.rows, 0);
+  return room_for(plan, args, args.up.weights, config, args.x.rows, 0);
 }
 
 DecodeRoom down_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& config) {
   const int64_t octets = divide_up(divide_up(args.out.columns, kTileRows), plan.sms());
-  return room_for(plan, args.down.weights, config, args.x.rows * args.slots_per_token(),
+  return room_for(plan, args, args.down.weights, config, args.x.rows * args.slots_per_token(),
                   args.x.rows * octets * kTileRows);
 }
 
