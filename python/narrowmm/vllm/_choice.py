@@ -1,0 +1,124 @@
+"""Deciding, as each layer is built, whether narrowmm serves it or vLLM's own method does."""
+
+import copy
+import logging
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.platforms import current_platform
+
+from narrowmm._native.formats import round_up
+from narrowmm._serving.experts import Experts
+from narrowmm._serving.schemes import Scheme
+from narrowmm._serving.storage import Storage, parameters_of
+from narrowmm.vllm._flag import read_flag
+from narrowmm.vllm._log import say_once
+from narrowmm.vllm._method import take_over
+from narrowmm.vllm._names import activation_of, is_interleaved, scheme_of
+from narrowmm.vllm._routing import refusal_of_routing
+from narrowmm.vllm._seams import TESTED, differs, is_tested, version
+
+# These leave their parameters to the method. Other subclasses read them too.
+_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
+_BIASES = ("w13_bias", "w2_bias")
+
+
+@cache
+def wrap_choice() -> None:
+    """Wraps the base class, so that every subclass is seen and no name is taken from a plug-in."""
+    stock = RoutedExperts._get_quant_method
+
+    @wraps(stock)
+    def choose(self: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        method = stock(self, prefix, quant_config, moe_config)
+        config = get_current_vllm_config()
+        flag = read_flag(config)
+        if flag is None:
+            return method
+        if not is_tested():
+            tested = " and ".join(TESTED)
+            say_once(logging.WARNING, prefix, f"vLLM is {version()}; only {tested} were tested")
+        try:
+            experts = _experts_for(self, method, config)
+            refusal = refusal_of_routing(flag, config, moe_config)
+        except ValueError as error:
+            say_once(logging.WARNING, prefix, f"left to vLLM's {type(method).__name__}, as {error}")
+            return method
+        except AttributeError as error:
+            raise differs(str(error)) from error
+        return take_over(method, experts, config.compilation_config.static_forward_context, refusal)
+
+    RoutedExperts._get_quant_method = choose
+
+
+def _experts_for(layer: Any, method: Any, config: Any) -> Experts:
+    """A ValueError says why the layer cannot be served. Nothing has been changed then."""
+    moe = layer.moe_config
+    _check_settings(layer, moe, config)
+    scheme = scheme_of(method)
+    parameters = _parameters_to_come(layer, method, scheme)
+    first, second = (name if name in parameters else None for name in _BIASES)
+    activation = activation_of(moe)
+    # The ranks' outputs are summed, so only one of them may add down's bias.
+    biases = (first, second if moe.tp_rank == 0 else None)
+    storage = Storage(scheme, activation.gated, is_interleaved(moe), biases)
+    for name in sorted(set(storage.names) - parameters.keys()):
+        raise differs(f"its {type(method).__name__} has no parameter {name}")
+    for name in sorted(parameters.keys() - {*storage.names, *storage.unread, *_BIASES}):
+        raise ValueError(f"narrowmm does not know its parameter {name}")
+    experts = Experts(
+        storage,
+        activation,
+        moe.in_dtype,
+        moe.experts_per_token,
+        moe.max_num_tokens,
+        scale_on_input=layer.apply_router_weight_on_input,
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
+    )
+    experts.try_out(parameters)
+    return experts
+
+
+def _check_settings(layer: Any, moe: Any, config: Any) -> None:
+    offload = config.offload_config
+    reasons = {
+        f"the platform is {current_platform.device_name}": not (
+            current_platform.is_cuda() or current_platform.is_cpu()
+        ),
+        f"it is a {type(layer).__name__}": type(layer).__name__ not in _LAYERS,
+        "it has LoRA adapters": moe.is_lora_enabled,
+        "tokens are exchanged between ranks (data, context or sequence parallelism)": (
+            moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
+        ),
+        "shared experts are fused into it": layer.expert_map_manager.num_fused_shared_experts > 0,
+        "weights are offloaded": (
+            offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+        ),
+    }
+    for reason, holds in reasons.items():
+        if holds:
+            raise ValueError(reason)
+
+
+def _parameters_to_come(layer: Any, method: Any, scheme: Scheme) -> dict[str, Tensor]:
+    """On the meta device. The choice cannot wait for the real ones, since it sets their padding."""
+    moe, scratch = layer.moe_config, copy.copy(layer)
+    scratch._parameters, scratch._buffers = {}, {}
+    width = round_up(moe.intermediate_size_per_partition, scheme.width_unit)
+    with torch.device("meta"):
+        copy.copy(method).create_weights(
+            layer=scratch,
+            num_experts=moe.num_local_experts,
+            hidden_size=moe.hidden_dim,
+            unpadded_hidden_size=moe.hidden_dim_unpadded,
+            intermediate_size_per_partition=width,
+            params_dtype=layer.params_dtype,
+            weight_loader=layer.weight_loader,
+            global_num_experts=moe.num_experts,
+        )
+    return parameters_of(scratch)
