@@ -3,7 +3,6 @@ project(narrowmm VERSION 0.1.0 LANGUAGES CXX)
 
 option(NARROWMM_TORCH "Build the PyTorch ops" OFF)
 option(NARROWMM_TESTS "Build the C++ tests" OFF)
-option(NARROWMM_SYSTEM_FMT "Link the system's fmt, which builds sooner than its headers" OFF)
 set(NARROWMM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 set(NARROWMM_OUTPUT_DIR "${PROJECT_BINARY_DIR}/lib" CACHE PATH "Where the binaries go")
 
@@ -25,24 +24,21 @@ include(cmake/dependencies.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi
                     -fno-semantic-interposition)
-if(NARROWMM_SYSTEM_FMT)
-  find_package(fmt REQUIRED)
-endif()
 if(NARROWMM_SANITIZE)
   add_compile_options(-fsanitize=${NARROWMM_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${NARROWMM_SANITIZE})
 endif()
+
+add_library(narrowmm_fmt STATIC src/core/fmt.cpp)
+target_include_directories(narrowmm_fmt SYSTEM PRIVATE "${NARROWMM_FMT_INCLUDE}")
+set_target_properties(narrowmm_fmt PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 # What every target here compiles with; none of it reaches the installed package.
 function(narrowmm_internal target)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
   target_include_directories(${target} SYSTEM PRIVATE
     "${NARROWMM_FMT_INCLUDE}" "${NARROWMM_JSON_INCLUDE}" "${NARROWMM_CUDA_INCLUDE}")
-  if(TARGET fmt::fmt)
-    target_link_libraries(${target} PRIVATE fmt::fmt)
-  else()
-    target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY=1)
-  endif()
+  target_link_libraries(${target} PRIVATE narrowmm_fmt)
 endfunction()
 
 # Our copies of fmt and nlohmann/json stay hidden, so that they cannot meet another library's.
@@ -68,6 +64,7 @@ add_custom_command(
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   src/core/*.cpp src/ops/*.cpp src/cuda/*.cpp src/tuning/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/core/fmt\\.cpp$")
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
 if(NOT NARROWMM_SANITIZE)
   # Without traps the casts have no branches, and so vectorise; results are unchanged.

@@ -1,0 +1,7 @@
+// The one copy of fmt's engine, which takes seconds to compile. Other files see only declarations.
+#define FMT_HEADER_ONLY 1
+#include <fmt/format.h>
+
+// Every fmt::format ends in this function. Taking its address makes the compiler emit it.
+[[gnu::used]] static std::string (*const kEngine)(fmt::string_view,
+                                                  fmt::format_args) = fmt::vformat;
