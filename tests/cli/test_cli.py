@@ -20,6 +20,8 @@ from narrowmm._cli import main
 from problems import random_weights
 
 TINY_LAYER = ["--moe", "4,2,256,128", "--tokens", "19"]
+HUMMING_RECIPES = ["mxfp4_w4a16", "mxfp4_w4a8", "nvfp4_w4a16", "int4_w4a16", "int4_zp_w4a16"]
+HUMMING_RECIPES += ["int4_w4a8", "mxfp4_fp8_group", "int8_w8a16", "fp8_block", "fp8_block64"]
 
 
 def test_info_runs_as_a_module():
@@ -101,7 +103,7 @@ def test_bench_times_and_checks_a_layer(device, tmp_path, capsys):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["--moe=4,2,512,256", "--gemm=512,1024"])
-@pytest.mark.parametrize("recipe", ["mxfp4_w4a16", "mxfp4_w4a8", "nvfp4_w4a16", "int4_w4a16"])
+@pytest.mark.parametrize("recipe", HUMMING_RECIPES)
 def test_bench_times_and_checks_humming(shape, recipe, tmp_path):
     pytest.importorskip("humming")
     path = tmp_path / "run.json"
@@ -208,3 +210,11 @@ def test_a_file_that_is_no_run_is_named(tmp_path, capsys, contents):
     (tmp_path / "other.json").write_bytes(contents)
     assert main(["bench", "--load", str(tmp_path / "other.json")]) == 2
     assert "other.json" in capsys.readouterr().err
+
+
+def test_bench_times_a_recipe_that_the_table_lacks_beside_one_that_it_has(monkeypatch):
+    timed = []
+    monkeypatch.setattr(runner, "run", lambda cells, settings: timed.extend(cells) or ())
+    recipes = ["fp8_block", "fp8_block64"]
+    main(["bench", "--workload=qwen3-30b-a3b", "--tokens=1", "--recipe", ",".join(recipes)])
+    assert [cell.recipe.name for cell in timed if not cell.traffic] == recipes

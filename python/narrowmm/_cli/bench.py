@@ -94,8 +94,9 @@ def _table_cells(arguments: argparse.Namespace) -> list[Cell]:
         table, sets=arguments.set, kinds=arguments.kind, workloads=arguments.workload
     )
     chosen = cells.select(table, recipes=arguments.recipe)
-    if not chosen and not arguments.formats:
-        chosen = [replace(c, recipe=RECIPES[name]) for name in arguments.recipe for c in table]
+    if not arguments.formats:
+        others = [name for name in arguments.recipe if not cells.select(chosen, recipes=[name])]
+        chosen += [replace(cell, recipe=RECIPES[name]) for name in others for cell in table]
     keys = dict.fromkeys(
         (cell.shape, cell.recipe, tokens, cell.traffic)
         for cell in chosen
