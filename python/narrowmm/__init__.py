@@ -9,6 +9,7 @@ from narrowmm import (
     _old_names,  # noqa: F401
     compat,
     layouts,
+    lora,
     stages,
 )
 from narrowmm._conversion import convert
@@ -40,6 +41,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "layouts",
+    "lora",
     "pack",
     "packed_size",
     "quantize",

@@ -170,7 +170,9 @@ def _check_replaceable(model: nn.Module, name: str) -> None:
         raise ValueError("it has a hook or a forward of its own, which would be lost; remove that")
     holder = holder_of(model, name)
     if hasattr(holder, "parameter_name"):
-        raise ValueError("an adapter changes its weights on each call; merge the adapter first")
+        raise ValueError(
+            "an adapter changes its weights on each call; convert first, then add the adapter"
+        )
     if isinstance(module, Llama4TextExperts) and not isinstance(holder, Llama4TextMoe):
         raise ValueError("it is not in a Llama4TextMoe, whose forward narrowmm replaces too")
     for parameter in module.parameters():

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
-from narrowmm.transformers._adapters import inject_adapter
+from narrowmm.transformers._adapters import without_weights, wrap_peft
 from narrowmm.transformers._modules import refuse_adapter, stand_ins
 from narrowmm.transformers._options import naming
 from narrowmm.transformers._registry import NAME, OPTION, prepare
@@ -36,9 +36,7 @@ def wrap_methods() -> None:
         original = getattr(PreTrainedModel, maker.__name__).__func__
         setattr(PreTrainedModel, maker.__name__, classmethod(_wrapped(original, maker)))
     with contextlib.suppress(ImportError):  # PEFT is optional
-        from peft.tuners.tuners_utils import BaseTuner
-
-        BaseTuner.inject_adapter = _wrapped(BaseTuner.inject_adapter, inject_adapter)
+        wrap_peft(_wrapped)
 
 
 def _wrapped(original: Method, wrapper: Method) -> Method:
@@ -94,8 +92,9 @@ def set_experts_implementation(original: Method, model: Any, experts_implementat
 
 
 def save_pretrained(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
-    # With an adapter, transformers saves only that.
-    if stand_ins(model) and not getattr(model, "_hf_peft_config_loaded", False):
+    if stand_ins(model) and getattr(model, "_hf_peft_config_loaded", False):
+        return without_weights(original, model, *arguments, **options)  # only the adapter is saved
+    if stand_ins(model):
         return save(model, *arguments, **options)
     # A class of the user's own may know how to load such a module again.
     if type(model).__module__.startswith("transformers.") and not stand_ins(model):
@@ -104,7 +103,7 @@ def save_pretrained(original: Method, model: Any, *arguments: Any, **options: An
 
 
 def load_adapter(original: Method, model: Any, *arguments: Any, **options: Any) -> Any:
-    report = original(model, *arguments, **options)
+    report = without_weights(original, model, *arguments, **options)
     if ours := tuple(name + "." for name in stand_ins(model)):
         refuse_adapter(sorted(key for key in report.unexpected_keys if key.startswith(ours)))
     return report

@@ -11,13 +11,12 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
 from narrowmm._tensor.qtensor import QTensor
+from narrowmm.lora import Factors
+from narrowmm.lora import run as run_adapted
 from narrowmm.transformers._calls import llama4_forward, run_with_norm
 from narrowmm.transformers._decoded import Decoded
 
-ADAPTER_ADVICE = (
-    "Merge the adapter into the model before converting it, or use "
-    'experts_implementation="narrowmm".'
-)
+Terms = Mapping[str, Factors] | None  # an adapter's, for gate, up and down
 
 
 def _tokens_for(weight: QTensor, x: Tensor) -> Tensor:
@@ -32,7 +31,7 @@ def refuse_adapter(keys: list[str]) -> None:
     if keys:
         raise ValueError(
             f"{keys[0]} belongs to an adapter for a module that runs on narrowmm, and would be "
-            f"left out. {ADAPTER_ADVICE}"
+            "left out: the adapter's config does not target it"
         )
 
 
@@ -48,6 +47,14 @@ class Experts(_StandIn):
     """A layer, with the call of the transformers experts module that it replaces."""
 
     _apply_norm: Callable[..., Tensor] | None = None
+    # How the replaced module held its weights, which an adapter follows. Old pickles do not say.
+    form: Mapping[str, Any] = {
+        "parameters": ("gate_up_proj", "up_proj", "down_proj"),
+        "dtype": torch.bfloat16,
+        "transposed": False,
+        "is_transposed": False,
+        "interleaved": None,
+    }
 
     def __init__(self, layer: MoE, original: Any) -> None:
         super().__init__()
@@ -57,16 +64,20 @@ class Experts(_StandIn):
             self.post_expert_norm = original.post_expert_norm
             self._apply_norm = type(original)._apply_post_expert_norm
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routed = (hidden_states, top_k_index, top_k_weights)
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, terms: Terms = None
+    ) -> Tensor:
         if self._apply_norm is None:
-            return self._run(*routed)
+            return self._run(hidden_states, top_k_index, top_k_weights, terms)
+        run = functools.partial(self._run, terms=terms)
         norm = functools.partial(self._apply_norm, self)
-        return run_with_norm(self._run, norm, self.num_experts, *routed)
+        return run_with_norm(run, norm, self.num_experts, hidden_states, top_k_index, top_k_weights)
 
-    def _run(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, hidden_states: Tensor, ids: Tensor, weights: Tensor, terms: Terms) -> Tensor:
         x = _tokens_for(self.layer._weight("up"), hidden_states)
         out_dtype = None if x is hidden_states else hidden_states.dtype
+        if terms:
+            return run_adapted(self.layer, x, ids, weights, out_dtype=out_dtype, **terms)
         return self.layer(x, ids=ids, weights=weights, out_dtype=out_dtype)
 
     def replaced_parameters(self) -> int:

@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from narrowmm._layers.moe import MoE
 from narrowmm.transformers._modules import Experts, Llama4Block, ModelLinear
-from narrowmm.transformers._probe import has_hooks
+from narrowmm.transformers._probe import has_hooks, probe_experts
+from narrowmm.transformers._weights import is_transposed
 
 # A router's rounding changes which experts run, and it is small: it stays as it is.
 ROUTER = re.compile(r"(^|\.)(gate|\w*router\w*|shared_expert_gate)(\.|$)")
@@ -79,7 +80,17 @@ def holder_of(model: nn.Module, name: str) -> Any:
 
 
 def put_experts(model: nn.Module, name: str, layer: MoE) -> None:
-    _put(model, name, Experts(layer, model.get_submodule(name)))
+    original: Any = model.get_submodule(name)
+    experts = Experts(layer, original)
+    held = dict(original.named_parameters(recurse=False))
+    experts.form = {
+        "parameters": (*held, *getattr(original, "parametrizations", ())),
+        "dtype": original.down_proj.dtype if original.down_proj.itemsize > 1 else torch.bfloat16,
+        "transposed": is_transposed(original),
+        "is_transposed": getattr(original, "is_transposed", False),  # as PEFT reads it
+        "interleaved": probe_experts(original).interleaved,
+    }
+    _put(model, name, experts)
     block = holder_of(model, name)
     if isinstance(block, Llama4TextMoe):
         block.__class__ = Llama4Block
