@@ -35,6 +35,14 @@ set_target_properties(narrowmm_fmt PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 # What every target here compiles with; none of it reaches the installed package.
 function(narrowmm_internal target)
+  # Where unity builds are on, each folder is one translation unit.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(files ${target} SOURCES)
+  foreach(file IN LISTS files)
+    get_filename_component(folder "${file}" DIRECTORY)
+    get_filename_component(group "${folder}" NAME)
+    set_source_files_properties("${file}" PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
   target_include_directories(${target} SYSTEM PRIVATE
     "${NARROWMM_FMT_INCLUDE}" "${NARROWMM_JSON_INCLUDE}" "${NARROWMM_CUDA_INCLUDE}")
@@ -93,7 +101,7 @@ if(NARROWMM_TORCH AND torch_sources)
   target_link_libraries(narrowmm_torch PRIVATE
     narrowmm "${NARROWMM_TORCH_DIR}/lib/libtorch_cpu.so" ${CMAKE_DL_LIBS})
   set_target_properties(narrowmm_torch PROPERTIES
-    BUILD_WITH_INSTALL_RPATH ON PREFIX "" OUTPUT_NAME extension SUFFIX .abi3.so)
+    UNITY_BUILD OFF BUILD_WITH_INSTALL_RPATH ON PREFIX "" OUTPUT_NAME extension SUFFIX .abi3.so)
   install(TARGETS narrowmm_torch LIBRARY DESTINATION lib)
 endif()
 

@@ -17,32 +17,32 @@ namespace {
 
 using namespace ops;
 
-constexpr const char* kFunction = "gemm";
+constexpr const char* kGemm = "gemm";
 
 bool is_flat(BatchKind kind) { return kind == BatchKind::kRagged || kind == BatchKind::kTiles; }
 
 // Refuses the fields that this kind of batch would ignore.
 void check_batch_fields(const Batches& batches) {
   const BatchKind kind = batches.kind;
-  check_range({kFunction, "the batch kind"}, static_cast<int>(kind), 0,
+  check_range({kGemm, "the batch kind"}, static_cast<int>(kind), 0,
               static_cast<int>(BatchKind::kTiles));
   if (kind != BatchKind::kRagged &&
       (batches.row_alignment != 1 || batches.shared_x || batches.zero_spare_rows)) {
-    refuse(kFunction,
+    refuse(kGemm,
            "row_alignment and shared_x have no effect here, expected row counts and a 2-D x");
   }
   if (batches.route != nullptr && (!is_flat(kind) || batches.shared_x)) {
-    refuse(kFunction, "route has no effect here, expected rows, a 2-D x and no shared_x");
+    refuse(kGemm, "route has no effect here, expected rows, a 2-D x and no shared_x");
   }
   const int counts = int{batches.rows != nullptr} + int{batches.host_rows != nullptr};
   const int expected = kind == BatchKind::kMasked || kind == BatchKind::kRagged ? 1 : 0;
   if (counts != expected) {
-    refuse(kFunction, "{} of rows and host_rows are given, expected {} for this batch kind", counts,
+    refuse(kGemm, "{} of rows and host_rows are given, expected {} for this batch kind", counts,
            expected);
   }
   if (kind == BatchKind::kTiles) {
-    check_range({kFunction, "tile_rows"}, batches.tile_rows, 1, kMaxTileRows);
-    check_range({kFunction, "max_tiles"}, batches.max_tiles, 0, kMaxRows / batches.tile_rows);
+    check_range({kGemm, "tile_rows"}, batches.tile_rows, 1, kMaxTileRows);
+    check_range({kGemm, "max_tiles"}, batches.max_tiles, 0, kMaxRows / batches.tile_rows);
   }
 }
 
@@ -56,14 +56,13 @@ void check_host_rows(const GemmArgs& args) {
   for (int64_t batch = 0; batch < args.up.weights.batches; ++batch) {
     const int64_t count = batches.host_rows[batch];
     if (count < 0 || count > most) {
-      refuse(kFunction, "rows[{}] is {}, expected 0 to {}", batch, count, most);
+      refuse(kGemm, "rows[{}] is {}, expected 0 to {}", batch, count, most);
     }
     if (count != 0) end = first + count;
     first += (count + alignment - 1) / alignment * alignment;
   }
   if (batches.kind == BatchKind::kRagged && end > args.out.rows) {
-    refuse(kFunction, "rows add up to {}, expected at most the {} that there are", end,
-           args.out.rows);
+    refuse(kGemm, "rows add up to {}, expected at most the {} that there are", end, args.out.rows);
   }
 }
 
@@ -72,39 +71,39 @@ void check_shapes(const GemmArgs& args) {
   const Matrix& weights = args.up.weights;
   const Batches& batches = args.batches;
   if (x.columns != weights.columns) {
-    refuse(kFunction, "x has shape {} and w {}, expected the same K: w is [..., N, K]", shape_of(x),
+    refuse(kGemm, "x has shape {} and w {}, expected the same K: w is [..., N, K]", shape_of(x),
            shape_of(weights));
   }
   const bool flat = is_flat(batches.kind);
   const int64_t count = flat ? 1 : weights.batches;
   if (batches.kind != BatchKind::kUniform || x.batches != 1) {
-    check_shape({kFunction, "x"}, x, count, x.rows, x.columns,
+    check_shape({kGemm, "x"}, x, count, x.rows, x.columns,
                 flat ? "a single matrix" : "one matrix for each batch of w");
   }
   const bool gathers = batches.route != nullptr || batches.shared_x;
-  check_shape({kFunction, "out"}, args.out, count, gathers ? args.out.rows : x.rows, weights.rows,
+  check_shape({kGemm, "out"}, args.out, count, gathers ? args.out.rows : x.rows, weights.rows,
               "a column for each row of w");
   if (!is_empty(args.out) && weights.batches == 0) {
-    refuse(kFunction, "w has no batches, expected at least one for the {} rows", args.out.rows);
+    refuse(kGemm, "w has no batches, expected at least one for the {} rows", args.out.rows);
   }
   if (!is_empty(args.out) && x.rows == 0) {
-    refuse(kFunction, "x has no rows, expected at least one for the {} of out", args.out.rows);
+    refuse(kGemm, "x has no rows, expected at least one for the {} of out", args.out.rows);
   }
   if (batches.host_rows != nullptr) check_host_rows(args);
 }
 
 // Returns whether there is anything to do.
 bool check_gemm(const Context& context, const GemmArgs& args) {
-  check_context(kFunction, context);
+  check_context(kGemm, context);
   const Format tokens = args.x.format;
-  check_values(kFunction, table_of(args));
-  check_row_major({kFunction, "x"}, args.x);
-  check_row_major({kFunction, "out"}, args.out);
-  check_quantizable({kFunction, "out"}, args.out.format);
-  check_projection({kFunction, "w"}, args.up, tokens);
-  check_gate({kFunction, "w"}, args.gate, args.up, args.activation, tokens);
-  check_token_phase(kFunction, args.x, args.up.weights);
-  check_options(kFunction, context, args.options, tokens);
+  check_values(kGemm, table_of(args));
+  check_row_major({kGemm, "x"}, args.x);
+  check_row_major({kGemm, "out"}, args.out);
+  check_quantizable({kGemm, "out"}, args.out.format);
+  check_projection({kGemm, "w"}, args.up, tokens);
+  check_gate({kGemm, "w"}, args.gate, args.up, args.activation, tokens);
+  check_token_phase(kGemm, args.x, args.up.weights);
+  check_options(kGemm, context, args.options, tokens);
   if (is_empty(args.out) && args.up.weights.batches == 0) return false;
   check_batch_fields(args.batches);
   check_shapes(args);
@@ -114,13 +113,13 @@ bool check_gemm(const Context& context, const GemmArgs& args) {
 
 // The same, for a call that will run.
 bool check_call(const Context& context, const GemmArgs& args, Workspace workspace) {
-  check_runnable(kFunction, context);
+  check_runnable(kGemm, context);
   if (!check_gemm(context, args)) return false;
-  check_memory(kFunction, table_of(args), workspace);
+  check_memory(kGemm, table_of(args), workspace);
   if (args.batches.kind == BatchKind::kTiles) {
-    check_pointer({kFunction, "tile_batch"}, args.batches.tile_batch, 4);
-    check_pointer({kFunction, "tile_limit"}, args.batches.tile_limit, 4);
-    check_pointer({kFunction, "live_tiles"}, args.batches.live_tiles, 4);
+    check_pointer({kGemm, "tile_batch"}, args.batches.tile_batch, 4);
+    check_pointer({kGemm, "tile_limit"}, args.batches.tile_limit, 4);
+    check_pointer({kGemm, "live_tiles"}, args.batches.live_tiles, 4);
   }
   return true;
 }
@@ -144,7 +143,7 @@ int64_t gemm_workspace_bytes(const Context& context, const GemmArgs& args) {
 void gemm(const Context& context, const GemmArgs& args, Workspace workspace) {
   if (!check_call(context, args, workspace)) return;
   if (context.backend == Backend::kCuda) return tuning::run(context, args, workspace);
-  check_workspace_size(kFunction, workspace, cpu::gemm_workspace_bytes(context, args));
+  check_workspace_size(kGemm, workspace, cpu::gemm_workspace_bytes(context, args));
   cpu::gemm(context, args, workspace);
 }
 
@@ -164,7 +163,7 @@ int64_t gemm_grid_blocks(const Context& context, const GemmArgs& args) {
   if (!check_gemm(context, args) || context.backend == Backend::kCpu) return 0;
   const int64_t blocks = tuning::plan(context, args).blocks_of(cuda::kGemmHeader);
   if (blocks == 0) {
-    refuse(kFunction,
+    refuse(kGemm,
            "this call goes to cuBLASLt, whose grid is unknown; expected a config of our own");
   }
   return blocks;

@@ -18,7 +18,7 @@ double blend(double order, std::initializer_list<double> terms) {
   return std::pow(sum, 1 / order);
 }
 
-double divide_up(double a, double b) { return std::ceil(a / b); }
+double ceil_ratio(double a, double b) { return std::ceil(a / b); }
 
 struct Load {
   double token_tiles;  // over all batches
@@ -30,7 +30,7 @@ struct Load {
 Load expected_load(const GemmProblem& problem, int tile) {
   const auto batches = static_cast<double>(problem.batches);
   if (problem.uniform) {
-    const double tiles = divide_up(problem.rows, tile);
+    const double tiles = ceil_ratio(problem.rows, tile);
     return {batches * tiles, 0, problem.rows / tiles};
   }
   const double mean = problem.rows / batches;
@@ -58,7 +58,7 @@ bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promo
                            : std::min(problem.most_rows, mean + deviations * std::sqrt(mean));
   };
   const auto narrowest = [&](double rows, double widest) {
-    const double part = rows / divide_up(rows, widest);
+    const double part = rows / ceil_ratio(rows, widest);
     return *std::ranges::find_if(
         kTokenTiles, [&](int t) { return t >= part && !(promotes && t % 16 != 0 && t > 8); });
   };
@@ -84,7 +84,7 @@ double mma_width(const TileConfig& config, const GemmGeometry& geometry, double 
                  bool uniform) {
   if (config.tokens <= 32) return config.tokens;
   if (geometry.promotes) {
-    return divide_up(width + (uniform ? 0 : std::sqrt(width) / 2), geometry.part_tokens) *
+    return ceil_ratio(width + (uniform ? 0 : std::sqrt(width) / 2), geometry.part_tokens) *
            geometry.part_tokens;
   }
   return std::min<double>(config.tokens,
@@ -111,7 +111,7 @@ double tile_microseconds(const Costs& costs, const TileConfig& config, const Gem
   if (config.flipped)
     return flipped_tile_cycles(costs, problem, tile_tokens) / kCyclesPerMicrosecond;
   const auto chunks = static_cast<double>(problem.chunks);
-  const double stages = divide_up(divide_up(chunks, config.chunks), config.split);
+  const double stages = ceil_ratio(ceil_ratio(chunks, config.chunks), config.split);
   const double units = std::min(chunks, stages * config.chunks) * config.slabs;
   const double width = mma_width(config, geometry, tile_tokens, problem.uniform);
   const double promoted = geometry.promotes ? width : 0;
@@ -174,17 +174,17 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
     const double token_tiles =
         std::max(1.0, std::round(load.token_tiles + deviations * load.spread));
     const double tiles =
-        token_tiles * divide_up(static_cast<double>(problem.channels), geometry.channels);
+        token_tiles * ceil_ratio(static_cast<double>(problem.channels), geometry.channels);
     // Wide tiles differ in length, so the blocks that draw them end about half a tile apart.
     const double clusters = resident_clusters(config, sms);
     const bool drawn = !problem.uniform && config.tokens > 64 && tiles > clusters;
     const double rounds =
-        drawn ? std::max(2.0, tiles / clusters + 0.5) : divide_up(tiles, clusters);
-    const double blocks = drawn ? clusters : divide_up(tiles, rounds) * config.split;
+        drawn ? std::max(2.0, tiles / clusters + 0.5) : ceil_ratio(tiles, clusters);
+    const double blocks = drawn ? clusters : ceil_ratio(tiles, rounds) * config.split;
     time += blend(2.1, {memory_microseconds(costs, config, problem, geometry, load, blocks) *
                             token_tiles / load.token_tiles,
                         rounds * tile_microseconds(costs, config, problem, geometry, load.width,
-                                                   divide_up(blocks, sms))}) /
+                                                   ceil_ratio(blocks, sms))}) /
             3;
   }
   if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
