@@ -22,21 +22,6 @@ constexpr Names kStageNames{3, [](int value) {
                               return std::array{"sum", "experts", "router"}[value];
                             }};
 
-// They are indexed by stored row.
-void walk_row_vector(const char* name, Vector& vector, const Matrix& weights, Options& options) {
-  options.vector(name, vector, weights.batches, formats::stored_rows(weights));
-}
-
-void walk_activation(Activation& activation, int64_t batches, Options& options) {
-  options.scope = Scope::kSetting;
-  options.choice("activation", activation.kind, kActivationNames);
-  options.scope = Scope::kInternal;
-  options.numbers("alpha", activation.alpha, batches);
-  options.numbers("beta", activation.beta, batches);
-  options.numbers("limit", activation.limit, batches);
-  options.numbers("activation_input_scale", activation.input_scale, batches);
-}
-
 void walk_gemm_options(GemmOptions& given, Options& options) {
   options.scope = Scope::kSetting;
   options.flag("batch_invariant", given.batch_invariant);
@@ -53,6 +38,21 @@ void walk_ids(Choices& choices, int64_t count, Options& options) {
 
 const Names kFormatNames{formats::kFormatCount,
                          [](int value) { return formats::format_info(Format{value}).name; }};
+
+// They are indexed by stored row.
+void walk_row_vector(const char* name, Vector& vector, const Matrix& weights, Options& options) {
+  options.vector(name, vector, weights.batches, formats::stored_rows(weights));
+}
+
+void walk_activation(Activation& activation, int64_t batches, Options& options) {
+  options.scope = Scope::kSetting;
+  options.choice("activation", activation.kind, kActivationNames);
+  options.scope = Scope::kInternal;
+  options.numbers("alpha", activation.alpha, batches);
+  options.numbers("beta", activation.beta, batches);
+  options.numbers("limit", activation.limit, batches);
+  options.numbers("activation_input_scale", activation.input_scale, batches);
+}
 
 void walk_sizes(GemmArgs& args, Options& options) {
   options.matrix("w", args.up.weights, kWeights, kRead);

@@ -95,6 +95,8 @@ void walk_options(GemmArgs& args, Options& options);
 void walk_sizes(MoeArgs& args, Options& options);
 void walk_options(MoeArgs& args, Options& options);
 
+void walk_row_vector(const char* name, Vector& vector, const Matrix& weights, Options& options);
+void walk_activation(Activation& activation, int64_t batches, Options& options);
 void walk_routing(Routing& routing, Options& options);
 void walk_routing_bias(Routing& routing, int64_t experts, Options& options);
 void walk_sizes(SortArgs& args, Options& options);

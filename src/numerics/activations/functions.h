@@ -12,7 +12,15 @@ inline float normal_distribution_by_tanh(float x) {
   return sigmoid(2 * 0.7978845608F * (x + 0.044715F * x * x * x));
 }
 
+inline float normal_density(float x) { return 0.39894228F * exponential(-0.5F * x * x); }
+
+// The derivative of normal_distribution_by_tanh(x), which is `value`.
+inline float normal_density_by_tanh(float x, float value) {
+  return value * (1 - value) * 2 * 0.7978845608F * (1 + 3 * 0.044715F * x * x);
+}
+
 inline float within(float x, float limit) { return at_most(at_least(x, -limit), limit); }
+inline bool is_beyond(float x, float limit) { return x > limit || x < -limit; }
 
 #ifdef __CUDA_ARCH__
 // Unlike fminf and fmaxf, these pass NaN on.

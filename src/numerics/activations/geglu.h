@@ -9,6 +9,7 @@ struct Geglu : GatedLinearUnit<Geglu> {
   static constexpr const char* kName = "geglu";
 
   static float gating(float x) { return normal_distribution(x); }
+  static float gating_slope(float x, float /*value*/) { return normal_density(x); }
 #ifdef __CUDA_ARCH__
   static float fast_gating(float alpha, float z) { return fast_normal_distribution(alpha * z); }
 #endif

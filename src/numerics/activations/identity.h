@@ -10,6 +10,7 @@ struct Identity : Ungated<Identity> {
   static constexpr bool kIdentity = true;
 
   static float of(float x) { return x; }
+  static float slope(float /*x*/) { return 1; }
 #ifdef __CUDA_ARCH__
   static float fast_of(float x) { return x; }
 #endif

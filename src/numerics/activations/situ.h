@@ -28,6 +28,18 @@ struct Situ : ActivationTrait {
     return cap(up, numbers.limit) * (cap(z, numbers.alpha) * sigmoid(z));
   }
 
+  static Slopes slopes(float gate, float up, const ActivationNumbers& numbers) {
+    const float z = numbers.input_scale * gate;
+    const float gating = sigmoid(z);
+    const float z_logistic = sigmoid(2 * (z / numbers.alpha));
+    const float up_logistic = sigmoid(2 * (up / numbers.limit));
+    const float capped_z = capped(z, numbers.alpha, z / numbers.alpha, z_logistic);
+    const float capped_up = capped(up, numbers.limit, up / numbers.limit, up_logistic);
+    const float by_z = gating * (4 * z_logistic * (1 - z_logistic) + capped_z * (1 - gating));
+    return {capped_up * by_z * numbers.input_scale,
+            4 * up_logistic * (1 - up_logistic) * capped_z * gating};
+  }
+
 #ifdef __CUDA_ARCH__
   template <bool kPlain>
   static float fast(float gate, float up, const ActivationNumbers& numbers) {

@@ -17,6 +17,14 @@ struct SwigluStep : ActivationTrait {
     return within(up, numbers.limit) * (scale * gated);
   }
 
+  static Slopes slopes(float gate, float up, const ActivationNumbers& numbers) {
+    const float scale = numbers.input_scale;
+    const float gating = sigmoid(scale * gate);
+    const float by_gate = scale * gating * (1 + scale * gate * (1 - gating));
+    return {gate * gating > numbers.limit ? 0 : within(up, numbers.limit) * by_gate,
+            is_beyond(up, numbers.limit) ? 0 : scale * at_most(gate * gating, numbers.limit)};
+  }
+
 #ifdef __CUDA_ARCH__
   template <bool kPlain>
   static float fast(float gate, float up, const ActivationNumbers& numbers) {

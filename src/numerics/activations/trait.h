@@ -3,6 +3,7 @@
 //   kName                               as users spell it
 //   apply(gate, up, numbers)            the definition, in FP32; only a gated one reads `gate`
 //   fast<kPlain>(gate, up, numbers)     the same on a device, without a branch
+//   slopes(gate, up, numbers)           the derivatives of apply(); a clamp has 1 at its bound
 //
 // kPlain promises that beta, limit and input_scale have their defaults. A gated activation must
 // then be linear in `up`, because kernels move the output's scale there. NaN passes through.
@@ -20,6 +21,11 @@ struct ActivationNumbers {
   float beta = 0;
   float limit = kNoLimit;
   float input_scale = 1;
+};
+
+struct Slopes {
+  float gate = 0;
+  float up = 0;
 };
 
 // kNoLimit is finite, and a clamp to it would turn Inf into an ordinary number.
@@ -47,6 +53,7 @@ struct ActivationTrait {
 
 // (clamp(up, -limit, limit) + beta) * z * F(alpha * z), where z = input_scale * min(gate, limit).
 // Unit::gating(x) is F(x), and Unit::fast_gating(alpha, z) is F(alpha * z).
+// Unit::gating_slope(x, F(x)) is F'(x).
 template <class Unit>
 struct GatedLinearUnit : ActivationTrait {
   static constexpr bool kGated = true;
@@ -60,6 +67,16 @@ struct GatedLinearUnit : ActivationTrait {
     return linear * (z * Unit::gating(numbers.alpha * z));
   }
 
+  static Slopes slopes(float gate, float up, const ActivationNumbers& numbers) {
+    const float z = numbers.input_scale * at_most(gate, numbers.limit);
+    const float linear = within(up, numbers.limit) + numbers.beta;
+    const float x = numbers.alpha * z;
+    const float gating = Unit::gating(x);
+    const float by_z = linear * (gating + x * Unit::gating_slope(x, gating));
+    return {gate > numbers.limit ? 0 : by_z * numbers.input_scale,
+            is_beyond(up, numbers.limit) ? 0 : z * gating};
+  }
+
 #ifdef __CUDA_ARCH__
   template <bool kPlain>
   static float fast(float gate, float up, const ActivationNumbers& numbers) {
@@ -70,11 +87,15 @@ struct GatedLinearUnit : ActivationTrait {
 #endif
 };
 
-// Unit::of(input_scale * up), or Unit::fast_of() on a device.
+// Unit::of(input_scale * up), or Unit::fast_of() on a device. Unit::slope() is its derivative.
 template <class Unit>
 struct Ungated : ActivationTrait {
   static float apply(float /*gate*/, float up, const ActivationNumbers& numbers) {
     return Unit::of(numbers.input_scale * up);
+  }
+
+  static Slopes slopes(float /*gate*/, float up, const ActivationNumbers& numbers) {
+    return {0, numbers.input_scale * Unit::slope(numbers.input_scale * up)};
   }
 
 #ifdef __CUDA_ARCH__

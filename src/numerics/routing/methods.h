@@ -64,6 +64,9 @@ constexpr MethodInfo method_info(RoutingMethod method) {
 }
 #endif
 
+// Lost in a sum that holds the largest share's term, which is 1.
+inline constexpr float kTinySum = 1e-20F;
+
 // All that a backend needs to know of a call's method.
 struct RoutingRule {
   Score ranked = Score::kLogit;  // `score`, with the bias added, or else the bare logit
@@ -73,6 +76,11 @@ struct RoutingRule {
   // A share that is normalised again needs no other sum: the first one cancels.
   constexpr bool sums_all_experts() const {
     return is_share(score) && normalisation == Normalisation::kNone;
+  }
+  // Whether the weights depend on this sum of their terms.
+  constexpr bool divides_by(float sum) const {
+    if (normalisation == Normalisation::kClampedSum) return sum >= kTinySum;
+    return normalisation != Normalisation::kNone || is_share(score);
   }
 };
 
@@ -95,10 +103,9 @@ inline uint32_t group_key(Score ranked, uint32_t best, uint32_t second) {
 }
 
 inline float routing_weight(const RoutingRule& rule, float term, float sum, float scale) {
-  constexpr float kTiny = 1e-20F;  // lost in a sum that holds the largest share's term, which is 1
   if (rule.normalisation != Normalisation::kNone || is_share(rule.score)) {
     const bool clamped = rule.normalisation == Normalisation::kClampedSum;
-    term = divide(term, clamped ? at_least(sum, kTiny) : add(sum, kTiny));
+    term = divide(term, clamped ? at_least(sum, kTinySum) : add(sum, kTinySum));
   }
   return multiply(scale, term);
 }

@@ -44,6 +44,21 @@ inline float score_term(Score score, float logit, float largest) {
   __builtin_unreachable();
 }
 
+// The derivative of score_term(), which is `term`, by the logit.
+inline float term_slope(Score score, float logit, float term) {
+  switch (score) {
+    case Score::kLogit:
+      return 1;
+    case Score::kSoftmax:
+      return term;
+    case Score::kSigmoid:
+      return term * sigmoid(-logit);
+    case Score::kSqrtSoftplus:
+      return term == 0 ? 0 : sigmoid(logit) / (2 * term);
+  }
+  __builtin_unreachable();
+}
+
 // Shares that decide a choice are summed as integers, whose sum does not depend on the order.
 inline constexpr float kUnitsInOne = 0x1p40F;
 inline uint64_t units_of(float term) {

@@ -10,21 +10,13 @@ template <class F>
 inline constexpr bool kRunsInFp8 = F::kFp8Scaling != formats::Fp8Scaling::kNone;
 
 template <class F>
-void dequantize_chunk(const DequantizeParams& params, const Row& row, int64_t column) {
-  const Matrix& in = params.in;
-  const auto codes = read_any_chunk<F>(in, row.batch, row.index, column);
-  char* destination = row_address(params.out, row.batch, row.index);
-  if constexpr (F::kBits == 8) {
-    if (params.out.format == formats::kE4m3Element) {
-      return codes.store_in_row(destination, column, params.out.columns);
-    }
-  }
-
+Floats<kChunkValues> chunk_values(const Matrix& in, const Row& row, int64_t column,
+                                  const Chunk<F::kBits>& codes, bool keep_fp32_scales) {
   // A chunk lies under at most two scales; `split` is its first value under the second.
   float scales[2] = {1, 1};
   uint32_t zero_points[2] = {};
   int split = kChunkValues;
-  if (F::kHasScales && !(kRunsInFp8<F> && params.keep_fp32_scales)) {
+  if (F::kHasScales && !(kRunsInFp8<F> && keep_fp32_scales)) {
     const int group = formats::group_size<F>(in);
     if (F::kGroupSize != formats::kWholeRow) {
       split = group - static_cast<int>((column + in.column_phase) & (group - 1));
@@ -37,7 +29,7 @@ void dequantize_chunk(const DequantizeParams& params, const Row& row, int64_t co
       zero_points[1] = formats::read_zero_point<F>(in, row.batch, row.index, column + split);
     }
   }
-  const float global = params.keep_fp32_scales ? 1 : formats::read_global_scale(in, row.batch);
+  const float global = keep_fp32_scales ? 1 : formats::read_global_scale(in, row.batch);
   Floats<kChunkValues> values;
 #pragma unroll
   for (int i = 0; i < kChunkValues; ++i) {
@@ -45,7 +37,21 @@ void dequantize_chunk(const DequantizeParams& params, const Row& row, int64_t co
     const float scaled = formats::multiply(value, i < split ? scales[0] : scales[1]);
     values[i] = formats::multiply(scaled, global);
   }
-  store_floats(params.out.format, destination, column, params.out.columns, values);
+  return values;
+}
+
+template <class F>
+void dequantize_chunk(const DequantizeParams& params, const Row& row, int64_t column) {
+  const Matrix& in = params.in;
+  const auto codes = read_any_chunk<F>(in, row.batch, row.index, column);
+  char* destination = row_address(params.out, row.batch, row.index);
+  if constexpr (F::kBits == 8) {
+    if (params.out.format == formats::kE4m3Element) {
+      return codes.store_in_row(destination, column, params.out.columns);
+    }
+  }
+  store_floats(params.out.format, destination, column, params.out.columns,
+               chunk_values<F>(in, row, column, codes, params.keep_fp32_scales));
 }
 
 // `out` is FP32, BF16 or FP16; or kE4m3Element, which takes 8-bit codes as they are.
