@@ -105,9 +105,8 @@ def test_parameters_run_and_a_backward_raises(device):
     x, logits = layer.tokens(19).requires_grad_(), layer.logits(19)
     got = layer.moe(x, logits)
     layer.assert_right(got, x, **layer.route(logits))
-    for result in (got, nm.gemm(x.detach(), torch.nn.Parameter(plain.matrices[1][0]))):
-        with pytest.raises(RuntimeError, match="backward"):
-            result.sum().backward()
+    with pytest.raises(RuntimeError, match="no backward for gate, up, down"):
+        got.sum().backward()
 
 
 def test_inference_mode(device):

@@ -103,10 +103,9 @@ def test_compiles_into_one_graph_for_any_token_count(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
-def test_backward_raises(compiled):
+def test_a_backward_to_frozen_weights_raises(compiled):
     w = torch.nn.Parameter(randn(I, H))
-    layer = make_layer("bf16")
-    calls = [lambda x: nm.gemm(x.detach(), w), layer, nm.Linear(w)]
+    calls = [lambda x: nm.grouped_gemm(x.detach(), w[None], [T]), nm.Linear(w)]
     for call in calls:
         x = randn(T, H).requires_grad_()
         traced = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowmm._functions.gradients.layer import track_layer
 from narrowmm._functions.options import in_stored_order, option_arguments, option_names
 from narrowmm._functions.scales import check_calibrated_on_host
 from narrowmm._native.call import Arguments, run
@@ -44,7 +45,12 @@ def fused_moe(
     arguments |= {"x": x, "logits": logits, "ids": ids, "weights": weights, "rows": rows}
     arguments |= {"out_dtype": out_dtype, "out": out, "workspace": workspace, "config": config}
     columns = options.get("out_features") or down.shape[-2]
-    return run("moe", arguments, partial(new_layer_output, columns))
+    return run("moe", arguments, partial(new_layer_output, columns), track=_track)
+
+
+def _track(arguments: Arguments) -> Tensor:
+    columns = arguments.get("out_features") or arguments["down"].shape[-2]
+    return track_layer(partial(new_layer_output, columns), arguments, {})
 
 
 def layer_arguments(

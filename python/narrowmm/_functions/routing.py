@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from narrowmm._native.backward import refuse_backward
+from narrowmm._functions.gradients.route import track_weights
 from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_choice, check_int, check_number, check_type, refuse_unused
 from narrowmm._native.formats import LIMITS, check_size
@@ -94,4 +94,6 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     ids = logits.new_empty(shape, dtype=torch.int32)
     weights = logits.new_empty(shape, dtype=torch.float32)
     run("route", arguments | {"logits": logits, "ids": ids, "weights": weights})
-    return ids, refuse_backward(weights, [logits])
+    if logits.requires_grad and torch.is_grad_enabled():
+        weights = track_weights(weights, logits, ids, arguments)
+    return ids, weights

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowmm._functions.activation import Activation, as_activation
 from narrowmm._functions.fused import SETTINGS, layer_arguments, new_layer_output
+from narrowmm._functions.gradients.layer import track_layer
 from narrowmm._functions.routing import Routing
 from narrowmm._functions.scales import held_numbers
 from narrowmm._layers.loading import LoadableModule
@@ -65,7 +66,10 @@ class LayerState(LoadableModule):
         return options
 
     def _changed(self) -> None:
-        self._describe("moe", layer_arguments("MoE", *self.weights(), self._options()))
+        self._describe("moe", self._arguments())
+
+    def _arguments(self) -> dict[str, Any]:
+        return layer_arguments("MoE", *self.weights(), self._options())
 
     @property
     def routing(self) -> Routing | None:
@@ -80,7 +84,12 @@ class LayerState(LoadableModule):
 
     def _run(self, arguments: Arguments) -> Tensor:
         """One call of the library, with the layer's own arguments added to these."""
-        return run("moe", arguments, self._new_output, self._description())
+        if self._watched and self._is_learning():
+            return self._track(arguments)
+        return run("moe", arguments, self._new_output, self._description(), self._track)
+
+    def _track(self, arguments: Arguments) -> Tensor:
+        return track_layer(self._new_output, {**self._arguments(), **arguments}, self._frozen)
 
     def _ask(self, question: str, arguments: Arguments) -> Any:
         return ask(question, arguments, self._description())

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.gemm_arguments import complete, new_output
+from narrowmm._functions.gradients.gemm import track_product
 from narrowmm._functions.scales import held_numbers
 from narrowmm._layers.loading import LoadableModule
-from narrowmm._native.backward import refuse_backward
+from narrowmm._native.backward import refuse_frozen
 from narrowmm._native.call import Arguments, ask, run
 from narrowmm._native.checks import check_device, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import check_size, float_format, quantized_format
@@ -66,10 +67,13 @@ class Linear(LoadableModule):
         self._ask("check_gemm", 1, dtype, dtype)
 
     def _changed(self) -> None:
+        self._describe("gemm", self._arguments())
+
+    def _arguments(self) -> dict[str, Any]:
         w, bias = self._weight("weight"), self._buffers.get("bias")
         arguments: dict[str, Any] = {"x": None, "w": w, "bias": bias, "out": None}
         complete(arguments, self._options)
-        self._describe("gemm", arguments)
+        return arguments
 
     def _ask(self, question: str, tokens: int, dtype: torch.dtype, out_dtype: torch.dtype) -> None:
         x = torch.empty((tokens, self.in_features), dtype=dtype, device="meta")
@@ -96,10 +100,14 @@ class Linear(LoadableModule):
     ) -> Tensor:
         """Takes [..., in_features], in BF16, FP16 or already in act_format."""
         arguments: dict[str, Any] = {"x": x, "out_dtype": out_dtype, "out": out}
+        if self._watched and self._is_learning():
+            return self._track(arguments)
         if self.act_format is None or isinstance(x, QTensor):
-            return run("gemm", arguments, self._new_output, self._description())
+            return run("gemm", arguments, self._new_output, self._description(), self._track)
 
         check_type("Linear", "x", x, Tensor, QTensor)
+        if x.requires_grad and torch.is_grad_enabled():
+            return self._track(arguments)
         check_shape("Linear", "x", x.shape, (*x.shape[:-1], self.in_features))
         check_size("Linear", "x", x.shape)
         shape = (*x.shape[:-1], self.out_features)
@@ -112,7 +120,18 @@ class Linear(LoadableModule):
         rows = x.reshape(-1, self.in_features)
         arguments |= self._quantized(rows, self._buffers.get("input_scale"))
         y = run("gemm", arguments, self._new_output, self._description())
-        return refuse_backward(y.view(shape) if out is None else out, [x])
+        return y.view(shape) if out is None else out
+
+    def _track(self, arguments: Arguments) -> Tensor:
+        """The gradient passes straight through any quantising of x."""
+        x, out = arguments["x"], arguments["out"]
+        with torch.no_grad():
+            written = torch.empty_like(out) if isinstance(out, Tensor) else out
+            y = Linear.forward(self, x, out_dtype=arguments["out_dtype"], out=written)
+        y = track_product(y, self._arguments() | {"x": x})
+        if self._frozen:
+            y = refuse_frozen(y, [y, *self._frozen.values()], [*self._frozen])
+        return y if out is None else out.copy_(y)
 
     def _new_output(self, arguments: Arguments) -> Tensor:
         return new_output({**arguments, "w": self._weight("weight")})

@@ -165,7 +165,8 @@ class LoadableModule(PackedModule):
             for part, tensor in (w if w.layout == "sparse" else plain(w))._parts.items():
                 destination[prefix + state_key(name, part)] = tensor.contiguous()
         for key, tensor in others.items():
-            destination[prefix + key] = (tensor.float() if key in NUMBERS else tensor).contiguous()
+            values = (tensor.float() if key in NUMBERS else tensor).contiguous()
+            destination[prefix + key] = values if keep_vars else values.detach()
 
     def _load_from_state_dict(
         self,

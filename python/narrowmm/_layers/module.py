@@ -24,10 +24,14 @@ from narrowmm._tensor.qtensor import Operand, QTensor, unwrapped
 TABLES = frozenset(
     {"router", "router_bias", "router_norm", "routing_bias", "expert_map", "token_experts"}
 )
+# Those that can get a gradient. The module holds the caller's very tensor, if that is a leaf.
+LEARNED = ("router", "router_bias", "router_norm")
 # Numbers that the kernels read as FP32. Borrowed ones of another type are converted on each call.
 NUMBERS = frozenset({"input_scale", "intermediate_scale", "expert_scale", "alpha", "beta", "limit"})
 # Worked out from the rest, so no pickle needs them. Version 0.1.0 stored the last four.
-_DERIVED = ("_text", "_keys", "_unloaded")
+_DERIVED = ("_text", "_keys", "_unloaded", "_watched")
+# It is about tensors of the caller's, which a pickle leaves behind.
+_TRANSIENT = ("_frozen",)
 _DERIVED_ONCE = ("_spec", "_logits_spec", "_choices_spec", "_router_options")
 
 
@@ -49,6 +53,8 @@ class PackedModule(DirectModule):
         self._weights: dict[str, tuple[Arrangement, dict[str, str]]] = {}
         # The matrices of a module from the meta device that have had no values yet.
         self._unloaded: set[tuple[str, int]] = set()
+        # For each tensor that required grad but is held detached, an empty one that stands for it.
+        self._frozen: dict[str, Tensor] = {}
 
     def _changed(self) -> None:
         """Called once a buffer may have been replaced. It calls _describe()."""
@@ -59,6 +65,14 @@ class PackedModule(DirectModule):
         (self._text, inputs, _), _ = describe(function, arguments)
         keys = {id(tensor): key for key, tensor in self._buffers.items()}
         self._keys = [keys[id(tensor)] for tensor in inputs]
+        self._watched = [key for key in ("router", "router_bias") if key in keys.values()]
+        self._watched += self._frozen
+
+    def _is_learning(self) -> bool:
+        """Whether a tensor of the module's own, which run() does not look at, requires grad."""
+        if not torch.is_grad_enabled():
+            return False
+        return any(key in self._frozen or self._buffers[key].requires_grad for key in self._watched)
 
     def _description(self) -> Description:
         if self._unloaded and not torch.compiler.is_compiling():
@@ -83,6 +97,7 @@ class PackedModule(DirectModule):
                     f"{LIMITS['experts']} experts and {LIMITS['depth']} columns"
                 )
         copy = copy or any(w._is_stand_in for w in weights.values())
+        given = {name: w.data for name, w in weights.items()} | dict(others)
         weights = {name: w._map(Tensor.detach) for name, w in weights.items()}
         others = {key: tensor.detach() for key, tensor in others.items()}
         companions = [tensor for key, tensor in others.items() if key not in TABLES]
@@ -100,6 +115,11 @@ class PackedModule(DirectModule):
             else:
                 private = copy
             others[key] = _copied(key, tensor) if private else tensor
+            if key in LEARNED and not private and given[key].is_leaf:
+                others[key] = given.pop(key)
+        for key, tensor in given.items():
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self._frozen[key] = torch.empty(0, device="cpu", requires_grad=True)
         self._buffers.clear()
         for name, w in held.items():
             self._put(name, w)
@@ -163,12 +183,14 @@ class PackedModule(DirectModule):
     def __getstate__(self) -> dict[str, Any]:
         # As QTensors, which pickle in the layout of checkpoints.
         weights, others = self._tensors()
-        state = {key: value for key, value in super().__getstate__().items() if key not in _DERIVED}
+        left_out = _DERIVED + _TRANSIENT
+        state = {key: value for key, value in super().__getstate__().items() if key not in left_out}
         return state | {"_buffers": others, "_weights": weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         kept = {key: value for key, value in state.items() if key not in _DERIVED_ONCE}
-        super().__setstate__(kept | {"_buffers": {}, "_weights": {}, "_unloaded": set()})
+        empty = {"_buffers": {}, "_weights": {}, "_unloaded": set(), "_frozen": {}}
+        super().__setstate__(kept | empty)
         self._hold(state["_weights"], state["_buffers"])
         self._changed()
 
@@ -200,6 +222,12 @@ class PackedModule(DirectModule):
 
 
 def _applied(fn: Callable[[Tensor], Tensor], tensor: Tensor, castable: bool) -> Tensor:
+    if tensor.requires_grad:  # as with a parameter, whoever holds it must see it move
+        moved = _applied(fn, tensor.detach(), castable)
+        if moved.is_meta != tensor.is_meta:
+            return moved.requires_grad_()
+        tensor.data = moved
+        return tensor
     probe = fn(tensor.new_empty(0))
     if probe.dtype == tensor.dtype or (castable and probe.dtype in (torch.bfloat16, torch.float16)):
         return fn(tensor)

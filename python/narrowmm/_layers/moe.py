@@ -149,7 +149,9 @@ class MoE(Block):
             arguments |= option_arguments("MoE", options, CALL_OPTIONS)
         if token_ids is not None or self._is_block():
             return self._run_block(arguments | {"token_ids": token_ids})
-        return run("moe", arguments, self._new_output, self._description())
+        if self._watched and self._is_learning():
+            return self._track(arguments)
+        return run("moe", arguments, self._new_output, self._description(), self._track)
 
     def warmup(
         self,

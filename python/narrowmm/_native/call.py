@@ -123,13 +123,18 @@ def run(
     arguments: Arguments,
     new_output: Callable[[Arguments], Tensor] | None = None,
     start: Description = _NOTHING,
+    track: Callable[[Arguments], Any] | None = None,
 ) -> Any:
-    """Runs `function` and returns its "out", through which a backward raises.
+    """Runs `function` and returns its "out".
+
+    If an argument requires grad, `track` runs the call instead. Without one, a backward raises.
 
     While nothing watches, the call skips PyTorch's dispatcher, and "gemm" and "moe" make a missing
     "out" themselves, shaped like x. Both save microseconds. Otherwise `new_output` makes it.
     """
     description, tracked = describe(function, arguments, start)
+    if tracked is not None and track is not None and torch.is_grad_enabled():
+        return track(arguments)
     text, inputs, outputs = description
     out: Any = False
     if not (
@@ -155,9 +160,7 @@ def run(
             call_op(run_op, [*inputs], [*outputs], text, function)
     elif out is None:
         out = arguments.get("out")
-    return (
-        out if tracked is None or not isinstance(out, Tensor) else refuse_backward(out, [tracked])
-    )
+    return out if tracked is None or not isinstance(out, Tensor) else refuse_backward(out, inputs)
 
 
 def ask(question: str, arguments: Arguments | None = None, start: Description = _NOTHING) -> Any:

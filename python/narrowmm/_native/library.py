@@ -67,7 +67,7 @@ def _refuse_mixed_meta(
         raise ValueError(f"narrowmm: the tensors are on {sorted(devices)}, expected one device")
 
 
-# An autograd kernel would cost every call microseconds; refuse_backward() stands in for it.
+# An autograd kernel would cost every call microseconds; run() looks at its arguments instead.
 _registrations = torch.library.Library("narrowmm", "FRAGMENT")
 for _op in (run_op, query_op):
     _registrations.impl(_op, torch.library.fallthrough_kernel, "Autograd")

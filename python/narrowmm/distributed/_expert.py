@@ -11,6 +11,7 @@ from narrowmm._checkpoint.reader import Reader
 from narrowmm._functions.routing import route
 from narrowmm._layers.moe import MoE
 from narrowmm._layers.shards import expert_shard
+from narrowmm._native.backward import refuse_backward
 from narrowmm._native.checks import check_choice, check_int, check_shape, check_type, refuse_unused
 from narrowmm._native.formats import LIMITS, check_size
 from narrowmm.distributed._group import place_in
@@ -102,7 +103,8 @@ class ExpertParallel(torch.nn.Module):
             rows, row_of = self._visit_owners(message, ids)
         else:
             rows, row_of = self._visit_all(message, self.capacity)
-        y = layer._from_latent(finalize(rows, row_of, out_dtype=self._sum_dtype(x.dtype)), x.dtype)
+        y = finalize(rows, row_of, out_dtype=self._sum_dtype(x.dtype))
+        y = layer._from_latent(refuse_backward(y, [x, weights]), x.dtype)
         if self.shared is not None:
             y = y + self.shared._shared_sum(tokens)
         return y.to(x.dtype).view(*x.shape[:-1], layer.out_features)

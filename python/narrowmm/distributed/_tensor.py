@@ -10,6 +10,7 @@ from torch import Tensor
 from narrowmm._checkpoint.reader import Reader
 from narrowmm._layers.block import fp16_divisor
 from narrowmm._layers.moe import MoE
+from narrowmm._native.backward import refuse_backward
 from narrowmm._native.checks import check_choice, check_type
 from narrowmm.distributed._group import place_in
 from narrowmm.distributed._shares import check_counted_once
@@ -83,6 +84,7 @@ class TensorParallel(torch.nn.Module):
         return torch.float32 if self.reduce_dtype == torch.float16 else self.reduce_dtype
 
     def _sum(self, part: Tensor) -> Tensor:
+        part = refuse_backward(part, [part])  # it would give each rank only its own share
         if self.reduce_dtype != torch.float16:
             part = part.to(self.reduce_dtype)
             dist.all_reduce(part, group=self.group)

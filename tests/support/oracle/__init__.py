@@ -4,6 +4,7 @@ Every function runs on the device of its arguments.
 """
 
 from .formats import QUANTIZED_FORMATS, Quantized, decode, quantize, round_trip, values
+from .gradients import differentiable_moe
 from .layer import activate, gemm, grouped_gemm, moe
 from .routing import ROUTING_METHODS, route
 
@@ -13,6 +14,7 @@ __all__ = [
     "Quantized",
     "activate",
     "decode",
+    "differentiable_moe",
     "gemm",
     "grouped_gemm",
     "moe",
