@@ -24,14 +24,15 @@ include(cmake/dependencies.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas -Wno-psabi
                     -fno-semantic-interposition)
-if(NARROWMM_SANITIZE)
-  add_compile_options(-fsanitize=${NARROWMM_SANITIZE} -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=${NARROWMM_SANITIZE})
-endif()
 
 add_library(narrowmm_fmt STATIC src/core/fmt.cpp)
 target_include_directories(narrowmm_fmt SYSTEM PRIVATE "${NARROWMM_FMT_INCLUDE}")
 set_target_properties(narrowmm_fmt PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+if(NARROWMM_SANITIZE)
+  add_compile_options(-fsanitize=${NARROWMM_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${NARROWMM_SANITIZE})
+endif()
 
 # What every target here compiles with; none of it reaches the installed package.
 function(narrowmm_internal target)
