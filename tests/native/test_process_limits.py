@@ -58,9 +58,9 @@ def test_another_thread_keeps_to_set_num_threads():
     x, threads = torch.randn(512, 512).bfloat16(), []
 
     def count_threads_of_a_call():
-        before = len(os.listdir("/proc/self/task"))
+        before = set(os.listdir("/proc/self/task"))  # a joined thread may still be among them
         nm.gemm(x, x)
-        threads.append(len(os.listdir("/proc/self/task")) - before)
+        threads.append(len(set(os.listdir("/proc/self/task")) - before))
 
     usual = torch.get_num_threads()
     try:

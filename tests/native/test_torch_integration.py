@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 
 import narrowmm as nm
 from checks import assert_rows_close, assert_same_bits, capture
@@ -95,10 +96,12 @@ def test_compiles_into_one_graph_for_any_token_count(backend):
     torch.compiler.reset()
     everything = traced_calls("cpu")
     compiled = torch.compile(everything, fullgraph=True, backend=backend, dynamic=True)
-    for tokens in (T, 9):
-        x = randn(tokens, H)
-        for got, want in zip(compiled(x), everything(x), strict=True):
-            assert_same_bits(got, want)
+    # Inductor would spend a minute on probing the CPU's vectors and on headers for its own kernels.
+    with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        for tokens in (T, 9):
+            x = randn(tokens, H)
+            for got, want in zip(compiled(x), everything(x), strict=True):
+                assert_same_bits(got, want)
 
 
 @pytest.mark.slow
