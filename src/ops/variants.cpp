@@ -24,14 +24,13 @@ Matrix placed(Matrix matrix, bool aligned) {
 template <class Args>
 std::vector<Args> vary(const std::vector<Args>& calls, Matrix Args::*view) {
   std::vector<Args> varied;
-  for (Args call : calls) {
+  for (const Args& call : calls) {
     if ((call.*view).columns == 0) {
       varied.push_back(call);
       continue;
     }
     for (const bool aligned : {true, false}) {
-      call.*view = placed(call.*view, aligned);
-      varied.push_back(call);
+      varied.emplace_back(call).*view = placed(call.*view, aligned);
     }
   }
   return varied;

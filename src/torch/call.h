@@ -58,7 +58,7 @@ class Call : public ops::Options {
   void values(const char* name, Vector& value, int64_t count) override;
   void items(const char* name, const void*& data, ops::Item item, int64_t count,
              Access access) override;
-  void matrix(const char* name, Matrix& value, Leading leading, Access access) override;
+  void matrix(const char* argument, Matrix& matrix, Leading leading, Access access) override;
   bool sets(const char* name) const override { return mode == Mode::kList || has(name); }
 
   // Rows that are in no table, since C++ callers give them in other ways.
@@ -101,7 +101,7 @@ class Call : public ops::Options {
   const Tensor& copy_of(const char* name, const Tensor& input, int32_t dtype);
   Format float_format_of(const char* name, const Tensor& values) const;
   PerBatch floats(const char* name, Part part, int64_t batches);
-  void add_scales(const Entry& entry, const char* name, Leading leading, Matrix& matrix);
+  void add_scales(const Entry& found, const char* argument, Leading leading, Matrix& matrix);
 
   Described described_;
   std::vector<Entry> entries_;

@@ -25,7 +25,7 @@ struct Storage {
 
 // Starts filled with 0xFF, which is NaN in most formats. Global scales start at 1.
 struct Owned : Matrix {
-  Owned(Format format, Shape shape, Storage storage = {});
+  Owned(Format wanted, Shape shape, Storage storage = {});
   Owned(Owned&&) = default;
   Owned(const Owned&) = delete;
 

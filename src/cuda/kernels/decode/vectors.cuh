@@ -75,7 +75,8 @@ class Vectors {
 
   void load_lane(Raw& raw, const char* row, int column) const {
     raw = {};
-    if (column < params_.columns) load_words<false>(raw.words, row + column * float_bytes(V::kInput));
+    if (column < params_.columns)
+      load_words<false>(raw.words, row + column * float_bytes(V::kInput));
   }
 
   void store(Raw raw, int span, unsigned lane) const {
