@@ -1,7 +1,7 @@
 """Times the benchmark's cells on whichever narrowmm Python finds, and compares two builds.
 
   python bench/compare.py time new.json
-  PYTHONPATH=/path/to/other/build python bench/compare.py time old.json
+  PYTHONPATH=/path/to/other/build python bench/compare.py time old.json --usual-sum
   python bench/compare.py report new.json --against old.json
 
 Both builds run this checkout's cells, by this checkout's method, and every result is checked.
@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 # The benchmark of this checkout, under a name of its own: the other build has its own copy.
@@ -51,6 +52,7 @@ GOALS = (
         cells_of(LAYERS, 512, 4096, where=lambda r: r.workload in NARROW),
         "other", MEAN, 1.07,
     ),
+    ("fast_sum", cells_of("fast_sum"), "other", MEAN, 1.18),
     ("layers, 4096 tokens", cells_of(LAYERS, 4096), "other", MEAN, 1.10),
     ("skewed and hot, 4096 tokens", cells_of("skewed hot", 4096), "other", MEAN, 1.12),
     ("the worst of those, against even routing", cells_of("skewed hot", 4096), "even", min, 0.80),
@@ -109,6 +111,8 @@ def time_cells(arguments: argparse.Namespace) -> int:
     )
     if not cells:
         raise SystemExit("no cell matches --set, --workload, --recipe and --tokens together")
+    if arguments.usual_sum:
+        cells = [replace(cell, recipe=replace(cell.recipe, variant="")) for cell in cells]
     start = time.monotonic()
     if arguments.processes:
         compile_ahead(cells, arguments.processes)
@@ -128,6 +132,9 @@ def time_cells(arguments: argparse.Namespace) -> int:
 def comparison(new: Sequence[Result], old: Sequence[Result]) -> Iterator[str]:
     """Every ratio is another time over ours, so above 1 we are faster."""
     ours, other = ({r.key: r for r in results if not r.failure} for results in (new, old))
+    for *cell, variant in ours:
+        if variant and (*cell, "") in other:
+            other.setdefault((*cell, variant), other[*cell, ""])
 
     def ratios(belongs: Belongs, against: str = "other") -> list[float]:
         found = []
@@ -185,6 +192,7 @@ def main() -> int:
     add("--workload", nargs="+", default=())
     add("--recipe", nargs="+", default=())
     add("--tokens", nargs="+", type=int, default=())
+    add("--usual-sum", action="store_true", help="for a build without the option fast_sum")
     add("--processes", type=int, default=16, help="that compile ahead; 0 if the cache is full")
     command = commands.add_parser("report", help="compare each cell's median runs")
     command.set_defaults(run=print_report)

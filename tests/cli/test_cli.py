@@ -53,7 +53,7 @@ def test_other_traffic_is_timed_and_checked(device, traffic):
     ("options", "expected"),
     [
         ("--set routed,hot", ["1 routed", "8 routed", "64 routed", "512 hot", "4096 hot"]),
-        ("--tokens 2,3,512", ["2 few", "3 ", "512 moe", "512 skewed", "512 hot"]),
+        ("--tokens 2,3,512", ["2 few", "3 ", "512 moe", "512 skewed", "512 hot", "512 fast_sum"]),
         ("--set hot --tokens 3", ["3 hot"]),
     ],
 )
@@ -173,7 +173,7 @@ def test_the_benchmarks_reference_decodes_like_the_oracle(format):
 
 def test_the_method_reproduces_the_tables_floors():
     """Floors depend on which experts the logits reach, so this checks the draws as well."""
-    assert len(select()) == 304
+    assert len(select()) == 316
     assert {cell.set for cell in select()} == set(SETS)
     layers = select(workloads=["qwen3-30b-a3b", "deepseek-v3-ep8"], recipes=["nvfp4_w4a16"])
     for cell in select(layers, sets=["moe", "few", "skewed", "hot"], tokens=[1, 4, 64, 512]):

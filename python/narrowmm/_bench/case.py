@@ -80,8 +80,8 @@ def random_weights(*shape: int, recipe: Recipe, device: torch.device, seed: int)
 
 def gemm_options(recipe: Recipe, config: str | None = None) -> dict[str, Any]:
     """Only those that differ from the defaults, as a user would write the call."""
-    invariant = recipe.variant == "batch_invariant"
-    options = {"fast_accum": recipe.fast_accum, "batch_invariant": invariant, "config": config}
+    options = {"fast_accum": recipe.fast_accum, "config": config}
+    options |= {name: recipe.variant == name for name in ("batch_invariant", "fast_sum")}
     return {name: value for name, value in options.items() if value}
 
 

@@ -42,7 +42,7 @@ class Recipe:
     weights: str
     act_format: str | None = None
     fast_accum: bool = False
-    # "batch_invariant", "unpacked" or "sparse": reported against the same cell without it.
+    # "batch_invariant", "fast_sum", "unpacked" or "sparse": reported against the cell without it.
     variant: str = ""
     group_size: int | None = None
     zero_points: bool = False  # with FP16 scales, as AWQ and GPTQ files have them
@@ -81,7 +81,7 @@ RECIPES = {
 }
 
 
-SETS = ("moe", "recent", "few", "routed", "skewed", "hot", "gemm", "between")
+SETS = ("moe", "recent", "few", "routed", "skewed", "hot", "fast_sum", "gemm", "between")
 
 # How a layer's tokens spread over its experts, by the name of the set. Each expert's logits get
 # this many times a normal number of its own. In the set "routed" the layer computes the logits.
@@ -136,7 +136,7 @@ def table_cells() -> list[Cell]:
     return [
         Cell(
             known[row["workload"]],
-            RECIPES[row["recipe"]],
+            replace(RECIPES[row["recipe"]], variant="fast_sum" if row["set"] == "fast_sum" else ""),
             int(row["tokens"]),
             row["set"],
             float(row["floor_us"]),

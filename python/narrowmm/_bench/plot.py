@@ -17,7 +17,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
 
     curves: dict[str, dict[str, dict[int, float]]] = {}
     for result in results:
-        if result.peer_us and result.us and not result.failure:
+        if result.peer_us and result.us and not result.failure and not result.variant:
             panel = curves.setdefault(f"{result.workload} ({result.kind})", {})
             panel.setdefault(result.recipe, {})[result.tokens] = result.peer_us / result.us
     if not curves:

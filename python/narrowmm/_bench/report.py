@@ -107,12 +107,13 @@ def merge(runs: Sequence[Run]) -> list[Result]:
 
 
 def _speedups(results: Sequence[Result]) -> list[tuple[float, Result]]:
-    return [(r.peer_us / r.us, r) for r in results if r.peer_us and r.us and not r.failure]
+    plain = (r for r in results if not r.failure and not r.variant)
+    return [(r.peer_us / r.us, r) for r in plain if r.peer_us and r.us]
 
 
 def _floor_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
     for name in SETS:
-        timed = (r for r in results if r.set == name and not r.failure and not r.variant)
+        timed = (r for r in results if r.set == name and not r.failure and r.variant in ("", name))
         if values := [r.us / r.floor_us for r in timed if r.us and r.floor_us]:
             mean = statistics.geometric_mean(values)
             yield f"our time / floor: set {name} ({len(values)})", f"{mean:.2f}"
@@ -124,7 +125,7 @@ def _variant_rows(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
     for result in results:
         plain = times.get((*result.key[:-1], ""))
         if result.variant and plain and result.key in times:
-            scope = result.kind if result.variant == "batch_invariant" else result.recipe
+            scope = result.recipe if result.variant in ("unpacked", "sparse") else result.kind
             label = f"{result.variant} time / default time, {scope}"
             ratios.setdefault(label, []).append(times[result.key] / plain)
     for label, values in ratios.items():

@@ -102,8 +102,9 @@ def _table_cells(arguments: argparse.Namespace) -> list[Cell]:
         for cell in chosen
         for tokens in arguments.tokens or [cell.tokens]
     )
-    # Cells that the table lacks have even traffic, unless --set asks for another.
-    wanted = (key for key in keys if key in known or arguments.set or not key[-1])
+    # Cells that the table lacks have even traffic and the usual sum, unless --set asks otherwise.
+    usual = {key for key in keys if not key[-1] and key[1].variant != "fast_sum"}
+    wanted = (key for key in keys if key in known or key in usual or arguments.set)
     return [known.get(key) or Cell(*key) for key in wanted]
 
 
