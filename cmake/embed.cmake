@@ -7,13 +7,11 @@ foreach(file IN LISTS FILES)
   file(READ "${file}" text)
   string(APPEND entries "    {\"${name}\", R\"narrowmm_source(${text})narrowmm_source\"},\n")
 endforeach()
-string(SHA256 digest "${entries}")
 
 file(WRITE "${OUTPUT}" "#include \"cuda/runtime/embedded.h\"
 namespace narrowmm::cuda {
 static const EmbeddedSource kSources[] = {
 ${entries}};
 std::span<const EmbeddedSource> embedded_sources() { return kSources; }
-const char* embedded_sources_digest() { return \"${digest}\"; }
 }
 ")

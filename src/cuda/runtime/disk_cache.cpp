@@ -3,8 +3,10 @@
 //   "narrowmm kernel 1\n" | digest of the rest | key \0 | symbol \0 | log \0 | cubin
 #include "cuda/runtime/disk_cache.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <system_error>
 
 #include "cuda/runtime/embedded.h"
@@ -26,10 +28,27 @@ std::optional<std::string_view> take_field(std::string_view& bytes) {
   return field;
 }
 
+// Adds the digest of each header that `text` reaches, by its path.
+void add_headers(std::string_view text, std::map<std::string_view, std::string>& digests) {
+  constexpr std::string_view kInclude = "#include \"";
+  for (size_t at = text.find(kInclude); at != std::string_view::npos; at = text.find(kInclude)) {
+    text.remove_prefix(at + kInclude.size());
+    const std::string_view path = text.substr(0, text.find('"'));
+    const auto sources = embedded_sources();
+    const auto header = std::ranges::find(sources, path, &EmbeddedSource::include_path);
+    if (header == sources.end() || digests.contains(path)) continue;
+    digests[path] = short_digest(header->text);
+    add_headers(header->text, digests);
+  }
+}
+
 }  // namespace
 
 std::string cache_key(const CompileJob& job) {
-  std::string key = NARROWMM_VERSION "\n" + compiler_version() + "\n" + embedded_sources_digest();
+  std::map<std::string_view, std::string> headers;
+  add_headers(job.source, headers);
+  std::string key = NARROWMM_VERSION "\n" + compiler_version() + "\n";
+  for (const auto& [path, digest] : headers) key += digest;
   for (const std::string& flag : job.flags) key += "\n" + flag;
   return key + "\n" + job.expression + "\n" + job.source;
 }

@@ -9,7 +9,7 @@
 
 namespace narrowmm::cuda {
 
-// Everything that decides a job's result: sources, flags, compiler and library version.
+// Everything that decides a job's result: its source and headers, flags, compiler and library version.
 std::string cache_key(const CompileJob& job);
 // 16 hexadecimal digits.
 std::string short_digest(std::string_view bytes);

@@ -11,7 +11,5 @@ struct EmbeddedSource {
 };
 
 std::span<const EmbeddedSource> embedded_sources();
-// SHA-256 of all paths and texts, in hexadecimal.
-const char* embedded_sources_digest();
 
 }  // namespace narrowmm::cuda

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "cuda/runtime/disk_cache.h"
+#include "cuda/runtime/embedded.h"
 #include "cuda/runtime/files.h"
 #include "support/temporary_folder.h"
 
@@ -50,6 +51,19 @@ TEST(KernelCache, KeyDependsOnEveryPartOfAJob) {
   EXPECT_NE(key, cache_key({"source", "other", {"-DA"}}));
   EXPECT_NE(key, cache_key({"source", "kernel", {"-DB"}}));
   EXPECT_THAT(key, HasSubstr(compiler_version()));
+}
+
+TEST(KernelCache, TheKeyHoldsEveryHeaderThatIsReachedAndNoOther) {
+  const std::string key = cache_key({"#include \"cuda/kernels/gemm/gemm.cuh\"", "kernel", {}});
+  const auto holds = [&](std::string_view path) {
+    const auto sources = embedded_sources();
+    const auto header = std::ranges::find(sources, path, &EmbeddedSource::include_path);
+    return key.find(short_digest(header->text)) != std::string::npos;
+  };
+  EXPECT_TRUE(holds("cuda/kernels/gemm/gemm.cuh"));
+  EXPECT_TRUE(holds("numerics/formats/nvfp4.h"));
+  EXPECT_TRUE(holds("narrowmm/matrix.h"));
+  EXPECT_FALSE(holds("cuda/kernels/decode/decode.cuh"));
 }
 
 const Binary kBinary{"symbol", "log", std::string("cu\0bin", 6) + std::string(200, 'x')};
