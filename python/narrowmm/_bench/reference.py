@@ -37,8 +37,8 @@ def decode(operand: torch.Tensor | QTensor, index: int | slice = slice(None)) ->
         if operand.format == "fp8_block":
             scales = scales.repeat_interleave(width, -2)[..., :rows, :]
         blocks = torch.arange(columns, device=values.device) // (width if width > 0 else columns)
-        if operand.zero_points is not None:
-            values -= operand.zero_points[index][..., blocks]
+        if (zero_points := getattr(operand, "zero_points", None)) is not None:  # in any build
+            values -= zero_points[index][..., blocks]
         values *= scales[..., blocks]
     if (scale := operand.global_scale) is not None:
         values *= (scale[index] if scale.dim() else scale)[..., None, None]
