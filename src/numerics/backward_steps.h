@@ -13,7 +13,7 @@ struct Transposition {
   int32_t first_batch = 0;
   int32_t first_column = 0;
   const int32_t* counts = nullptr;  // for each batch of `in`, or null; one with 0 is left out
-  Matrix out;
+  Matrix out;                       // its strides are multiples of 16 bytes
 };
 
 // Takes a gradient back through the activation. Without slot_to_row, all the matrices have the same

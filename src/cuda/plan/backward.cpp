@@ -44,16 +44,18 @@ Plan plan_step(const Context& context, const formats::Transposition& step) {
   const Matrix& out = step.out;
   const bool is_packed16 = step.in.layout == Layout::kPacked16;
   const int leading = is_packed16 ? packed::leading_columns(step.in.column_phase) : 0;
-  const int first_chunk = (step.first_column + leading) / packed::kChunkColumns;
-  const int64_t chunks =
-      divide_up(step.first_column + leading + out.rows, packed::kChunkColumns) - first_chunk;
-  const int64_t row_tiles = divide_up(out.columns, kTransposedRows);
+  const auto parts = [](int64_t count, int size) {
+    return static_cast<uint32_t>(divide_up(count, size));
+  };
+  const uint32_t first_chunk = (step.first_column + leading) / packed::kChunkColumns;
+  const uint32_t end_chunk = parts(step.first_column + leading + out.rows, packed::kChunkColumns);
+  const uint32_t groups = parts(end_chunk - first_chunk, kTransposedChunks);
+  const uint32_t row_tiles = parts(out.columns, kTransposedRows);
   Plan plan(context);
   plan.add(stage_kernel("cuda/kernels/backward/transpose.cuh", "transpose_kernel", step.in.format,
                         is_packed16),
-           {out.batches * chunks * row_tiles, kRowThreads},
-           TransposeParams{step, leading, first_chunk, static_cast<uint32_t>(chunks),
-                           static_cast<uint32_t>(row_tiles)});
+           {out.batches * groups * row_tiles, kRowThreads},
+           TransposeParams{step, leading, first_chunk, end_chunk, groups, row_tiles});
   return plan;
 }
 

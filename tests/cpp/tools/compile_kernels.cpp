@@ -1,4 +1,4 @@
-// Compiles kernels for the offline device, through the public API. See scripts/compile-kernels.
+// Compiles kernels for the offline device. See scripts/compile-kernels.
 #include <atomic>
 #include <cstdio>
 #include <functional>
@@ -6,6 +6,7 @@
 #include <string_view>
 #include <thread>
 
+#include "cuda/plan/backward.h"
 #include "cuda/runtime/kernel.h"
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
@@ -136,6 +137,23 @@ void add_layer(Jobs& jobs, const Pair& pair, int64_t tokens) {
   jobs.emplace_back([args] { prepare_moe(kOffline, args); });
 }
 
+void add_step(Jobs& jobs, const auto& step) {
+  jobs.emplace_back([step] { cuda::Plan::prepare({{cuda::plan_step(kOffline, step)}}); });
+}
+
+void add_backward(Jobs& jobs, std::span<const Pair> pairs, std::span<const Epilogue> epilogues) {
+  const Matrix slab = weights_in(Format::kBf16);
+  const Matrix rows = placed(describe(Format::kBf16, 1, 1024, kWidth));
+  for (const Pair& pair : pairs)
+    add_step(jobs, formats::Transposition{.in = pair.weights, .out = slab});
+  for (const Epilogue& epilogue : epilogues) {
+    add_step(jobs, formats::ActivationGradient{.activation = {epilogue.activation}, .out = rows});
+  }
+  add_step(jobs, SlabProduct{.x = rows, .slab = slab, .out = rows, .tokens = 128});
+  add_step(jobs, formats::SlotDots{rows});
+  add_step(jobs, formats::LogitGradient{.logits = rows});
+}
+
 Jobs covering_jobs() {
   const bool hopper = cuda::card_of(kOffline).hopper;
   Jobs jobs;
@@ -156,6 +174,9 @@ Jobs covering_jobs() {
   if (hopper)
     add_configs(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kBf16)}, kEpilogues[1], 1024),
                 true);
+  const Pair packed{Format::kBf16,
+                    placed(packed_view(kOffline, weights_in(Format::kInt4Zp), Format::kBf16))};
+  if (hopper) add_backward(jobs, {{packed, block_fp8}}, {{kEpilogues[1]}});
   return jobs;
 }
 
@@ -169,6 +190,7 @@ Jobs all_jobs() {
     add_configs(jobs, grouped_gemm(pair, kEpilogues[1], 1024), false);
     add_layer(jobs, pair, 4096);
   }
+  add_backward(jobs, format_pairs(true), kEpilogues);
   return jobs;
 }
 

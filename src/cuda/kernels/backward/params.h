@@ -8,14 +8,17 @@ namespace narrowmm::stages {
 
 inline constexpr int kGradientRun = 8;  // neighbouring values that a thread handles at once
 
-// A block transposes so many rows of one chunk of packed::kChunkColumns columns.
+// A block transposes so many rows and chunks of 64 columns. With one chunk, finding the rows
+// would take most of its instructions.
 inline constexpr int kTransposedRows = 128;
+inline constexpr int kTransposedChunks = 4;
 
 struct TransposeParams {
   formats::Transposition step;
   int32_t leading_columns;  // chunk i starts at column 64 * i - leading_columns
-  int32_t first_chunk;
-  uint32_t chunks;
+  uint32_t first_chunk;
+  uint32_t end_chunk;
+  uint32_t chunk_groups;
   uint32_t row_tiles;
 };
 

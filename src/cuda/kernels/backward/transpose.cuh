@@ -9,27 +9,45 @@
 
 namespace narrowmm::stages {
 
-// Any layout: a thread takes neighbouring columns.
+inline float channel_scale_of(const formats::Transposition& step, int batch, int row) {
+  return formats::read_vector(step.channel_scale, batch, formats::stored_row(step.in.row_map, row),
+                              1);
+}
+
+// A row in any layout, of which a thread takes neighbouring columns. Its values are read() *
+// factor.
 template <class F>
-struct ChunkReader {
+struct AnyRow {
   static int column_of(int lane, int i) { return lane * kChunkValues + i; }
 
-  static Floats<kChunkValues> read(const Matrix& in, int batch, int row, int chunk, int lane) {
-    const int64_t column = int64_t{chunk} * packed::kChunkColumns + column_of(lane, 0);
+  AnyRow(const formats::Transposition& step, int batch, int index)
+      : in(step.in), row{batch, index}, factor(channel_scale_of(step, batch, index)) {}
+
+  Floats<kChunkValues> read(uint32_t chunk, int lane) const {
+    const int64_t column = chunk * packed::kChunkColumns + column_of(lane, 0);
     if (column >= in.columns) return {};
-    const auto codes = read_any_chunk<F>(in, batch, row, column);
-    return chunk_values<F>(in, {.batch = batch, .index = row}, column, codes, false);
+    const auto codes = read_any_chunk<F>(in, row.batch, row.index, column);
+    return chunk_values<F>(in, row, column, codes, false);
   }
+
+  const Matrix& in;
+  Row row;
+  float factor;
 };
 
-// Layout::kPacked16, with the GEMM's own decoder: a thread takes what it would in an MMA.
+// The same in Layout::kPacked16, by the GEMM's own decoder: a thread takes what it would in an MMA.
 template <class F>
-struct PackedReader {
+struct Packed16Row {
+  using Source = formats::PackedRow<F>;
   static int column_of(int lane, int i) { return packed::column_of_weight16(lane, i); }
 
-  static Floats<kChunkValues> read(const Matrix& in, int batch, int row, int chunk, int lane) {
-    using Source = formats::PackedRow<F>;
-    const Source source(in, batch, formats::stored_row(in.row_map, row));
+  Packed16Row(const formats::Transposition& step, int batch, int index)
+      : source(step.in, batch, formats::stored_row(step.in.row_map, index)),
+        exponent(*source.exponent),
+        factor(F::template row_factor<Format::kBf16>(exponent) *
+               formats::read_global_scale(step.in, batch) * channel_scale_of(step, batch, index)) {}
+
+  Floats<kChunkValues> read(uint32_t chunk, int lane) const {
     const uint2 words = *reinterpret_cast<const uint2*>(source.word(int64_t{chunk} * 2, lane));
     const void* stored = source.scale(int64_t{chunk} * Source::kScalesPerChunk);
     formats::ChunkScales scales;
@@ -37,74 +55,82 @@ struct PackedReader {
                                           : *static_cast<const uint32_t*>(stored);
     if constexpr (Source::kScaleBytes == 8) scales.high = static_cast<const uint32_t*>(stored)[1];
     if constexpr (F::kHasZeroPoints) scales.zero_points = *source.zero_points(chunk);
-    const uint32_t exponent = *source.exponent;
-    const float factor =
-        F::template row_factor<Format::kBf16>(exponent) * formats::read_global_scale(in, batch);
 
     uint32_t pairs[kChunkValues / 2];
     F::template decode_chunk<Format::kBf16>(words, scales, exponent, pairs);
     Floats<kChunkValues> values;
 #pragma unroll
     for (int i = 0; i < kChunkValues; ++i) {
-      values[i] = formats::Pair<Format::kBf16>::half(pairs[i / 2], i % 2) * factor;
+      values[i] = formats::Pair<Format::kBf16>::half(pairs[i / 2], i % 2);
     }
     return values;
   }
+
+  Source source;
+  uint32_t exponent;
+  float factor;
 };
 
-template <class Reader>
-void transpose_tile(const TransposeParams& params) {
-  constexpr int kRuns = kTransposedRows / kGradientRun;
-  static_assert(kRowThreads == kTransposedRows / 2 * 4);
-  // The spare run spreads the columns of a warp's lanes over the banks.
-  __shared__ uint4 tile[packed::kChunkColumns][kRuns + 1];
+inline constexpr int kTileRuns = kTransposedRows / kGradientRun;
+// The spare run spreads the columns of a warp's lanes over the banks.
+using TransposedTile = uint4[packed::kChunkColumns][kTileRuns + 1];
 
-  const Matrix& in = params.step.in;
-  const Matrix& out = params.step.out;
+// The tile's first line is row `first_row` of the batch, which may be negative.
+inline void store_tile(const TransposedTile& tile, const Matrix& out, int batch, int first_row,
+                       int first_column) {
+  constexpr int kLinesAtOnce = kRowThreads / kTileRuns;
+  const int run = threadIdx.x % kTileRuns;
+  const int own_line = threadIdx.x / kTileRuns;
+  const int column = first_column + run * kGradientRun;
+  const int count = at_most(static_cast<int>(out.columns) - column, kGradientRun);
+  char* to = static_cast<char*>(out.data) + batch * out.batch_stride_bytes +
+             (first_row + own_line) * out.row_stride_bytes + column * 2;
+  const bool whole = count == kGradientRun && is_aligned(to, 16);  // the strides are aligned
+#pragma unroll
+  for (int pass = 0; pass < packed::kChunkColumns; pass += kLinesAtOnce) {
+    const uint4& values = tile[own_line + pass][run];
+    const bool inside = static_cast<uint32_t>(first_row + own_line + pass) < out.rows;
+    if (inside && whole) *reinterpret_cast<uint4*>(to) = values;
+#pragma unroll 1
+    for (int i = 0; inside && !whole && i < count; ++i) {
+      reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(&values)[i];
+    }
+    to += kLinesAtOnce * out.row_stride_bytes;
+  }
+}
+
+template <class Reader>
+void transpose_chunks(const TransposeParams& params) {
+  static_assert(kRowThreads == kTransposedRows / 2 * 4);
+  __shared__ TransposedTile tile;
+  const formats::Transposition& step = params.step;
   const int first_row = blockIdx.x % params.row_tiles * kTransposedRows;
-  const int chunk = params.first_chunk + blockIdx.x / params.row_tiles % params.chunks;
-  const int out_batch = blockIdx.x / params.row_tiles / params.chunks;
-  const int batch = params.step.first_batch + out_batch;
-  if (params.step.counts != nullptr && params.step.counts[batch] == 0) return;
+  const uint32_t group = blockIdx.x / params.row_tiles % params.chunk_groups;
+  const int out_batch = blockIdx.x / params.row_tiles / params.chunk_groups;
+  const int batch = step.first_batch + out_batch;
+  if (step.counts != nullptr && step.counts[batch] == 0) return;
 
   const int lane = threadIdx.x % 4;
   const int pair = threadIdx.x / 4;
-  Floats<kChunkValues> values[2];
-  float scales[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    // Past the last row that one is read again, and not stored.
-    const int row = at_most(first_row + 2 * pair + half, static_cast<int>(out.columns) - 1);
-    values[half] = Reader::read(in, batch, row, chunk, lane);
-    scales[half] = formats::read_vector(params.step.channel_scale, batch,
-                                        formats::stored_row(in.row_map, row), 1);
-  }
-#pragma unroll
-  for (int i = 0; i < kChunkValues; ++i) {
-    reinterpret_cast<uint32_t*>(tile[Reader::column_of(lane, i)])[pair] =
-        round_to_bf16_pair(values[0][i] * scales[0], values[1][i] * scales[1]);
-  }
-  __syncthreads();
-
-  const int run = threadIdx.x % kRuns;
-  const int out_column = first_row + run * kGradientRun;
-  const int first_out_row =
-      chunk * packed::kChunkColumns - params.leading_columns - params.step.first_column;
-  char* const first = static_cast<char*>(out.data) + out_batch * out.batch_stride_bytes +
-                      int64_t{out_column} * sizeof(uint16_t);
-#pragma unroll
-  for (int pass = 0; pass < packed::kChunkColumns; pass += kRowThreads / kRuns) {
-    const int line = pass + threadIdx.x / kRuns;
-    if (first_out_row + line < 0 || first_out_row + line >= out.rows) continue;
-    char* const to = first + (first_out_row + line) * out.row_stride_bytes;
-    if (out_column + kGradientRun <= out.columns && is_aligned(to, sizeof(uint4))) {
-      *reinterpret_cast<uint4*>(to) = tile[line][run];
-      continue;
-    }
+  // Past the last row that one is read again, and not stored.
+  const int last_row = static_cast<int>(step.out.columns) - 1;
+  const Reader even(step, batch, at_most(first_row + 2 * pair, last_row));
+  const Reader odd(step, batch, at_most(first_row + 2 * pair + 1, last_row));
+  const uint32_t first_chunk = params.first_chunk + group * kTransposedChunks;
+  const uint32_t end_chunk = at_most(first_chunk + kTransposedChunks, params.end_chunk);
 #pragma unroll 1
-    for (int i = 0; i < kGradientRun && out_column + i < out.columns; ++i) {
-      reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(&tile[line][run])[i];
+  for (uint32_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
+    const Floats<kChunkValues> low = even.read(chunk, lane);
+    const Floats<kChunkValues> high = odd.read(chunk, lane);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kChunkValues; ++i) {
+      reinterpret_cast<uint32_t*>(tile[Reader::column_of(lane, i)])[pair] =
+          round_to_bf16_pair(low[i] * even.factor, high[i] * odd.factor);
     }
+    __syncthreads();
+    const int column = static_cast<int>(chunk) * packed::kChunkColumns - params.leading_columns;
+    store_tile(tile, step.out, out_batch, column - step.first_column, first_row);
   }
 }
 
@@ -114,9 +140,9 @@ __global__ void __launch_bounds__(kRowThreads, kPacked16 ? 4 : 2)
   wait_for_predecessor();
   release_successor();
   if constexpr (kPacked16) {
-    transpose_tile<PackedReader<formats::TraitOf<kIn>>>(params);
+    transpose_chunks<Packed16Row<formats::TraitOf<kIn>>>(params);
   } else {
-    transpose_tile<ChunkReader<formats::TraitOf<kIn>>>(params);
+    transpose_chunks<AnyRow<formats::TraitOf<kIn>>>(params);
   }
 }
 
