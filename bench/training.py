@@ -30,6 +30,7 @@ class Workload:
     hidden: int
     intermediate: int
     clamps_and_biases: bool = False
+    device: str = "cuda"
 
 
 WORKLOADS = {
@@ -38,17 +39,18 @@ WORKLOADS = {
 }
 
 
+def normal(load: Workload, *shape: int, std: float = 1) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device=load.device).normal_(std=std)
+
+
 def random_tensors(load: Workload, seed: int) -> tuple[list[nm.QTensor], list[Tensor]]:
     """Gate, up and down, and their biases."""
     torch.manual_seed(seed)
     sizes = [(load.intermediate, load.hidden)] * 2 + [(load.hidden, load.intermediate)]
     weights = [
-        nm.quantize(
-            torch.empty(load.experts, n, k, dtype=torch.bfloat16).normal_(std=k**-0.5), load.format
-        )
-        for n, k in sizes
+        nm.quantize(normal(load, load.experts, n, k, std=k**-0.5), load.format) for n, k in sizes
     ]
-    return weights, [torch.randn(load.experts, n).bfloat16() / 8 for n, _ in sizes]
+    return weights, [normal(load, load.experts, n, std=0.125) for n, _ in sizes]
 
 
 def ours(load: Workload, seed: int) -> Experts:
@@ -87,8 +89,8 @@ def theirs(load: Workload, seed: int) -> Experts:
 def step_of(layers: Sequence[Experts], load: Workload, tokens: int) -> Callable[[], Tensor]:
     """A forward and a backward through the layers, which returns the gradient of the tokens."""
     torch.manual_seed(0)
-    x, gradient = (torch.randn(tokens, load.hidden).bfloat16() for _ in range(2))
-    best = [torch.randn(tokens, load.experts).topk(load.top_k) for _ in layers]
+    x, gradient = (normal(load, tokens, load.hidden) for _ in range(2))
+    best = [torch.randn(tokens, load.experts, device=load.device).topk(load.top_k) for _ in layers]
     weights = [each.values.softmax(-1).bfloat16().requires_grad_() for each in best]
     x.requires_grad_()
 
@@ -103,7 +105,7 @@ def step_of(layers: Sequence[Experts], load: Workload, tokens: int) -> Callable[
 
 def milliseconds(step: Callable[[], Tensor], repeats: int = 10) -> float:
     """By the host's clock, so that launching counts."""
-    synchronize = torch.get_device_module(torch.get_default_device()).synchronize
+    synchronize = torch.get_device_module(step().device).synchronize
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -141,10 +143,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4, help="of the model whose peak is measured")
     parser.add_argument("--tiny", action="store_true", help="try the script out on the CPU")
     options = parser.parse_args()
-    torch.set_default_device("cpu" if options.tiny else "cuda")
     for name, load in WORKLOADS.items():
         if options.tiny:
-            print(name, compare_times(replace(load, experts=8, hidden=128, intermediate=64), 16))
+            tiny = replace(load, experts=8, hidden=128, intermediate=64, device="cpu")
+            print(name, compare_times(tiny, 16))
             continue
         print(f"{name} in {load.format}: {compare_times(load, options.tokens)}", flush=True)
         own, other = (

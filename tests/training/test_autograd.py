@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn import Parameter
 from torch.utils.checkpoint import checkpoint
 
@@ -12,6 +13,7 @@ from checks import assert_rows_close, assert_same_bits
 from gradient_checks import gradients
 from narrowmm import stages
 from narrowmm._functions.gradients import gemm, layer
+from narrowmm.distributed import ExpertParallel, TensorParallel
 from problems import NVFP4, Layer
 
 E, H, I, T = 4, 128, 64, 9  # noqa: E741
@@ -32,7 +34,7 @@ def small_model():
     moe = Layer("cpu", NVFP4, experts=E, hidden=H, intermediate=I, router=randn(E, H)).moe
 
     def model(x, addend):
-        hidden = x.new_empty(T, 2, I)
+        hidden = x.new_empty(len(x), 2, I)
         y = moe(linear(x), up_addend=addend, saved_intermediate=hidden)
         y += x
         return y, hidden
@@ -50,7 +52,7 @@ WRAPPERS = {
     "checkpoint": lambda f: lambda *inputs: checkpoint(f, *inputs, use_reentrant=False),
     "reentrant": lambda f: lambda *inputs: checkpoint(f, *inputs, use_reentrant=True),
     "autocast": torch.autocast("cpu", torch.bfloat16),
-    "compiled": lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"),
+    "compiled": lambda f: torch.compile(f, fullgraph=True, backend="aot_eager", dynamic=True),
 }
 
 
@@ -164,6 +166,20 @@ def test_calls_without_a_backward_say_so():
     ):
         with pytest.raises(RuntimeError, match="no backward for this call"):
             y.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [TensorParallel, ExpertParallel])
+def test_a_parallel_layer_gives_no_partial_gradient(kind):
+    shared = nm.MoE(*(w[:1] for w in experts()))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = kind(nm.MoE(*experts(), routing=ROUTING))
+        parallel.shared = shared  # which has a backward, and so would hide the other's loss
+        y = parallel(randn(T, H).requires_grad_(), torch.randn(T, E))
+    finally:
+        dist.destroy_process_group()
+    with pytest.raises(RuntimeError, match="no backward for this call"):
+        y.sum().backward()
 
 
 def test_a_second_derivative_is_refused():
