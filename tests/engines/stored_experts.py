@@ -3,6 +3,7 @@
 import torch
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
+EXPERTS, TOP_K, HIDDEN = 8, 2, 256
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
@@ -160,3 +161,72 @@ SCHEMES = {
         int4("awq", 64, False),
     ),
 }
+
+
+class Checkpoint:
+    """The tensors of one layer's experts, and their values: gate, up and down."""
+
+    def __init__(self, scheme, seed=0, width=256, gated=True, bias=False):
+        torch.manual_seed(seed)
+        self.scheme, self.width, self.gated = scheme, width, gated
+        self.is_gpt_oss = scheme == "gpt_oss_mxfp4"
+        self.bias = bias or self.is_gpt_oss
+        self.tensors, self.values, self.biases = {}, {}, {}
+        shapes = {"gate": (width, HIDDEN), "up": (width, HIDDEN), "down": (HIDDEN, width)}
+        for expert in range(EXPERTS):
+            for name in list(shapes)[not gated :]:
+                stored, self.values[expert, name] = SCHEMES[scheme][1](*shapes[name])
+                if self.bias:
+                    stored["bias"] = torch.randn(shapes[name][0]).bfloat16()
+                self.biases[expert, name] = stored.get("bias", 0)
+                self.tensors |= {f"{expert}.{name}_proj.{key}": t for key, t in stored.items()}
+
+    def output(self, x, ids, weights, activation=None, scale_on_input=False):
+        activation = activation or (_gpt_oss if self.is_gpt_oss else _swiglu)
+        total = torch.zeros(x.shape)
+        for expert in range(EXPERTS):
+
+            def project(name, values, expert=expert):
+                return values @ self.values[expert, name].T + self.biases[expert, name]
+
+            share = (weights * (ids == expert)).sum(1, keepdim=True)
+            values = x.float() * (share if scale_on_input else 1)
+            inner = [project(name, values) for name in ("gate", "up")[not self.gated :]]
+            total += project("down", activation(*inner)) * (share != 0 if scale_on_input else share)
+        return total
+
+
+def _swiglu(gate, up):
+    return gate * gate.sigmoid() * up
+
+
+def _gpt_oss(gate, up):
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+def inputs(count=24):
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(count, HIDDEN, generator=generator).bfloat16()
+    return x, torch.randn(count, EXPERTS, generator=generator)
+
+
+def renormalized(logits):
+    chosen, ids = logits.topk(TOP_K)
+    return ids, chosen.softmax(-1)
+
+
+def assert_near(got, want, scheme):
+    has_fp8_tokens = "fp8" in scheme and "mxfp8" not in scheme
+    errors = (got.float() - want).norm(dim=1) / want.norm(dim=1)
+    assert errors.max() < (0.08 if has_fp8_tokens else 0.01)
+
+
+def assert_right(got, checkpoint, choose=renormalized, **options):
+    x, logits = inputs()
+    assert_near(got, checkpoint.output(x, *choose(logits), **options), checkpoint.scheme)
+
+
+def memory_of(model):
+    storages = [parameter.untyped_storage() for parameter in model.parameters()]
+    return {each.data_ptr(): each for each in storages}

@@ -1,58 +1,30 @@
 """The plug-in in vLLM's real layers, loaders and reloading."""
 
 import itertools
-import logging
 
 import pytest
 import torch
 import vllm_layers
-from stored_experts import SCHEMES, compressed_integers
+from stored_experts import (
+    EXPERTS,
+    SCHEMES,
+    TOP_K,
+    Checkpoint,
+    assert_right,
+    compressed_integers,
+    inputs,
+    memory_of,
+    renormalized,
+)
 from torch.nn.functional import gelu, silu
-from vllm_layers import EXPERTS, HIDDEN, IS_CPU_BUILD, TOP_K, Checkpoint, Model
+from vllm_layers import IS_CPU_BUILD, RELOADS, Model, needs_cuda_platform
 
 from narrowmm._serving import experts, storage
-from narrowmm.vllm import _log, _seams
+from narrowmm.vllm import _seams
 
 # vLLM's own constructor refuses the others there, before narrowmm is asked.
 ON_THE_CPU_BUILD = ("bf16", "fp8_block", "gpt_oss_mxfp4")
 ALL = ON_THE_CPU_BUILD if IS_CPU_BUILD else tuple(SCHEMES)
-RELOADS = ("layerwise", "direct") if vllm_layers.HAS_DIRECT_RELOAD else ("layerwise",)
-needs_cuda_platform = pytest.mark.skipif(IS_CPU_BUILD, reason="vLLM's CPU build refuses this")
-
-
-@pytest.fixture(autouse=True)
-def log(monkeypatch):
-    """The plug-in's lines, as if in a new process."""
-    monkeypatch.setattr(_log, "_said", set())
-    monkeypatch.setattr(experts, "_checked_kinds", set())
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    monkeypatch.setattr(_log._logger, "handlers", [handler])
-    return lines
-
-
-def inputs(count=24):
-    generator = torch.Generator().manual_seed(1)
-    x = torch.randn(count, HIDDEN, generator=generator).bfloat16()
-    return x, torch.randn(count, EXPERTS, generator=generator)
-
-
-def renormalized(logits):
-    chosen, ids = logits.topk(TOP_K)
-    return ids, chosen.softmax(-1)
-
-
-def assert_right(got, checkpoint, choose=renormalized, **options):
-    x, logits = inputs()
-    want = checkpoint.output(x, *choose(logits), **options)
-    has_fp8_tokens = "fp8" in checkpoint.scheme and "mxfp8" not in checkpoint.scheme
-    errors = (got.float() - want).norm(dim=1) / want.norm(dim=1)
-    assert errors.max() < (0.08 if has_fp8_tokens else 0.01)
-
-
-def memory_of(model):
-    storages = [parameter.untyped_storage() for parameter in model.parameters()]
-    return {each.data_ptr(): each for each in storages}
 
 
 @pytest.mark.parametrize("route_in_kernel", [True, False])
@@ -72,9 +44,14 @@ def test_there_is_one_copy_of_the_weights(scheme):
     memory = memory_of(model)
     moe = model.layer.quant_method.experts.on(model.layer, None)
     assert {buffer.untyped_storage().data_ptr() for buffer in moe.buffers()} <= memory.keys()
-    # Packing adds a few bytes to each row, and these rows are short. Scales would add more.
+    # Packing adds a few bytes to each row, and these rows are short. It also repeats an INT4 scale
+    # and zero point, of 3 bytes, for every 32 weights. The loaded scales would add more.
     rows = sum(len(values) for values in checkpoint.values.values())
     stored = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    if "int4" in scheme or scheme in ("gptq", "awq"):
+        for name in model.layer.quant_method.experts.storage.scheme.blocks:
+            assert model.layer.get_parameter(f"w13_{name}").numel() == 0
+        stored = rows * (256 // 2 + 3 * 256 // 32)
     assert sum(each.nbytes() for each in memory.values()) <= stored + 7 * rows
 
 
@@ -93,6 +70,8 @@ def test_an_expert_moves_with_the_rows_that_balancing_copies(scheme):
 @pytest.mark.parametrize("mode", RELOADS)
 @pytest.mark.parametrize("scheme", ALL)
 def test_a_reload_rewrites_all_that_is_read_at_the_same_addresses(scheme, mode):
+    if (scheme, mode) == ("compressed_fp8_tensor", "layerwise"):
+        pytest.skip("vLLM's own loader raises, on reading an input scale from the meta device")
     model = Model(Checkpoint(scheme))
     memory, moe = memory_of(model), model.layer.quant_method.experts.on(model.layer, None)
     for seed in (1, 2):
@@ -193,6 +172,8 @@ BIAS = {"e_score_correction_bias": torch.linspace(-0.3, 0.3, EXPERTS)}
     ],
 )
 def test_the_kernel_routes_as_vllms_router_does(options, renormalize):
+    if IS_CPU_BUILD and "scoring_func" in options and "topk_group" not in options:
+        pytest.skip("vLLM's router for the CPU has no such routing")
     checkpoint = Checkpoint("bf16")
     model = Model(checkpoint, renormalize=renormalize, **options)
     assert model.experts.is_monolithic
@@ -243,12 +224,20 @@ def test_rows_that_fill_a_graph_go_to_no_expert():
     assert whole[20:].all(1).any() and not masked[20:].any()
 
 
+@needs_cuda_platform
 def test_batch_invariance_is_passed_on(monkeypatch):
     monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True, raising=False)
     model = Model(Checkpoint("bf16"))
     assert model.layer.quant_method.experts.on(model.layer, None)._settings["batch_invariant"]
     x, logits = inputs()
     assert torch.equal(model(x[:1], logits[:1]), model(x, logits)[:1])
+
+
+@needs_cuda_platform
+def test_biases_in_a_gptq_checkpoint_are_added_though_the_model_expects_none():
+    checkpoint = Checkpoint("gptq", bias=True)
+    checkpoint.bias = False
+    assert_right(Model(checkpoint)(*inputs()), checkpoint)
 
 
 def test_a_parameter_that_was_given_new_memory_is_followed():
@@ -271,6 +260,9 @@ def test_a_wrong_flag_is_refused(flag):
         Model(Checkpoint("bf16"), flag)
 
 
+EXCHANGED = {"dp_size": 2, "use_ep": True, "all2all_backend": "alltoall_batched"}
+
+
 def _offload(config):
     config.offload_config.uva.cpu_offload_gb = 1
 
@@ -280,7 +272,9 @@ def _offload(config):
     [
         ({"edit": _offload}, "weights are offloaded"),
         ({"swiglu_alpha": 2.0}, "swiglu_alpha=2.0 has no sure meaning"),
-        pytest.param({"share": {"dp_size": 2}}, "tokens are exchanged", marks=needs_cuda_platform),
+        pytest.param(
+            {"share": EXCHANGED}, "exchanged by alltoall_batched", marks=needs_cuda_platform
+        ),
         pytest.param(
             {"quantization": compressed_integers(128, bits=8)}, "8 bits", marks=needs_cuda_platform
         ),

@@ -12,17 +12,13 @@ from narrowmm._functions.activation import Activation
 from narrowmm._functions.routing import Routing, route
 from narrowmm._layers.module import TABLES
 from narrowmm._layers.moe import MoE
+from narrowmm._serving.comparison import CHECKED_TOKENS, compare
 from narrowmm._serving.reference import expected_output
 from narrowmm._serving.schemes import Parameters
 from narrowmm._serving.storage import Replace, Storage, parameters_of
 from narrowmm._tensor.packing import packed
 from narrowmm._tensor.precision import Precision, format_of
 from narrowmm._tensor.qtensor import Operand, as_qtensor
-
-# Few tokens and many take different kernels.
-_CHECKED_TOKENS = (1, 16, 256)
-# A few times the relative error that rounding gives, which is about 0.004 and 0.045.
-_TOLERANCE, _TOLERANCE_OF_FP8_TOKENS = 0.02, 0.15
 
 _checked_kinds: set[str] = set()
 
@@ -38,6 +34,7 @@ class Experts:
     max_tokens: int
     scale_on_input: bool = False
     batch_invariant: bool = False
+    output_scale: float = 1.0
     routing: Routing | None = None  # for calls with logits
     _moe: MoE | None = field(default=None, repr=False)
     _addresses: list[int] = field(default_factory=list, repr=False)
@@ -91,7 +88,7 @@ class Experts:
         routing = self.routing and (self.routing.method, self.routing.groups)
         layout = (self.storage.names, self.storage.interleaved)
         options = (self.dtype, self.top_k, self.scale_on_input, self.batch_invariant)
-        return layout, self.activation, routing, options
+        return layout, self.activation, routing, options, self.output_scale
 
     def _build(
         self, weights: dict[str, Operand], biases: dict[str, Tensor], expert_map: Tensor | None
@@ -104,6 +101,8 @@ class Experts:
             "scale_on_input": self.scale_on_input,
             "batch_invariant": self.batch_invariant,
         }
+        if self.output_scale != 1:
+            options["output_scale"] = self.output_scale
         return MoE(weights.get("gate"), weights["up"], weights["down"], **options, **biases)
 
     def _warm_up(self, moe: MoE) -> None:
@@ -121,7 +120,7 @@ class Experts:
         """
         local = len(parameters[self._names[0]])
         up = self.storage.loaded(parameters, slice(1))["up"]
-        count = min(_CHECKED_TOKENS[-1], self.max_tokens)
+        count = min(CHECKED_TOKENS[-1], self.max_tokens)
         draw: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
         experts = local if expert_map is None else len(expert_map)
         x = torch.randn(count, up.shape[-1], dtype=self.dtype, **draw).to(up.device)
@@ -133,26 +132,15 @@ class Experts:
             ids, weights = route(logits, self.routing)
             choices = {"logits": logits}
         ids = ids if expert_map is None else expert_map[ids.long()]
-        want = expected_output(
+        want = self.output_scale * expected_output(
             self.storage, parameters, self.activation, x, ids, weights, self.scale_on_input
         )
 
         def check(moe: MoE) -> bool:
-            limits = torch.finfo(self.dtype)
-            if not want.abs().max() < limits.max / 2:
-                return False
-            tolerance = _TOLERANCE if moe.act_format is None else _TOLERANCE_OF_FP8_TOKENS
-            for tokens in _CHECKED_TOKENS:
-                got = moe(x[:tokens], **{name: each[:tokens] for name, each in choices.items()})
-                size = want[:tokens].double().norm()
-                error = (got.double() - want[:tokens]).norm()
-                if not error <= tolerance * size + limits.tiny * got.numel() ** 0.5:
-                    raise RuntimeError(
-                        f"narrowmm: {moe} differs from plain PyTorch by {error / size:.3g} of its "
-                        f"output on {len(got)} tokens, expected at most {tolerance}. Serve this "
-                        "model without narrowmm, and please report the fault"
-                    )
-            return bool(want.any())
+            def run(tokens: int) -> Tensor:
+                return moe(x[:tokens], **{name: each[:tokens] for name, each in choices.items()})
+
+            return compare(str(moe), run, want, self.dtype, moe.act_format is not None)
 
         return check
 

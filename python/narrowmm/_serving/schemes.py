@@ -114,6 +114,17 @@ def awq(group_size: int) -> Scheme:
     return Scheme(read, "qweight", ("scales", "qzeros"))
 
 
+def nvfp4_matrix(codes: Tensor, scales: Tensor, scale: Tensor) -> QTensor:
+    return QTensor("nvfp4", codes, scales, scale.view(()))
+
+
+def nvfp4_outline(rows: int, columns: int) -> QTensor:
+    """On the meta device."""
+    codes = torch.empty((rows, columns // 2), dtype=torch.uint8, device="meta")
+    scales = codes.new_empty((rows, columns // 16), dtype=torch.float8_e4m3fn)
+    return nvfp4_matrix(codes, scales, codes.new_empty((), dtype=torch.float32))
+
+
 def _scaled(format: str, rows: Rows, codes: Tensor, scales: Tensor, **options: Any) -> Operand:
     return QTensor(format, rows(codes), rows(scales), **options)
 

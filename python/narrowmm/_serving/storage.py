@@ -97,27 +97,12 @@ class Storage:
             for projection, w in self.loaded(parameters, experts).items():
                 pack(w, out=targets[projection][experts])
         for stem in _STEMS:
-            replace(layer, stem + self.scheme.codes, packed[stem])
-            self._empty_blocks(layer, stem, parameters[stem + self.scheme.codes].nbytes)
+            name, blocks = stem + self.scheme.codes, [stem + each for each in self.scheme.blocks]
+            replace(layer, name, packed[stem])
+            empty_into(layer, name, parameters[name].nbytes, blocks)
         if self.interleaved and self.biases[0]:  # rows with gaps would be copied on each call
             bias = parameters[self.biases[0]]
             bias.copy_(torch.cat([bias[:, 0::2], bias[:, 1::2]], 1))
-
-    def _empty_blocks(self, layer: Module, stem: str, start: int) -> None:
-        """Frees the scales and zero points, which are among the packed bytes now.
-
-        An engine may reload by viewing each parameter's memory in its first shape again. So each
-        becomes an empty view into the packed bytes, where it has room after the first `start`.
-        """
-        memory = layer.get_parameter(stem + self.scheme.codes).untyped_storage()
-        for name in self.scheme.blocks:
-            parameter = layer.get_parameter(stem + name)
-            start = round_up(start, 16)
-            end = start + parameter.nbytes
-            if end <= memory.nbytes():
-                offset, shape = start // parameter.itemsize, (len(parameter), 0)
-                parameter.data = parameter.data.new_empty(0).set_(memory, offset, shape, (1, 1))
-                start = end
 
     def _projections(self, stem: str, interleaved: bool) -> dict[str, Rows]:
         if stem == _STEMS[1] or not self.gated:
@@ -133,6 +118,23 @@ class Storage:
             if name
             for projection, rows in self._projections(stem, interleaved).items()
         }
+
+
+def empty_into(layer: Module, packed: str, start: int, names: list[str]) -> None:
+    """Frees the named scales and zero points, which are among the bytes of `packed` now.
+
+    An engine may reload by viewing each parameter's memory in its first shape again. So each
+    becomes an empty view into the packed bytes, where it has room after the first `start`.
+    """
+    memory = layer.get_parameter(packed).untyped_storage()
+    for name in names:
+        parameter = layer.get_parameter(name)
+        start = round_up(start, 16)
+        end = start + parameter.nbytes
+        if end <= memory.nbytes():
+            offset, shape = start // parameter.itemsize, (len(parameter), 0)
+            parameter.data = parameter.data.new_empty(0).set_(memory, offset, shape, (1, 1))
+            start = end
 
 
 def parameters_of(layer: Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Runs vLLM's experts on narrowmm. docs/serving.md is its manual.
+"""Runs vLLM's experts and NVFP4 linear layers on narrowmm. docs/serving.md is its manual.
 
 vllm serve MODEL --additional-config '{"narrowmm": true}'
 """
@@ -12,12 +12,15 @@ __all__ = ["install"]
 
 
 def install(config: Any) -> None:
-    """Serves the experts of each model that is built from now on with the flag in its VllmConfig.
+    """Serves the layers of each model that is built from now on with the flag in its VllmConfig.
 
     vLLM's workers call this, through the plug-in's entry point.
     """
     read_flag(config)
     check_seams()
-    from narrowmm.vllm._choice import wrap_choice  # imports what was just checked
+    # These import what was just checked.
+    from narrowmm.vllm._choice import wrap_choice
+    from narrowmm.vllm._linear import wrap_linear_choice
 
     wrap_choice()
+    wrap_linear_choice()

@@ -10,21 +10,17 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.platforms import current_platform
 
-from narrowmm._native.formats import round_up
 from narrowmm._serving.experts import Experts
 from narrowmm._serving.schemes import Scheme
 from narrowmm._serving.storage import Storage, parameters_of
 from narrowmm.vllm._flag import read_flag
 from narrowmm.vllm._log import say_once
-from narrowmm.vllm._method import take_over
+from narrowmm.vllm._method import padded_sizes, take_over
 from narrowmm.vllm._names import activation_of, is_interleaved, scheme_of
-from narrowmm.vllm._routing import refusal_of_routing
 from narrowmm.vllm._seams import TESTED, differs, is_tested, version
+from narrowmm.vllm._settings import needs_modular_kernel, refusal_of_experts, refusal_of_routing
 
-# These leave their parameters to the method. Other subclasses read them too.
-_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 _BIASES = ("w13_bias", "w2_bias")
 
 
@@ -59,7 +55,8 @@ def wrap_choice() -> None:
 def _experts_for(layer: Any, method: Any, config: Any) -> Experts:
     """A ValueError says why the layer cannot be served. Nothing has been changed then."""
     moe = layer.moe_config
-    _check_settings(layer, moe, config)
+    if refusal := refusal_of_experts(layer, config):
+        raise ValueError(refusal)
     scheme = scheme_of(method)
     parameters = _parameters_to_come(layer, method, scheme)
     first, second = (name if name in parameters else None for name in _BIASES)
@@ -76,45 +73,28 @@ def _experts_for(layer: Any, method: Any, config: Any) -> Experts:
         activation,
         moe.in_dtype,
         moe.experts_per_token,
-        moe.max_num_tokens,
-        scale_on_input=layer.apply_router_weight_on_input,
+        moe.max_num_tokens * moe.dp_size * moe.pcp_size,
+        # A modular kernel's dispatch does that itself.
+        scale_on_input=layer.apply_router_weight_on_input and not needs_modular_kernel(moe),
         batch_invariant=envs.VLLM_BATCH_INVARIANT,
     )
     experts.try_out(parameters)
     return experts
 
 
-def _check_settings(layer: Any, moe: Any, config: Any) -> None:
-    offload = config.offload_config
-    reasons = {
-        f"the platform is {current_platform.device_name}": not (
-            current_platform.is_cuda() or current_platform.is_cpu()
-        ),
-        f"it is a {type(layer).__name__}": type(layer).__name__ not in _LAYERS,
-        "it has LoRA adapters": moe.is_lora_enabled,
-        "tokens are exchanged between ranks (data, context or sequence parallelism)": (
-            moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
-        ),
-        "shared experts are fused into it": layer.expert_map_manager.num_fused_shared_experts > 0,
-        "weights are offloaded": (
-            offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
-        ),
-    }
-    for reason, holds in reasons.items():
-        if holds:
-            raise ValueError(reason)
-
-
 def _parameters_to_come(layer: Any, method: Any, scheme: Scheme) -> dict[str, Tensor]:
     """On the meta device. The choice cannot wait for the real ones, since it sets their padding."""
     moe, scratch = layer.moe_config, copy.copy(layer)
     scratch._parameters, scratch._buffers = {}, {}
-    width = round_up(moe.intermediate_size_per_partition, scheme.width_unit)
+    sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
+    hidden, width = padded_sizes(method, scheme, *sizes, moe.in_dtype, moe.moe_parallel_config)
+    if hidden != moe.hidden_dim and "Mxfp4" not in type(method).__name__:  # the others leave junk
+        raise ValueError(f"the exchange of tokens pads its hidden size to {hidden}")
     with torch.device("meta"):
         copy.copy(method).create_weights(
             layer=scratch,
             num_experts=moe.num_local_experts,
-            hidden_size=moe.hidden_dim,
+            hidden_size=hidden,
             unpadded_hidden_size=moe.hidden_dim_unpadded,
             intermediate_size_per_partition=width,
             params_dtype=layer.params_dtype,

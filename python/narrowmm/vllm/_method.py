@@ -1,6 +1,7 @@
 """The method that vLLM's layer calls, to take up its weights and to run its experts."""
 
 import logging
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,22 +14,30 @@ from vllm.model_executor.utils import replace_parameter
 
 from narrowmm._native.formats import round_up
 from narrowmm._serving.experts import Experts
+from narrowmm._serving.schemes import Scheme
 from narrowmm.vllm._log import say_once
+from narrowmm.vllm._modular import new_kernel
 from narrowmm.vllm._routing import checked_routing
+from narrowmm.vllm._settings import needs_modular_kernel
 
 
 class OnNarrowmm:
     """Mixed into vLLM's own method, which still creates the parameters and steers the loaders."""
 
     moe: Any
+    moe_kernel: Any
     experts: Experts
-    runners: dict[str, Any] | None  # by name, until the routing is settled
+    runners: dict[str, Any] | None  # by name, until the first weights are loaded
     routing_refusal: str | None
 
     supports_eplb = True
     skip_forward_padding = False
     has_unpadded_output = False
-    topk_indices_dtype = torch.int32
+
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        asked = self.moe_kernel and self.moe_kernel.prepare_finalize.topk_indices_dtype()
+        return asked or torch.int32
 
     @property
     def is_monolithic(self) -> bool:
@@ -41,20 +50,35 @@ class OnNarrowmm:
         act_dtype: torch.dtype,
         moe_parallel_config: Any,
     ) -> tuple[int, int]:
-        """Without the padding that vLLM's own kernels need."""
-        hidden, width = FusedMoEMethodBase.maybe_roundup_sizes(
-            self, hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config
-        )
-        return hidden, round_up(width, self.experts.storage.scheme.width_unit)
+        sizes = (hidden_size, intermediate_size_per_partition)
+        scheme = self.experts.storage.scheme
+        return padded_sizes(self, scheme, *sizes, act_dtype, moe_parallel_config)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.runners is not None:
+            self._settle_biases(layer)
             self._settle_routing(layer, self.runners.get(layer.layer_name))
             self.runners = None
         self.experts.load(layer, layer.expert_map, replace_parameter)
+        if self.moe_kernel is None and needs_modular_kernel(self.moe):
+            self.moe_kernel = new_kernel(layer, self.experts)
+            if self.moe.is_lora_enabled and not hasattr(layer, "w13_weight"):
+                # LoRA's wrapper asks for these names. They must not be parameters twice over.
+                vars(layer)["w13_weight"], vars(layer)["w2_weight"] = self._codes(layer)
+
+    def _codes(self, layer: Any) -> tuple[Tensor, Tensor]:
+        name = self.experts.storage.scheme.codes
+        return getattr(layer, f"w13_{name}"), getattr(layer, f"w2_{name}")
+
+    def _settle_biases(self, layer: Any) -> None:
+        """GPTQ's method makes biases for any model. No reload would restore those of zeros."""
+        if not self.moe.has_bias:
+            storage, loaded = self.experts.storage, layer._loaded_expert_biases
+            first, second = (name if name in loaded else None for name in storage.biases)
+            self.experts = replace(self.experts, storage=replace(storage, biases=(first, second)))
 
     def _settle_routing(self, layer: Any, runner: Any) -> None:
         """Not sooner: the router is not known while the layer is built, nor is its bias loaded."""
@@ -80,7 +104,22 @@ class OnNarrowmm:
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         """This rank's part of the sum. The runner adds the shared experts, and the other ranks."""
-        return self.experts.on(layer, layer.expert_map)(x, ids=topk_ids, weights=topk_weights)
+        if self.moe_kernel is None:
+            return self.experts.on(layer, layer.expert_map)(x, ids=topk_ids, weights=topk_weights)
+        w13, w2 = self._codes(layer)
+        return self.moe_kernel.apply(
+            hidden_states=x,
+            w1=w13,
+            w2=w2,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
 
     def apply_monolithic(
         self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
@@ -91,6 +130,14 @@ class OnNarrowmm:
             if padding is not None and len(padding) >= len(x):
                 return moe(x, router_logits, padding=padding[: len(x)])
         return moe(x, router_logits)
+
+
+def padded_sizes(
+    method: Any, scheme: Scheme, hidden: int, width: int, dtype: torch.dtype, parallel: Any
+) -> tuple[int, int]:
+    """With the padding that an exchange of tokens needs, but not that of vLLM's own kernels."""
+    hidden, width = FusedMoEMethodBase.maybe_roundup_sizes(method, hidden, width, dtype, parallel)
+    return hidden, round_up(width, scheme.width_unit)
 
 
 @cache

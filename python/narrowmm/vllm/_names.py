@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from narrowmm._functions.activation import Activation
 from narrowmm._functions.routing import Routing
+from narrowmm._layers.moe import MoE
 from narrowmm._serving import schemes
 from narrowmm._serving.schemes import Scheme
+from narrowmm._tensor.qtensor import QTensor
 
 
 def _require(condition: object, reason: str) -> None:
@@ -81,6 +85,15 @@ def scheme_of(method: Any) -> Scheme:
     if read is None or not type(method).__module__.startswith("vllm."):
         raise ValueError("narrowmm does not read that scheme")
     return read(method)
+
+
+def sent_as_fp8(moe: MoE) -> bool:
+    """Whether the layer would quantise its tokens as vLLM's dispatch can, which halves them."""
+    return moe.act_format == "fp8_group" and moe.hidden_size % 128 == 0
+
+
+def sent_tokens(codes: Tensor, scales: Tensor) -> QTensor:
+    return QTensor("fp8_group", codes, scales)
 
 
 _ALPHA, _BETA, _LIMIT = "swiglu_alpha", "swiglu_beta", "swiglu_limit"

@@ -6,22 +6,10 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.routing import Routing, route
-from narrowmm.vllm._flag import Flag
 from narrowmm.vllm._names import routing_of
 
 _TOKENS = 64
 _NEAR_TIES = 2  # so many of those tokens may choose otherwise
-
-
-def refusal_of_routing(flag: Flag, config: Any, moe: Any) -> str | None:
-    """What the settings say against it."""
-    reasons = {
-        "route_in_kernel is false": not flag.route_in_kernel,
-        "expert balancing records and maps the choices": moe.moe_parallel_config.enable_eplb,
-        "the chosen experts are returned": config.aux_output_config.enable_return_routed_experts,
-        "the choices are adjusted afterwards": getattr(moe, "require_decomposed_backend", False),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def checked_routing(router: Any, moe: Any, device: torch.device) -> Routing:

@@ -6,8 +6,16 @@ from importlib import import_module
 
 TESTED = ("0.32", "0.36")
 
+_SCHEMES = "vllm.model_executor.layers.quantization"
+LINEAR_CHOOSERS = (
+    f"{_SCHEMES}.modelopt",
+    f"{_SCHEMES}.compressed_tensors.schemes.compressed_tensors_w4a4_nvfp4",
+)
+
 _MOE = "vllm.model_executor.layers.fused_moe"
 _METHOD = f"{_MOE}:FusedMoEMethodBase"
+_MODULAR = f"{_MOE}.modular_kernel:FusedMoEExpertsModular"
+_LINEAR = "vllm.model_executor.kernels.linear:NvFp4LinearKernel"
 # Functions that are overridden or called, with all their parameters.
 _FUNCTIONS = {
     f"{_MOE}:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
@@ -17,12 +25,32 @@ _FUNCTIONS = {
     f"{_METHOD}.maybe_roundup_sizes": (
         "self hidden_size intermediate_size_per_partition act_dtype moe_parallel_config"
     ),
+    f"{_MODULAR}.apply": (
+        "self output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts "
+        "expert_map a1q_scale a2_scale workspace13 workspace2 expert_tokens_meta "
+        "apply_router_weight_on_input"
+    ),
+    f"{_MODULAR}.workspace_shapes": (
+        "self M N K topk global_num_experts local_num_experts expert_tokens_meta activation"
+    ),
+    f"{_MODULAR}.moe_problem_size": "self a1 w1 w2 topk_ids",
+    f"{_LINEAR}.apply_weights": "self layer x bias",
+    f"{_LINEAR}.process_weights_after_loading": "self layer",
 }
 _NAMES = (
     f"{_METHOD}.is_monolithic",
     f"{_METHOD}.supports_eplb",
     f"{_MOE}:RoutedExperts.expert_map",
     f"{_MOE}.router.fused_moe_router:FusedMoERouter.select_experts",
+    f"{_MOE}.all2all_utils:maybe_make_prepare_finalize",
+    f"{_MOE}.config:FusedMoEQuantConfig.make",
+    f"{_MOE}.modular_kernel:FusedMoEKernel",
+    f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceDelegate",
+    f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP",
+    f"{_MOE}.experts.lora_experts_mixin:LoRAExpertsMixin.apply_w13_lora",
+    f"{_MOE}.experts.lora_experts_mixin:LoRAExpertsMixin.apply_w2_lora",
+    *(f"{module}:init_nvfp4_linear_kernel" for module in LINEAR_CHOOSERS),
+    "vllm.config:get_current_vllm_config_or_none",
     "vllm.model_executor.utils:replace_parameter",
     "vllm.forward_context:is_forward_context_available",
     "vllm.envs:VLLM_BATCH_INVARIANT",

@@ -1,0 +1,85 @@
+"""An engine's NVFP4 linear layer, packed into the parameter that held its codes."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from narrowmm._functions.gemm import gemm
+from narrowmm._layers.linear import Linear
+from narrowmm._serving.comparison import CHECKED_TOKENS, compare
+from narrowmm._serving.schemes import nvfp4_matrix, nvfp4_outline
+from narrowmm._serving.storage import Replace, empty_into
+from narrowmm._tensor.arrangement import Arrangement
+from narrowmm._tensor.packing import pack
+from narrowmm._tensor.qtensor import QTensor
+
+_CHECKED_ROWS = 256  # from all over the matrix: an output layer's would be large in FP32
+
+_checked_kinds: set[object] = set()
+
+
+def loaded(layer: Module, dtype: torch.dtype) -> QTensor:
+    """The weights as the loaders left them. A ValueError says why they cannot be served."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"its tokens are {dtype}, and not of 16 bits")
+    names = ("weight", "weight_scale", "weight_global_scale")
+    weight = nvfp4_matrix(*(layer.get_parameter(name).data.as_subclass(Tensor) for name in names))
+    Linear(weight.to("meta"))
+    return weight
+
+
+@torch.no_grad()
+def load(
+    layer: Module,
+    weight: QTensor,
+    replace: Replace,
+    dtype: torch.dtype,
+    max_tokens: int,
+    batch_invariant: bool,
+) -> None:
+    """Packs what loaded() gave. The first layer of each kind is compiled and checked."""
+    packed, (rows, columns) = pack(weight), weight.shape
+    bias = getattr(layer, "bias", None)
+    kind = (rows, columns, dtype, max_tokens, batch_invariant, bias is None, weight.device)
+    if kind not in _checked_kinds:
+        for each in [None] if bias is None else [None, bias.data.as_subclass(Tensor)]:
+            Linear(packed, each, batch_invariant=batch_invariant)._prepare(max_tokens, dtype, dtype)
+        count, step = min(CHECKED_TOKENS[-1], max_tokens), max(1, rows // _CHECKED_ROWS)
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(count, columns, generator=generator, dtype=dtype, device="cpu")
+        x = x.to(weight.device)
+
+        def run(tokens: int) -> Tensor:
+            parts = (packed.data, packed.global_scale)
+            return product(x[:tokens], *parts, None, rows, batch_invariant)[:, ::step]
+
+        want = x.float() @ weight[::step].dequantize().T
+        if compare(f"a linear layer of {[rows, columns]}", run, want, dtype, fp8_tokens=False):
+            _checked_kinds.add(kind)
+    replace(layer, "weight", packed.data)
+    empty_into(layer, "weight", weight.data.nbytes, ["weight_scale"])
+
+
+# An op of its own, because engines trace linear layers once and then drop the compiler's guards.
+@torch.library.custom_op("narrowmm::served_linear", mutates_args=())
+def product(
+    x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, rows: int, batch_invariant: bool
+) -> Tensor:
+    """Takes the parameters "weight" and "weight_global_scale", after load()."""
+    parts = {"data": data.as_subclass(Tensor), "global_scale": scale.as_subclass(Tensor).view(())}
+    weight = QTensor._of(_arrangement(rows, x.shape[-1]), parts)
+    return gemm(x, weight, bias=bias, batch_invariant=batch_invariant)
+
+
+@product.register_fake
+def _(
+    x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, rows: int, batch_invariant: bool
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+@cache
+def _arrangement(rows: int, columns: int) -> Arrangement:
+    return pack(nvfp4_outline(rows, columns))._arrangement
