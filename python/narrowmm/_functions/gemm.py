@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowmm._functions.gemm_arguments import Rows, complete, new_output, row_arguments
 from narrowmm._functions.gradients.gemm import track_gemm
-from narrowmm._native.call import run
+from narrowmm._native.call import Arguments, run
 from narrowmm._tensor.qtensor import Operand, QTensor
 
 
@@ -44,11 +44,15 @@ def gemm(
     # A call takes microseconds, and the commonest has nothing to complete.
     single = w._is_single if type(w) is QTensor else isinstance(w, Tensor) and w.ndim == 2
     if single and bias is None and out_dtype is None and out is None and not options:
-        return run("gemm", {"x": x, "w": w}, new_output, track=track_gemm)
+        return run("gemm", {"x": x, "w": w}, new_output, track=_track)
     arguments = {"x": x, "w": w, "bias": bias, "out_dtype": out_dtype, "out": out}
     quantized = complete(arguments, options)
-    result = run("gemm", arguments, new_output, track=track_gemm)
+    result = run("gemm", arguments, new_output, track=_track)
     return result if quantized is None else quantized
+
+
+def _track(arguments: Arguments) -> Any:
+    return track_gemm(new_output, arguments)
 
 
 def grouped_gemm(

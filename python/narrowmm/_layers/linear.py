@@ -128,7 +128,7 @@ class Linear(LoadableModule):
         with torch.no_grad():
             written = torch.empty_like(out) if isinstance(out, Tensor) else out
             y = Linear.forward(self, x, out_dtype=arguments["out_dtype"], out=written)
-        y = track_product(y, self._arguments() | {"x": x})
+        y = track_product(y, self._arguments() | {"x": x, "w": self._operand("weight")})
         if self._frozen:
             y = refuse_frozen(y, [y, *self._frozen.values()], [*self._frozen])
         return y if out is None else out.copy_(y)

@@ -189,7 +189,7 @@ class PackedModule(DirectModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         kept = {key: value for key, value in state.items() if key not in _DERIVED_ONCE}
-        empty = {"_buffers": {}, "_weights": {}, "_unloaded": set(), "_frozen": {}}
+        empty: dict[str, Any] = {"_buffers": {}, "_weights": {}, "_unloaded": set(), "_frozen": {}}
         super().__setstate__(kept | empty)
         self._hold(state["_weights"], state["_buffers"])
         self._changed()

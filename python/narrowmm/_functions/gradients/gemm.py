@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from narrowmm._functions.gemm_arguments import new_output
 from narrowmm._functions.gradients.parts import (
     ACTIVATION_OPTIONS,
     LAUNCH_OPTIONS,
+    NewOutput,
     constants,
     only,
 )
@@ -21,7 +21,7 @@ _EPILOGUE = (*ACTIVATION_OPTIONS, "output_scale")
 _GATE = {"w": "gate", "bias": "gate_bias", "channel_scale": "gate_channel_scale"}
 
 
-def track_gemm(arguments: Arguments) -> Any:
+def track_gemm(new_output: NewOutput, arguments: Arguments) -> Any:
     """The `track` of a dense or batched GEMM."""
     out, w = arguments.get("out"), arguments["w"]
     # Unless autograd sees the result being written, it takes `out` for what it held before.

@@ -3,7 +3,6 @@
 The call stops before the weighted sum, so that the backward has the experts' outputs as they were.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn.functional import pad
 from narrowmm._functions.gradients.parts import (
     ACTIVATION_OPTIONS,
     LAUNCH_OPTIONS,
+    NewOutput,
     constants,
     deliver,
     only,
@@ -25,8 +25,6 @@ from narrowmm._native.checks import check_choice, check_int, check_type
 from narrowmm._native.formats import LIMITS, check_size
 from narrowmm._tensor.qtensor import QTensor, as_qtensor
 from narrowmm._tensor.quantize import quantize_tokens
-
-NewOutput = Callable[[Arguments], Tensor]
 
 _ROUTER = ("router", "router_bias")
 _LEARNED = ("x", "logits", "weights", "gate_addend", "up_addend", *_ROUTER)

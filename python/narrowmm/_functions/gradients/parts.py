@@ -1,12 +1,14 @@
 """What the calls that have a backward share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from narrowmm._native.call import Arguments, describe
 from narrowmm._native.checks import check_device, check_shape, check_type
+
+NewOutput = Callable[[Arguments], Tensor]
 
 LAUNCH_OPTIONS = ("max_sms", "dependent_launch")
 ACTIVATION_OPTIONS = ("activation", "alpha", "beta", "limit", "activation_input_scale")
