@@ -120,7 +120,8 @@ class _Reordered(torch.autograd.Function):
 
 def _rows(values: Tensor, indices: Tensor) -> Tensor:
     """The index -1 gives zeros."""
-    return values.index_select(0, indices.clamp(min=0)).masked_fill_(indices[:, None] < 0, 0)
+    # Not in place: torch.compile then drops the gradient of the Function that returns this.
+    return torch.where(indices[:, None] < 0, 0, values.index_select(0, indices.clamp(min=0)))
 
 
 def _scaled(values: Tensor, weights: Tensor | None) -> Tensor:

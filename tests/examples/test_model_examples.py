@@ -47,6 +47,13 @@ def test_a_trained_model_generates_text(granite):
     assert re.search(r"nvfp4 .* Paris", output)
 
 
+def test_an_adapter_learns_as_it_does_in_transformers(granite):
+    lines = run(EXAMPLES / "finetune.py", "--compare").splitlines()[2:]
+    ours, theirs = ([float(line.split()[column]) for line in lines] for column in (1, 2))
+    assert max(ours[-4:]) < min(ours[:4])
+    assert ours == pytest.approx(theirs, abs=0.1)
+
+
 def test_qwen3_speed():
     rows = [line.split() for line in run(EXAMPLES / "qwen3_speed.py", "--layers=1").splitlines()]
     errors = {row[2]: float(row[-1]) for row in rows if row[0] == "narrowmm,"}

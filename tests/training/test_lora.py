@@ -98,6 +98,17 @@ def test_results_and_gradients(device, case, options):
         assert_same_bits(repeated, got)
 
 
+def test_compiling_changes_no_gradient():
+    layer, _, inputs, terms = problem("cpu", roles=["up", "down"])
+    compiled = torch.compile(nm.lora.run, backend="aot_eager", fullgraph=True)
+    got, wanted = (
+        with_gradients(run(layer, *inputs, **terms), inputs, terms)
+        for run in (compiled, nm.lora.run)
+    )
+    for each, want in zip(got, wanted, strict=True):
+        assert_same_bits(each, want)
+
+
 def test_no_tokens():
     layer, _, inputs, terms = problem("cpu", tokens=0)
     y = nm.lora.run(layer, *inputs, **terms)
