@@ -102,8 +102,9 @@ class Files:
 
     def refuse_adapter(self, what_it_does: str) -> NoReturn:
         raise ValueError(
-            f"{self.source}/{_ADAPTER_CONFIG}: the adapter {what_it_does}, and narrowmm does not "
-            "apply adapters. Merge it into its model with PEFT's merge_and_unload(), and save that."
+            f"{self.source}/{_ADAPTER_CONFIG}: the adapter {what_it_does}, and would be left out. "
+            "Move it to a folder of its own and load it with PeftModel.from_pretrained, or merge "
+            "it into its model with PEFT's merge_and_unload() and save that."
         )
 
     def describe(self, name: str) -> str:

@@ -69,5 +69,5 @@ def _refuse_copy(name: str, memo: Any) -> NoReturn:
 def _exchange(model: nn.Module, new: Mapping[nn.Module, nn.Module]) -> None:
     for holder in list(model.modules()):
         for name, child in holder._modules.items():
-            if child in new:
+            if child is not None and child in new:
                 holder._modules[name] = new[child]
