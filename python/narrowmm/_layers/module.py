@@ -70,9 +70,10 @@ class PackedModule(DirectModule):
 
     def _is_learning(self) -> bool:
         """Whether a tensor of the module's own, which run() does not look at, requires grad."""
-        if not torch.is_grad_enabled():
-            return False
-        return any(key in self._frozen or self._buffers[key].requires_grad for key in self._watched)
+        for key in self._watched:
+            if key in self._frozen or self._buffers[key].requires_grad:
+                return torch.is_grad_enabled()
+        return False
 
     def _description(self) -> Description:
         if self._unloaded and not torch.compiler.is_compiling():
