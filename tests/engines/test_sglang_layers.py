@@ -18,12 +18,22 @@ from sglang_layers import (
     moe_utils,
     named,
     quantization,
+    standard,
     start,
 )
 from torch.nn.functional import gelu, silu
 
 # isort: split
-from stored_experts import EXPERTS, HIDDEN, TOP_K, compressed_integers
+import stored_experts
+from stored_experts import (
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    assert_near,
+    assert_right,
+    compressed_integers,
+    memory_of,
+)
 
 import narrowmm as nm
 from narrowmm._serving import experts, storage
@@ -34,7 +44,6 @@ NOT_SERVED = {"compressed_mxfp8", "compressed_int4_zeros"} | (
     {"compressed_nvfp4"} if IS_OLD else set()
 )
 ALL = [scheme for scheme in SGLANG_SCHEMES if scheme not in NOT_SERVED]
-HAVE_FP8_TOKENS = [scheme for scheme in ALL if "fp8" in scheme and "mxfp8" not in scheme]
 DEEPEP = {"moe_a2a_backend": "deepep"}
 
 
@@ -48,24 +57,9 @@ def log(monkeypatch, caplog):
 
 
 def inputs(count=24, top_k=TOP_K):
-    generator = torch.Generator().manual_seed(1)
-    x = torch.randn(count, HIDDEN, generator=generator).bfloat16()
-    chosen, ids = torch.randn(count, EXPERTS, generator=generator).topk(top_k)
+    x, logits = stored_experts.inputs(count)
+    chosen, ids = logits.topk(top_k)
     return x, ids, chosen.softmax(-1)
-
-
-def assert_close(got, want, checkpoint):
-    errors = (got.float() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
-    assert errors.max() < (0.08 if checkpoint.scheme in HAVE_FP8_TOKENS else 0.01)
-
-
-def assert_right(got, checkpoint, **options):
-    assert_close(got, checkpoint.output(*inputs(), **options), checkpoint)
-
-
-def memory_of(model):
-    storages = [parameter.untyped_storage() for parameter in model.parameters()]
-    return {each.data_ptr(): each for each in storages}
 
 
 def captured(model):
@@ -102,7 +96,7 @@ def test_a_rank_may_hold_fewer_experts_than_a_token_chooses():
     checkpoint = checkpoint_of("mxfp4")
     shares = [{"moe_ep_size": 4, "moe_ep_rank": rank} for rank in range(4)]
     total = sum(Model(checkpoint, share, top_k=4)(*inputs(top_k=4)).float() for share in shares)
-    assert_close(total, checkpoint.output(*inputs(top_k=4)), checkpoint)
+    assert_near(total, checkpoint.output(*inputs(top_k=4)), checkpoint.scheme)
 
 
 @pytest.mark.parametrize("scheme", ALL)
@@ -230,6 +224,13 @@ def test_16_bit_gpt_oss_loads_with_gate_and_up_taking_turns():
     assert_right(model(*inputs()), checkpoint)
 
 
+def test_fp16():
+    checkpoint, (x, ids, weights) = checkpoint_of("bf16"), inputs()
+    model = Model(checkpoint, params_dtype=torch.float16)
+    assert model.is_served
+    assert_right(model(x.half(), ids, weights), checkpoint)
+
+
 def test_weights_on_the_input():
     checkpoint = checkpoint_of("bf16")
     model = Model(checkpoint, apply_router_weight_on_input=True)
@@ -294,6 +295,17 @@ def test_deepeps_dispatch_outputs(scheme, on_a_gpu):
             low_latency[slot[0]] += result.topk_weights[slot][:, None] * batch[: len(slot[0])]
     assert_right(normal, checkpoint)  # the model applies routed_scaling_factor after a combine
     assert_right(low_latency, checkpoint)
+
+
+def test_a_call_that_goes_round_deepep_is_scaled_as_any_other(on_a_gpu):
+    checkpoint, (x, ids, weights) = checkpoint_of("bf16"), inputs()
+    model = Model(checkpoint, arguments=DEEPEP, routed_scaling_factor=2.5)
+    sent = standard.StandardDispatchOutput(
+        x, None, fused_moe.StandardTopKOutput(weights, ids, None)
+    )
+    assert_right(model.experts.run_moe_core(sent).hidden_states / 2.5, checkpoint)
+    with pytest.raises(ValueError, match="has quantised the tokens for another backend"):
+        model.experts.run_moe_core(sent._replace(hidden_states_scale=weights))
 
 
 FALLBACKS = {
