@@ -147,7 +147,9 @@ class MoE(Block):
             arguments.update(rows=rows, out_dtype=out_dtype, workspace=workspace, config=config)
         if options:
             arguments |= option_arguments("MoE", options, CALL_OPTIONS)
-        if token_ids is not None or self._is_block():
+        buffers = self._buffers
+        # This is _is_block(), without the time of a call.
+        if token_ids is not None or self._modules or self._epsilons or "token_experts" in buffers:
             return self._run_block(arguments | {"token_ids": token_ids})
         if self._watched and self._is_learning():
             return self._track(arguments)
