@@ -37,7 +37,7 @@ def convert(
         group_size: as in quantize().
         act_format: as for MoE. By default FP8 weights get FP8 tokens, and others 16-bit ones.
         search: in 4-bit formats, seek each block's best scale. False rounds to nearest, sooner.
-        batch_invariant, fast_accum, max_sms, dependent_launch: as for MoE.
+        batch_invariant, fast_accum, fast_sum, max_sms, dependent_launch: as for MoE.
     """
     check_type("convert", "model", model, torch.nn.Module)
 

@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from torch.nn import functional
 from transformers import AutoConfig, AutoModel
 
+import kimi_k3
 import narrowmm as nm
 from checks import LAYER_BOUND, assert_rows_close
 from tiny_models import COMMON, EXPERTS, HIDDEN, VOCABULARY, edit_json, edit_tensors, tokens
@@ -119,7 +119,6 @@ def test_step_as_it_is_published(tmp_path):
 
 
 def test_kimi_k3_runs_its_experts_between_latent_projections(tmp_path, device):
-    """transformers has no class for it, so the formula is written out."""
     latent, width = 64, 32
     config = {"model_type": "kimi_linear", "hidden_size": HIDDEN, "num_hidden_layers": 2}
     config |= {"num_experts": EXPERTS, "num_experts_per_token": 2, "num_shared_experts": 2}
@@ -133,36 +132,9 @@ def test_kimi_k3_runs_its_experts_between_latent_projections(tmp_path, device):
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "kimi_k3", "text_config": config})
     )
-    shapes = {
-        "gate.weight": (EXPERTS, HIDDEN),
-        "gate.e_score_correction_bias": (EXPERTS,),
-        "routed_expert_down_proj.weight": (latent, HIDDEN),
-        "routed_expert_up_proj.weight": (HIDDEN, latent),
-        "routed_expert_norm.weight": (latent,),
-    }
-    routed = [[f"experts.{id}.w{n}.weight" for n in (1, 3, 2)] for id in range(EXPERTS)]
-    shared = [f"shared_experts.{role}_proj.weight" for role in ("gate", "up", "down")]
-    for names, size in [(names, (width, latent)) for names in routed] + [
-        (shared, (2 * width, HIDDEN))
-    ]:
-        shapes |= zip(names, (size, size, size[::-1]), strict=True)
-    stored = {name: (torch.randn(shape) / 10).bfloat16() for name, shape in shapes.items()}
-    stored["routed_expert_norm.weight"] += 1
-    prefix = "language_model.model.layers.1.block_sparse_moe."
-    save_file({prefix + name: v for name, v in stored.items()}, tmp_path / "model.safetensors")
-    w, x = {name: value.float() for name, value in stored.items()}, tokens().float()
-
-    def expert(x, names):
-        gate, up = x @ w[names[0]].T, x @ w[names[1]].T
-        return 0.5 * (gate / 0.5).tanh() * gate.sigmoid() * 1.5 * (up / 1.5).tanh() @ w[names[2]].T
-
-    scores = (x @ w["gate.weight"].T).sigmoid()
-    ids = (scores + w["gate.e_score_correction_bias"]).topk(2).indices
-    weights = 1.5 * functional.normalize(scores * torch.zeros_like(scores).scatter(1, ids, 1), 1)
-    narrow = x @ w["routed_expert_down_proj.weight"].T
-    total = sum(weights[:, [id]] * expert(narrow, names) for id, names in enumerate(routed))
-    total = functional.rms_norm(total, (latent,), w["routed_expert_norm.weight"], 0.01)
-    expected = total @ w["routed_expert_up_proj.weight"].T + expert(x, shared)
+    stored = kimi_k3.random_tensors(config)
+    save_file(stored, tmp_path / "model.safetensors")
+    expected = kimi_k3.output(config, stored, tokens())
     assert_rows_close(read(tmp_path, device)(tokens(device=device)), expected, LAYER_BOUND)
     with pytest.raises(ValueError, match="shares do not add up"):
         read(tmp_path, tp=(0, 2))

@@ -15,7 +15,7 @@ def assert_same_logits(model, reference):
     assert (errors < 4e-2).sum() >= len(errors) - 2
 
 
-class _LayerCalls(TorchDispatchMode):
+class LayerCalls(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
@@ -24,7 +24,7 @@ class _LayerCalls(TorchDispatchMode):
 
 
 def moe_calls(model):
-    with _LayerCalls() as calls:
+    with LayerCalls() as calls:
         model(prompt(model.device))
     return calls.count
 

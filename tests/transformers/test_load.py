@@ -4,13 +4,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, Llama4ForConditionalGeneration
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText, Llama4ForConditionalGeneration
 
 import narrowmm as nm
 from checks import assert_same_bits
 from model_checks import assert_same_logits, moe_calls
 from narrowmm.transformers import load
-from tiny_models import HIDDEN, build, edit_json, edit_tensors, moe_block, prompt, tokens
+from tiny_models import COMMON, HIDDEN, build, edit_json, edit_tensors, moe_block, prompt, tokens
 
 
 def saved(family, folder, **changes):
@@ -121,7 +122,7 @@ def test_an_fp32_router_keeps_its_bits(family, tmp_path, device):
 def test_load_and_convert_take_the_same_options(tmp_path):
     model = saved("qwen3", tmp_path)
     count = model.num_parameters()
-    options = {"linear": True, "skip": [0, "o_proj"], "batch_invariant": True}
+    options = {"linear": True, "skip": [0, "o_proj"], "batch_invariant": True, "fast_sum": False}
     loaded = load(tmp_path, device_map="cpu", dtype="auto", weights="nvfp4", **options)
     nm.convert(model, quantize="nvfp4", **options)
     assert_same_bits(loaded(prompt()).logits, model(prompt()).logits)
@@ -174,3 +175,37 @@ def test_a_model_opens_from_a_cache_with_no_network(tmp_path):
     (repository / "refs/main").write_text("a" * 40)
     hub = {"cache_dir": tmp_path, "local_files_only": True, "token": False}
     assert_same_logits(load("someone/tiny", device="cpu", **hub), reference)
+
+
+def test_deepseek_v4_runs_in_16_bits(tmp_path):
+    sizes = {"moe_intermediate_size": 96, "n_routed_experts": 8, "num_hash_layers": 0}
+    sizes |= {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "index_n_heads": 2}
+    reference = saved("deepseek_v4", tmp_path, **sizes)
+    assert_same_logits(load(tmp_path, device="cpu"), reference.float())
+
+
+@pytest.mark.parametrize("model_type", ["step3p7", "kimi_k25"])
+def test_families_that_transformers_treats_apart_are_loaded_and_saved(model_type, tmp_path):
+    """Step's experts may be outside its interface, and it saves Kimi's layers as "blocks"."""
+    text = build("kimi").config.to_dict()
+    if model_type == "step3p7":
+        text = COMMON | {"n_routed_experts": 8, "moe_layers_enum": "1", "sliding_window": 8}
+        text |= {"moe_intermediate_size": 96, "share_expert_dim": 96, "intermediate_size": 64}
+        text |= {"swiglu_limits": [0, 0.5]}
+    vision = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    vision |= {"intermediate_size": 32, "image_size": 56}
+    parts = {"text_config": text, "vision_config": vision, "projection_hidden_size": 32}
+    reference = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model(model_type, **parts), dtype=torch.bfloat16
+    )
+    for tensor in reference.model.language_model.layers[1].mlp.state_dict().values():
+        tensor.normal_(0, 0.08)
+    reference.eval().save_pretrained(tmp_path)
+    model = load(tmp_path, device="cpu")
+    assert moe_calls(model) == 1
+    assert_same_logits(model, reference)
+    model.save_pretrained(tmp_path / "again")
+    assert not any("model.blocks" in n for n in load_file(tmp_path / "again/model.safetensors"))
+    if not hasattr(reference.model.language_model.layers[1].mlp.experts, "is_transposed"):
+        with pytest.raises(ValueError, match=r"Step3p7Experts.*narrowmm\.convert"):
+            reference.set_experts_implementation("narrowmm")

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -225,3 +226,38 @@ def test_linear_layers_that_engines_join_share_a_global_scale(tmp_path):
         state = each.model.layers[0].self_attn.state_dict()
         shared = [state[f"{name}_proj.weight_global_scale"] == expected for name in "qkvo"]
         assert shared == [True, True, True, False]
+
+
+def test_a_tokenizer_file_that_the_hub_withholds_is_named_and_costs_no_other(tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--tiny"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    build("qwen3").save_pretrained(snapshot)
+    cached = huggingface_hub.hf_hub_download
+
+    def download(source, name, **options):
+        if name == "chat_template.jinja":
+            raise huggingface_hub.errors.HfHubHTTPError("withheld", response=mock.Mock())
+        return cached(source, name, **options)
+
+    hub = {"cache_dir": tmp_path, "revision": snapshot.name, "local_files_only": True}
+    model = load("someone/tiny", device="cpu", **hub)
+    with pytest.warns(UserWarning, match="the tokenizer could not be fetched from someone/tiny"):
+        model.save_pretrained(tmp_path / "bare")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (snapshot / name).write_text("{}")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.warns(UserWarning, match=r"chat_template\.jinja could not be fetched"):
+        model.save_pretrained(tmp_path / "saved")
+    assert {"tokenizer.json", "tokenizer_config.json"} < contents(tmp_path / "saved").keys()
+
+
+def test_the_command_copies_the_code_of_a_model_on_the_hub(tmp_path, monkeypatch):
+    snapshot = tmp_path / "commit"
+    build("qwen3").save_pretrained(snapshot)
+    (snapshot / "tokenizer_config.json").write_text(json.dumps({"auto_map": {}}))
+    (snapshot / "tokenization.py").write_text("")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: snapshot / name)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: contents(snapshot))
+    out = tmp_path / "out"
+    assert main(["quantize", "someone/tiny", str(out), "--format=int8", "--device=cpu"]) == 0
+    assert "tokenization.py" in contents(out)

@@ -4,7 +4,6 @@ With the traffic "routed" there are no logits: the layer has a BF16 router.
 """
 
 from collections.abc import Callable
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 

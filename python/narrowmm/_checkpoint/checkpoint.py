@@ -15,6 +15,7 @@ from narrowmm._tensor.precision import AUTO, Precision
 _LAYERS = (
     "model.layers.",
     "language_model.model.layers.",
+    "language_model.model.blocks.",  # Kimi K2.5, once transformers has saved it
     "model.language_model.layers.",
     "backbone.layers.",
     "layers.",

@@ -42,7 +42,7 @@ class Files:
         self.unlisted: dict[
             str, str
         ] = {}  # tensors of the shards opened so far that no index names
-        self._revision = revision
+        self.revision = revision  # becomes the commit of the first file that is fetched
         self._hub_options = {name: v for name, v in hub_options.items() if v is not None}
         self._listing = SINGLE_FILE
         self._surveyed: set[str] = set()
@@ -90,6 +90,17 @@ class Files:
         """In a model that we wrote, the global scales that their reciprocals do not give back."""
         listed = self.json("narrowmm.json", required=False).get("multipliers")
         return listed if isinstance(listed, dict) else {}
+
+    def code_files(self) -> list[str]:
+        """The Python files of a model or tokenizer that brings its own classes."""
+        if self._folder is not None:
+            return [path.name for path in self._folder.glob("*.py")]
+        configs = (self.json(n, required=False) for n in ("config.json", "tokenizer_config.json"))
+        if not any("auto_map" in config for config in configs):
+            return []
+        token = self._hub_options.get("token")
+        names = huggingface_hub.list_repo_files(self.source, revision=self.revision, token=token)
+        return [name for name in names if name.endswith(".py") and "/" not in name]
 
     def adapter_names(self) -> list[str]:
         """The tensors of a PEFT adapter that lies beside the model, if there is one."""
@@ -211,7 +222,7 @@ class Files:
         try:
             path = Path(
                 huggingface_hub.hf_hub_download(
-                    self.source, name, revision=self._revision, **self._hub_options
+                    self.source, name, revision=self.revision, **self._hub_options
                 )
             )
         except hub_errors.HFValidationError:
@@ -223,7 +234,7 @@ class Files:
                 f"{self.source} is not a folder, and the Hub did not give its {name}: {error}"
             ) from error
         # All files must come from one commit, whatever is pushed meanwhile.
-        self._revision = path.parents[name.count("/")].name
+        self.revision = path.parents[name.count("/")].name
         return path
 
     def _is_absent(self, name: str, error: Exception) -> bool:

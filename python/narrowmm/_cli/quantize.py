@@ -64,6 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
     steps = len(others) + sum(block.model.experts for block in blocks)
     with staged(out) as folder, Progress(console=Console(stderr=True)) as progress:
         task, writer = progress.add_task("Quantising", total=steps), Writer(folder, shard_bytes)
+        # These go first, so that a failure to fetch one costs no work.
+        writer.copy_files(files, [*TOKENIZER_FILES, "generation_config.json", "LICENSE"])
+        writer.copy_files(files, files.code_files())
         for block in blocks:
             down = block.routed(range(1))[0]["down"].stored.module.stem
             quantized = read_quantized(block, precision, reader.device, "--format")
@@ -75,9 +78,6 @@ def run(arguments: argparse.Namespace) -> int:
             progress.advance(task)
         for name, shard in files.unlisted.items():
             raise ValueError(f"{files.source}/{shard}: tensor {name} is not in the index")
-        # A model that transformers has no class for brings its own code.
-        code = [path.name for path in source.glob("*.py")]
-        writer.copy_files(files, [*TOKENIZER_FILES, "generation_config.json", "LICENSE", *code])
         writer.finish(reader.settings.whole)
     print(f"Saved {out}, with the experts of {len(blocks)} layers in {precision.weights}.")
     return 0

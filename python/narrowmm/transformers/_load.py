@@ -97,6 +97,11 @@ def load(
     if generation := reader.files.json("generation_config.json", required=False):
         model.generation_config = GenerationConfig.from_dict(generation)
     model.config.name_or_path = model.name_or_path = os.fspath(name)
+    # save_pretrained fetches the tokenizer with these. A token would end up in pickles.
+    model._narrowmm_hub = hub | {
+        "revision": reader.files.revision,
+        "token": False if token is False else None,
+    }
     return model
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from narrowmm._native.checks import check_type
 from narrowmm._tensor.precision import AUTO, Precision
 
-_RUN_OPTIONS = ("batch_invariant", "fast_accum", "max_sms", "dependent_launch")
+_RUN_OPTIONS = ("batch_invariant", "fast_accum", "fast_sum", "max_sms", "dependent_launch")
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from narrowmm.transformers._calls import llama4_forward, run_with_norm
 from narrowmm.transformers._formula import Formula, gate_function
 from narrowmm.transformers._options import naming
 from narrowmm.transformers._probe import probe_experts
-from narrowmm.transformers._swap import find_experts, holder_of, rebind_forward
+from narrowmm.transformers._swap import find_experts, heeds_the_option, holder_of, rebind_forward
 from narrowmm.transformers._weights import is_transposed, layer_arguments
 
 NAME = "narrowmm"
@@ -56,6 +56,12 @@ def prepare(model: nn.Module) -> None:
         names = find_experts(model)
         if not names:
             raise ValueError(f"{type(model).__name__} has no experts for narrowmm to run")
+        for name in names:
+            if not heeds_the_option(experts := model.get_submodule(name)):
+                raise ValueError(
+                    f"{name}, a {type(experts).__name__}, does not use transformers' experts "
+                    "interface; narrowmm.convert and narrowmm.transformers.load run it"
+                )
     for name in names:
         experts, block = model.get_submodule(name), holder_of(model, name)
         if isinstance(block, Llama4TextMoe):

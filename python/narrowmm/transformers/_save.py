@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from narrowmm._checkpoint.files import Files
 from narrowmm._checkpoint.reader import Reader
 from narrowmm._checkpoint.writing.folder import staged
-from narrowmm._checkpoint.writing.writer import TOKENIZER_FILES, Writer, size_in_bytes
+from narrowmm._checkpoint.writing.writer import (
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    Writer,
+    size_in_bytes,
+)
 from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
 from narrowmm._tensor.packing import plain
@@ -53,7 +59,7 @@ def save(
             writer.notes["saved_by_transformers"] = True
             _write_tensors(model, writer)
             if not any((Path(save_directory) / name).exists() for name in TOKENIZER_FILES):
-                _copy_tokenizer(model.name_or_path, writer)
+                _copy_tokenizer(model, writer)
             if model.can_generate():
                 model.generation_config.save_pretrained(folder)
             config = copy.deepcopy(model.config)
@@ -119,7 +125,9 @@ def _other_tensors(model: Any, ours: dict[str, Experts | ModelLinear]) -> dict[s
 
 def _as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     stored: dict[str, Tensor] = revert_weight_conversion(model, tensors)
-    return stored
+    # transformers gives Kimi K2.5's layers the name that is meant for those of its vision tower.
+    wrong, right = "language_model.model.blocks.", "language_model.model.layers."
+    return {name.replace(wrong, right): tensor for name, tensor in stored.items()}
 
 
 def _write(model: Any, tensors: dict[str, Tensor], writer: Writer) -> None:
@@ -175,10 +183,28 @@ def _fused(layer: MoE, original: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def _copy_tokenizer(source: str, writer: Writer) -> None:
-    """From where the model came, if that is still a folder, or is in the Hub's cache."""
+def _copy_tokenizer(model: Any, writer: Writer) -> None:
+    """From where the model came. The Hub is asked only about a model that is in its cache."""
+    source, failures = model.name_or_path, []
+    if not source:
+        return
+    if os.path.isdir(os.path.expanduser(source)):
+        writer.copy_files(Files(source), TOKENIZER_FILES)
+        return
+    commit = getattr(model.config, "_commit_hash", None)
+    hub = getattr(model, "_narrowmm_hub", {"revision": commit})
     with contextlib.suppress(FileNotFoundError):
-        if source and Files(source, local_files_only=True).find("config.json"):
-            files = Files(source)
+        if Files(source, **hub | {"local_files_only": True}).find("config.json"):
+            files = Files(source, **hub)
             files.find("config.json")  # once one file is found, others may be absent offline
-            writer.copy_files(files, TOKENIZER_FILES)
+            for name in TOKENIZER_FILES:
+                try:
+                    writer.copy_files(files, [name])
+                except FileNotFoundError:
+                    failures.append(name)
+    if failures or not writer.has_any(VOCABULARY_FILES):
+        warnings.warn(
+            f"save_pretrained: {', '.join(failures) or 'the tokenizer'} could not be fetched from "
+            f"{source}. Call the tokenizer's save_pretrained on the same folder.",
+            stacklevel=5,
+        )

@@ -83,6 +83,8 @@ class StoredModel:
         self._refuse(f"have no place in a {type(model).__name__}", report["unexpected_keys"])
         # It keeps only those that it used, which leaves out the experts'.
         model._weight_conversions = None
+        if model.config.model_type == "deepseek_v4":
+            _narrow_norms(model, dtype)
         self._keep_routers_exact(model)
         return model
 
@@ -164,6 +166,13 @@ class StoredModel:
             if was_rounded and key.endswith((".weight", ".bias")):
                 owner = model.get_submodule(key.rpartition(".")[0])
                 owner.float().register_forward_pre_hook(widen_inputs)
+
+
+def _narrow_norms(model: Any, dtype: torch.dtype) -> None:
+    """transformers widens DeepSeek-V4's to FP32, whose outputs its 16-bit layers then refuse."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.to(dtype)
 
 
 def widen_inputs(router: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
+from transformers.models.step3p7.modeling_step3p7 import Step3p7Experts
 from transformers.pytorch_utils import Conv1D
 
 from narrowmm._layers.moe import MoE
@@ -18,16 +19,21 @@ from narrowmm.transformers._weights import is_transposed
 ROUTER = re.compile(r"(^|\.)(gate|\w*router\w*|shared_expert_gate)(\.|$)")
 
 
+def heeds_the_option(module: nn.Module) -> bool:
+    """transformers wraps the forward of each class on its interface, and we wrap Llama 4's."""
+    is_wrapped = hasattr(module, "is_transposed") and hasattr(type(module).forward, "__wrapped__")
+    return is_wrapped or isinstance(module, Llama4TextExperts)
+
+
 def find_experts(model: nn.Module) -> list[str]:
     """The names of the experts modules. Raises if one has a call that we do not know."""
     names = []
     for name, module in model.named_modules():
         kind = type(module)
-        # transformers' decorator wraps the forward of every class that keeps to its interface.
-        registered = hasattr(module, "is_transposed") and hasattr(kind.forward, "__wrapped__")
         if isinstance(module, Experts):
             raise ValueError(f"{name} already runs on narrowmm; load the model anew to change it")
-        if registered or isinstance(module, Llama4TextExperts):
+        # Step's have the interface's parameters and call, so they can be replaced.
+        if heeds_the_option(module) or isinstance(module, Step3p7Experts):
             _check_block(holder_of(model, name), name)
             names.append(name)
         elif hasattr(module, "base_layer"):

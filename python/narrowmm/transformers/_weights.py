@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from narrowmm._native.formats import ceil_div
 from narrowmm._tensor.qtensor import Operand, QTensor
@@ -13,8 +14,8 @@ _BYTES = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def is_transposed(experts: Any) -> bool:
-    """Llama 4's experts, which are, have no flags."""
-    return getattr(experts, "is_transposed", True)
+    """Experts outside transformers' interface have no flags."""
+    return getattr(experts, "is_transposed", isinstance(experts, Llama4TextExperts))
 
 
 def first_projection(experts: Any) -> str:

@@ -19,7 +19,15 @@ from narrowmm._tensor.qtensor import Operand, QTensor
 
 # What load needs, beyond the layout, to give a model its own bits back.
 NOTES = "narrowmm.json"
+VOCABULARY_FILES = (
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+)
 TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -27,13 +35,8 @@ TOKENIZER_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
-    "tekken.json",
-    "tiktoken.model",
-    "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "video_preprocessor_config.json",
-    "vocab.json",
 )
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 
@@ -104,6 +107,9 @@ class Writer:
         for name in names:
             if (path := source.find(name)) is not None:
                 shutil.copyfile(path, self._folder / name)
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        return any((self._folder / name).exists() for name in names)
 
     def finish(self, config: Mapping[str, Any]) -> None:
         self._flush()
