@@ -46,6 +46,7 @@ CASES = [
     case("ct-fp8-row", "qwen3", {}, ct("FP8_DYNAMIC"), "fp8_row", "fp8_row"),
     case("ct-fp8-block", "qwen3", WIDE, ct("FP8_BLOCK"), "fp8_block", "fp8_group"),
     case("ct-int4-128", "qwen3", WIDE, ct("W4A16"), "int4"),
+    case("ct-int4-bytes", "qwen3", WIDE, ct("W4AFP8"), "int4"),
     case("ct-int4-kimi", "kimi", {}, KIMI_INT4, "int4"),
     case("ct-int4-zeros", "qwen3", WIDE, ct("W4A16_ASYM"), "int4"),
     case(
@@ -217,6 +218,14 @@ def test_tensors_that_would_change_the_values_are_refused(ending, value, message
     name = "model.layers.1.mlp.experts.2.up_proj." + ending
     edit_tensors(tmp_path, lambda tensors: tensors.update({name: value}))
     with pytest.raises(ValueError, match=f"{name} .*{message}"):
+        read(tmp_path)
+
+
+def test_a_byte_that_is_no_4_bit_code_is_refused(tmp_path):
+    compressed_tensors(build("qwen3", moe_intermediate_size=128), tmp_path, "W4AFP8")
+    name = "model.layers.1.mlp.experts.2.up_proj.weight"
+    edit_tensors(tmp_path, lambda tensors: tensors[name][5, 7].fill_(8))
+    with pytest.raises(ValueError, match=f"{name} has codes outside -8 to 7"):
         read(tmp_path)
 
 

@@ -264,6 +264,7 @@ def test_mxfp4_codes_stored_as_int8(tmp_path):
         ("gptq", {}),
         ("gptq", {"sym": True, "desc_act": True, "static_groups": True}),
         ("gptq", {"checkpoint_format": "gptq_v2"}),
+        ("gptq", {"desc_act": True, "meta": {"quantizer": ["gptqmodel"], "static_groups": True}}),
         ("gptq", {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}),
     ],
 )

@@ -58,10 +58,12 @@ def _declare(config: Section) -> Callable[[str], Declared]:
     }
     if {"gptq", "gptq_v2"} <= formats:
         config.refuse("format", "but checkpoint_format says otherwise")
-    has_fixed_groups = config.get("static_groups", bool) or config.values.get("group_size") == -1
+    meta = config.section("meta")  # where GPTQModel keeps what only quantising needs
+    is_static = any(each.get("static_groups", bool) for each in (config, meta))
+    has_fixed_groups = is_static or config.values.get("group_size") == -1
     if config.get("desc_act", bool) and not has_fixed_groups:
         config.refuse("desc_act", "so groups are reordered, which is not supported")
-    is_gptqmodel = "gptqmodel" in str(config.section("meta").values.get("quantizer"))
+    is_gptqmodel = "gptqmodel" in str(meta.values.get("quantizer"))
     # With `dynamic`, modules have settings of their own, which their tensors show.
     is_uniform = not config.values.get("dynamic")
     details = {

@@ -17,8 +17,8 @@ class Int8(Stored):
 
     @staticmethod
     def recognises(module: Module) -> bool:
-        is_packed = module.dtype(*DATA) == torch.int32 and module.declared.details.get("bits") == 8
-        has_codes = is_packed or module.dtype(*DATA) == torch.int8
+        dtype, bits = module.dtype(*DATA), module.declared.details.get("bits")
+        has_codes = (dtype == torch.int32 and bits == 8) or (dtype == torch.int8 and bits != 4)
         return has_codes and module.dtype(*SCALES) in FLOATS and not module.transposed
 
     def __init__(self, module: Module) -> None:
