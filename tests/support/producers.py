@@ -1,7 +1,7 @@
 """Writes quantised checkpoints. Each function leaves the dequantised weights in the model.
 
 compressed-tensors and ModelOpt write their own files and dequantise them themselves. The other
-writers follow the published layouts, as their producers' tools are not on PyPI or need a GPU.
+writers follow the published layouts; tests/models has AutoAWQ and GPTQModel themselves.
 """
 
 import copy
@@ -98,7 +98,6 @@ def _calibrate(linear, arguments):
 def modelopt(model, folder, recipe):
     quantization = pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     copy.deepcopy(model).save_pretrained(folder / "plain")
     plain = load_file(folder / "plain/model.safetensors")
@@ -109,14 +108,34 @@ def modelopt(model, folder, recipe):
     weights = {}
     for name, codes in saved.items():
         stem = name + ("_scale" if name.endswith(".weight") else "_weight_scale")
-        if codes.dtype == torch.float8_e4m3fn and stem in saved:
-            weights[name] = codes.float() * saved[stem]
-        elif codes.dtype == torch.uint8:
+        if stem in saved:
             flip = (lambda t: t.mT.contiguous()) if codes.ndim == 3 else (lambda t: t)
-            packed = NVFP4QTensor(flip(plain[name]).shape, torch.float32, flip(codes))
-            scales = {"scale": flip(saved[stem]), "double_scale": saved[stem + "_2"]}
-            weights[name] = flip(packed.dequantize(**scales, block_sizes={-1: 16}))
+            scales = saved[stem] if saved[stem].numel() == 1 else flip(saved[stem])
+            shape = flip(plain[name]).shape
+            weights[name] = flip(_decoded(shape, flip(codes), scales, saved.get(stem + "_2")))
     return _reopened(folder / "plain", weights)
+
+
+def _decoded(shape, codes, scales, second_scale):
+    """By ModelOpt's own classes."""
+    from modelopt.torch.quantization import qtensor
+
+    if second_scale is not None:
+        kind, options = (
+            qtensor.NVFP4QTensor,
+            {"double_scale": second_scale, "block_sizes": {-1: 16}},
+        )
+    elif codes.dtype == torch.uint8:
+        kind, options, scales = qtensor.MXFP4QTensor, {"block_sizes": {-1: 32}}, scales.view(-1, 1)
+    elif scales.dtype == torch.uint8:
+        kind, options = qtensor.MXFP8QTensor, {}
+    elif scales.ndim == 4:
+        kind, options = qtensor.FP8QTensor, {"block_sizes": {-1: 128, -2: 128}}
+        scales = scales.squeeze((1, 3))
+    else:
+        kind = qtensor.INT8QTensor if codes.dtype == torch.int8 else qtensor.FP8QTensor
+        options, scales = {}, scales.view(-1, 1)
+    return kind(shape, torch.float32, codes).dequantize(scale=scales, **options).view(shape)
 
 
 def deepseek_fp8(model, folder, scale_dtype=torch.float32):
