@@ -86,6 +86,23 @@ def flipping_layer_call(device, intermediate):
     return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
 
 
+def backward_call(device, pair, tokens, intermediate=INTERMEDIATE, **options):
+    """The gradients of the tokens and of the logits, side by side."""
+    source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=intermediate, **options)
+    x = source.tokens(tokens).to(device).requires_grad_()
+    logits = source.logits(tokens).to(device).requires_grad_()
+    y = source.moe.to(device)(x, logits)
+    gradient = source.tokens(tokens).to(device)
+    return torch.cat(torch.autograd.grad(y, (x, logits), gradient), 1)
+
+
+def gemm_backward_call(device, format):
+    x = random_tokens(19, HIDDEN, format="bf16", device="cpu").to(device).requires_grad_()
+    w = nm.pack(random_weights(3, 77, HIDDEN, format=format, device="cpu").to(device))
+    y = nm.gemm(x, w, activation="gelu")
+    return torch.autograd.grad(y, x, torch.randn(y.shape).to(y))[0]
+
+
 def gemm_call(device, pair, tokens, k, prepare=nm.pack, rows=None, **options):
     x = random_tokens(tokens, k, format=pair.tokens, device="cpu").to(device)
     w = random_weights(3, 160, k, format=pair.weights, device="cpu")
@@ -156,6 +173,13 @@ def _families():
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
     for intermediate in (INTERMEDIATE, 256):
         add(f"layer flipped {intermediate}", flipping_layer_call, intermediate)
+
+    for tokens in (1, 300):
+        add(f"backward {tokens}", backward_call, NVFP4, tokens)
+    add("backward share", backward_call, FP8_BLOCK, 19, num_experts=9, expert_offset=2)
+    add("backward odd", backward_call, BF16, 19, 77, scale_on_input=True, method="softmax")
+    for format in ("int4", "fp8_row"):
+        add(f"backward gemm {format}", gemm_backward_call, format)
 
     add("gemm long", gemm_call, NVFP4, 3, 8192)
     add("gemm ragged", gemm_call, BF16, 19, 203, rows=[5, -1, 2**31 - 1])

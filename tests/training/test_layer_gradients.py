@@ -1,5 +1,7 @@
 """The gradients of a layer and of routing, against float64 autograd on the dequantised weights."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -87,6 +89,17 @@ OPTIONS = {
 def test_options(device, options):
     scale = torch.rand(6, device=device) + 0.5
     check(Layer(device, BF16, **SMALL | options, expert_scale=scale))
+
+
+def test_gate_and_up_as_alternate_rows_of_one_matrix(device):
+    both = random_weights(6, 2 * 144, 256, format="fp8_row", device=device)
+    down = random_weights(6, 256, 144, format="fp8_row", device=device)
+    shuffled = nm.layouts.convert(both, shuffle=32)  # one GEMM then computes both halves
+    halves = [shuffled[:, 1::2], shuffled[:, 0::2]]
+    matrices = [both[:, 1::2], both[:, 0::2], down]
+    layer = Layer(device, Pair("bf16", "fp8_row"), top_k=3, matrices=matrices)
+    layer.moe = partial(nm.fused_moe, gate=halves[0], up=halves[1], down=down)
+    check(layer, addends=["up_addend"])
 
 
 def test_a_weight_on_rounded_input():

@@ -3,36 +3,12 @@
 
 #include "cuda/kernels/backward/params.h"
 #include "cuda/kernels/common/collectives.cuh"
-#include "cuda/kernels/common/float_access.cuh"
+#include "cuda/kernels/layer/value_runs.cuh"
 #include "cuda/kernels/ptx/dependent_launch.cuh"
 #include "numerics/activations/activation_list.h"
 #include "numerics/routing/gradient.h"
 
 namespace narrowmm::stages {
-
-using GradientRun = Floats<kGradientRun>;
-
-template <Format kFormat>
-GradientRun load_run_of(const void* row, int64_t column, int64_t columns) {
-  RawFloats<kFormat, kGradientRun> raw;
-  raw.load(row, column, columns);
-  GradientRun run;
-#pragma unroll
-  for (int i = 0; i < kGradientRun; ++i) run[i] = raw[i];
-  return run;
-}
-
-// Zeros past the last column, and so for an absent matrix.
-inline GradientRun load_run(const Matrix& matrix, int64_t batch, int64_t row, int64_t column) {
-  if (column >= matrix.columns) return {};
-  const char* from = static_cast<const char*>(matrix.data) + batch * matrix.batch_stride_bytes +
-                     row * matrix.row_stride_bytes;
-  if (matrix.format == Format::kBf16)
-    return load_run_of<Format::kBf16>(from, column, matrix.columns);
-  if (matrix.format == Format::kFp16)
-    return load_run_of<Format::kFp16>(from, column, matrix.columns);
-  return load_run_of<Format::kFp32>(from, column, matrix.columns);
-}
 
 // A warp takes a row at a time.
 template <int kKind>
@@ -50,17 +26,16 @@ __global__ void __launch_bounds__(kRowThreads, 3)
     const formats::GradientRow own(step, batch, row);
     char* const gate_out = row_address(out, batch, row);
     char* const up_out = gate_out + (A::kGated ? channels * float_bytes(out.format) : 0);
-    for (int column = lane_index() * kGradientRun; column < channels;
-         column += kWarpLanes * kGradientRun) {
-      GradientRun gate{};
-      GradientRun up{};
+    for (int column = lane_index() * kValueRun; column < channels; column += kWarpRunColumns) {
+      ValueRun gate{};
+      ValueRun up{};
       if (own.source >= 0) {
         gate = load_run(step.gate, batch, row, column);
         up = load_run(step.up, batch, row, column);
-        const GradientRun gradient = load_run(step.gradient, batch, own.source, column);
-        const GradientRun added = load_run(step.added_gradient, batch, row, column);
+        const ValueRun gradient = load_run(step.gradient, batch, own.source, column);
+        const ValueRun added = load_run(step.added_gradient, batch, row, column);
 #pragma unroll
-        for (int i = 0; i < kGradientRun; ++i) {
+        for (int i = 0; i < kValueRun; ++i) {
           const formats::Slopes result = own.through<A>(gate[i], up[i], gradient[i], added[i]);
           gate[i] = result.gate;
           up[i] = result.up;
@@ -84,12 +59,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int row = step.slot_to_row[slot];
   const int64_t columns = row >= 0 && row < step.rows.rows ? step.tokens.columns : 0;
   float sum = 0;
-  for (int column = lane_index() * kGradientRun; column < columns;
-       column += kWarpLanes * kGradientRun) {
-    const GradientRun left = load_run(step.tokens, 0, token, column);
-    const GradientRun right = load_run(step.rows, 0, row, column);
+  for (int column = lane_index() * kValueRun; column < columns; column += kWarpRunColumns) {
+    const ValueRun left = load_run(step.tokens, 0, token, column);
+    const ValueRun right = load_run(step.rows, 0, row, column);
 #pragma unroll
-    for (int i = 0; i < kGradientRun; ++i) sum += left[i] * right[i];
+    for (int i = 0; i < kValueRun; ++i) sum += left[i] * right[i];
   }
   sum = sum_through_lane(sum);
   if (lane_index() == kWarpLanes - 1) step.out[slot] = sum;

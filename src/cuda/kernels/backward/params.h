@@ -1,12 +1,10 @@
 // The arguments of the backward's kernels, beside those in numerics/. Shared by host and device.
 #pragma once
 
-#include "cuda/kernels/quantize/rows_params.h"
+#include "cuda/kernels/layer/params.h"
 #include "numerics/backward_steps.h"
 
 namespace narrowmm::stages {
-
-inline constexpr int kGradientRun = 8;  // neighbouring values that a thread handles at once
 
 // A block transposes so many rows and chunks of 64 columns. With one chunk, finding the rows
 // would take most of its instructions.

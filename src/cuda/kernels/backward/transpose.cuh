@@ -71,7 +71,7 @@ struct Packed16Row {
   float factor;
 };
 
-inline constexpr int kTileRuns = kTransposedRows / kGradientRun;
+inline constexpr int kTileRuns = kTransposedRows / kValueRun;
 // The spare run spreads the columns of a warp's lanes over the banks.
 using TransposedTile = uint4[packed::kChunkColumns][kTileRuns + 1];
 
@@ -81,11 +81,11 @@ inline void store_tile(const TransposedTile& tile, const Matrix& out, int batch,
   constexpr int kLinesAtOnce = kRowThreads / kTileRuns;
   const int run = threadIdx.x % kTileRuns;
   const int own_line = threadIdx.x / kTileRuns;
-  const int column = first_column + run * kGradientRun;
-  const int count = at_most(static_cast<int>(out.columns) - column, kGradientRun);
+  const int column = first_column + run * kValueRun;
+  const int count = at_most(static_cast<int>(out.columns) - column, kValueRun);
   char* to = static_cast<char*>(out.data) + batch * out.batch_stride_bytes +
              (first_row + own_line) * out.row_stride_bytes + column * 2;
-  const bool whole = count == kGradientRun && is_aligned(to, 16);  // the strides are aligned
+  const bool whole = count == kValueRun && is_aligned(to, 16);  // the strides are aligned
 #pragma unroll
   for (int pass = 0; pass < packed::kChunkColumns; pass += kLinesAtOnce) {
     const uint4& values = tile[own_line + pass][run];

@@ -10,6 +10,9 @@ inline constexpr int kRouterLaneColumns = 4;  // what a lane loads of a row at o
 inline constexpr int kRouterStepColumns = 32 * kRouterLaneColumns;
 inline constexpr int kRouterExpertWarps = 2;  // of a block; its other warps take further tokens
 
+inline constexpr int kValueRun = 8;  // neighbouring values that a thread handles at once
+inline constexpr int kWarpRunColumns = 32 * kValueRun;
+
 struct RouterParams {
   Matrix x;
   Matrix weights;
@@ -21,7 +24,7 @@ struct RouterParams {
 
 // The gate's or the up projection's part of ActivateParams.
 struct ActivationInput {
-  Matrix sums;  // FP32, by row. Channel c is column first + c * step.
+  Matrix sums;  // FP32, by row. Channel c is column first + c * step, where first < step <= 2.
   int32_t first = 0;
   int32_t step = 1;
   Matrix addend;  // by slot, as is `saved`

@@ -71,9 +71,10 @@ void OpenActivation::plan_activation(Plan& plan, const Dispatch& dispatch) const
   ActivateParams params = params_;
   params.slot_to_row = dispatch.slot_to_row;
   params.row_batch = dispatch.live.row_batch;
+  const int64_t warps = params.out.rows * divide_up(params.out.columns, kWarpRunColumns);
   plan.add(stage_kernel("cuda/kernels/layer/activate.cuh", "activate_kernel",
                         static_cast<int>(params.activation.kind)),
-           row_launch(plan, params.out.rows * kRowThreads), params);
+           row_launch(plan, warps * 32), params);
 }
 
 }  // namespace narrowmm::cuda
