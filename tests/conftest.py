@@ -40,6 +40,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0) or os.environ.get("NARROWMM_EMULATE"):
+        pytest.skip("only Hopper has these kernels")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

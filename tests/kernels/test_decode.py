@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+import narrowmm as nm
 import oracle
 from checks import LAYER_BOUND, assert_rows_close, assert_same_bits, capture
 from problems import BF16, FP8_BLOCK, INT4, MXFP4, NVFP4, Layer, Pair, random_weights
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 FP16_BOUND = 1.5e-3  # which an intermediate in BF16 would miss
-W4A8 = Pair("fp8_row", "mxfp4")
 # One for each way in which weights are decoded and scaled.
 PAIRS = [
     BF16,
@@ -18,7 +18,6 @@ PAIRS = [
     NVFP4,
     INT4,
     FP8_BLOCK,
-    W4A8,
     Pair("fp8", "fp8"),
     Pair("bf16", "fp8_row"),
     Pair("bf16", "fp8_group"),
@@ -87,7 +86,7 @@ def test_sizes_that_fill_no_panel_or_block(pair, hidden, intermediate):
 )
 def test_more_vectors_and_tiles_than_one_window_holds(pair, hidden, intermediate, max_sms):
     sizes = {"hidden": hidden, "intermediate": intermediate}
-    check_counts(Layer("cuda", pair, top_k=6, max_sms=max_sms, biases=True, **sizes), 1, 3, 8, 16)
+    check_counts(Layer("cuda", pair, top_k=6, max_sms=max_sms, biases=True, **sizes), 1, 3, 8)
 
 
 @pytest.mark.parametrize("pair", [BF16, INT4], ids=str)
@@ -180,7 +179,7 @@ def test_a_bad_expert_spoils_only_the_tokens_that_choose_it():
     assert got[0].isnan().all()
 
 
-@pytest.mark.parametrize("pair", [FP8_BLOCK, W4A8], ids=str)
+@pytest.mark.parametrize("pair", [FP8_BLOCK, NVFP4], ids=str)
 @pytest.mark.parametrize("exponent", [-40, 40])
 def test_values_far_outside_the_range_of_fp16(pair, exponent):
     layer = Layer("cuda", pair, top_k=3)
@@ -209,6 +208,29 @@ def test_calls_in_a_graph_that_each_overwrite_their_tokens():
         state.copy_(x)
         graph.replay()
         assert_same_bits(state, want)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pair": Pair("nvfp4", "nvfp4")},
+        {"pair": Pair("fp8", "fp8"), "input_scale": 0.01, "intermediate_scale": 0.01},
+    ],
+    ids=["nvfp4", "calibrated"],
+)
+def test_activations_whose_rounding_matters_do_without_it(options):
+    assert not any(name.startswith("decode-") for name in Layer("cuda", **options).moe.configs(1))
+
+
+def test_it_is_the_default_for_few_bytes_only():
+    def default(intermediate, tokens):
+        sizes = [(intermediate, 4096), (intermediate, 4096), (4096, intermediate)]
+        matrices = [torch.empty(8, *size, dtype=torch.bfloat16, device="meta") for size in sizes]
+        return nm.MoE(*matrices).configs(tokens, top_k=2)[0]
+
+    assert default(256, 1).startswith("decode-")
+    assert default(256, 9).startswith("t")
+    assert default(14336, 1).startswith("t")
 
 
 def test_batch_invariant_layers_do_without_it():

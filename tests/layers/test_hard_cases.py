@@ -216,11 +216,14 @@ def test_the_swiglu_clamp_applies_everywhere(device, pair):
         # Not every format can hold 20 or the result, so the oracle rounds where the layer does.
         x, ids = torch.eye(128, device=device)[:1], torch.zeros(1, 1, device=device)
         want = oracle.moe(x, *matrices, ids, ids + 1, limit=10.0, act_format=pair.act_format)
+        unrounded = oracle.moe(x, *matrices, ids, ids + 1, limit=10.0)
         if pair.weights != "mxfp4":  # it stores 16 for 20
             assert want[0, 0].item() == pytest.approx(exact, rel=0.15)
         for tokens in token_counts(device, cpu=(1, 19), cuda=(1, 700)):
             got = probe_call(layer, device, tokens=tokens)()
-            assert got.tolist() == [approx(want[0, 0].item())] * tokens, f"{tokens} tokens"
+            # The decode kernels do not round the activations at all.
+            right = [[approx(value[0, 0].item())] * tokens for value in (want, unrounded)]
+            assert got.tolist() in right, f"{tokens} tokens"
 
 
 @pytest.mark.parametrize("token_format", ["bf16", "fp8_group"])

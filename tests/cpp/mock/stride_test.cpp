@@ -33,6 +33,7 @@ class LongStride : public MockTest {
 
   GemmParams run_layer() {
     gemms.clear();
+    layer.options.batch_invariant = true;  // the decode kernels take any stride, and run no GEMM
     moe(kH100, layer, {address_at(9), moe_workspace_bytes(kH100, layer)});
     return gemms.at(0);
   }

@@ -31,7 +31,6 @@ __global__ void __launch_bounds__(V::kThreads, 2)
   }
   warm_up(params, warp);
   wait_for_predecessor();
-  if (params.release_lead == kReleaseAtOnce) release_successor();
 
   Slots::prepare(params);
   Vectors<V, true> vectors(params);
@@ -44,15 +43,13 @@ __global__ void __launch_bounds__(V::kThreads, 2)
   Ring<V> ring(params, share, window, warp);
   ring.fill(1);
   load_row_factors(params, share, window, [&] { ring.fill(V::kDepth - 1); });
+  // Sooner, the second kernel would delay these first loads. Later, some blocks here could end
+  // first, and two of its blocks would share their SM.
+  release_successor();
 
-  const int units = (share.end - share.begin) * V::kMatrices * params.steps.value / V::kWarps;
-  int until_release = units - params.release_lead;
-  if (until_release <= 0) release_successor();
   while (window.items() > 0) {
     __syncthreads();
-    multiply_window(params, share, window, warp, ring, vectors, [&] {
-      if (--until_release == 0) release_successor();
-    });
+    multiply_window(params, share, window, warp, ring, vectors);
     __syncthreads();
     finish_rows(params, share, window, params.scale_on_input);
     __syncthreads();
@@ -83,7 +80,7 @@ __global__ void __launch_bounds__(V::kThreads, 2)
   vectors.cover(share, window, warp);
   do {
     __syncthreads();
-    multiply_window(params, share, window, warp, ring, vectors, [] {});
+    multiply_window(params, share, window, warp, ring, vectors);
     __syncthreads();
     finish_rows(params, share, window, false);
     __syncthreads();

@@ -13,11 +13,9 @@
 
 namespace narrowmm::stages::decode {
 
-template <class F, Layout kLayout, Format kElement>
+template <class F, Format kElement>
 struct PackedUnits {
-  static constexpr bool kViaFp8 = kLayout == Layout::kPacked8;
-  static constexpr Format kDecoded = kViaFp8 ? formats::kE4m3Element : kElement;
-  static_assert(!F::template kDecodeReadsExponent<kDecoded>);
+  static_assert(!F::template kDecodeReadsExponent<kElement>);
 
   static constexpr int kChunks = 4;
   static constexpr int kBlockBytes = formats::PackedRow<F>::kBlockBytes;
@@ -29,10 +27,10 @@ struct PackedUnits {
   // Where a vector keeps the four values from `column` of a span.
   static constexpr int vector_offset(unsigned column) {
     const unsigned chunk = column / 64;
-    const unsigned line = kViaFp8 ? column / 32 % 2 : column / 16 % 2;
-    const unsigned half = kViaFp8 ? column / 16 % 2 : column / 32 % 2;
-    const unsigned lane = chunk % 2 * 2 + (kViaFp8 ? column / 8 % 2 : column / 4 % 2);
-    const unsigned quad = kViaFp8 ? column / 4 % 2 : column / 8 % 2;
+    const unsigned line = column / 16 % 2;
+    const unsigned half = column / 32 % 2;
+    const unsigned lane = chunk % 2 * 2 + column / 4 % 2;
+    const unsigned quad = column / 8 % 2;
     return (chunk / 2 * 2 + line) * kVectorLineBytes + (half * 4 + lane) * 16 + quad * 8;
   }
 
@@ -40,7 +38,7 @@ struct PackedUnits {
     return static_cast<const uint8_t*>(
         matrix.data)[expert * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
-  static float row_scale(uint32_t stored) { return F::template row_factor<kDecoded>(stored); }
+  static float row_scale(uint32_t stored) { return F::template row_factor<kElement>(stored); }
 
   class Source {
    public:
@@ -68,11 +66,11 @@ struct PackedUnits {
     // Chunks past the row's end become zeros, which every format decodes to zeros.
     void copy_next(const Params& /*params*/, uint32_t unit) {
       const int lane = lane_index();
-      const uint32_t to = unit + (lane * 16 ^ lane / 16 * 64);
+      const uint32_t to = (unit + lane * 16) ^ lane / 16 * 64;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; chunk += 2) {
-        ptx::copy_async_if<16>(to + chunk * kChunkBytes, codes_ + chunk * kBlockBytes, true,
-                               chunk + lane / 16 < chunks_left_);
+        ptx::copy_async_once(to + chunk * kChunkBytes, codes_ + chunk * kBlockBytes,
+                             chunk + lane / 16 < chunks_left_);
       }
       ptx::copy_async_if<16>(unit + kScalesAt + lane * 16, scales_, lane < kChunks * kScaleLanes,
                              lane / kScaleLanes < chunks_left_);
@@ -114,8 +112,8 @@ struct PackedUnits {
     for (int i = 0; i < 2; ++i) {
       uint32_t a[8];
       uint32_t b[8];
-      F::template decode_chunk<kDecoded>({words[i].x, words[i].y}, scales[i], 0, a);
-      F::template decode_chunk<kDecoded>({words[i].z, words[i].w}, scales[i], 0, b);
+      F::template decode_chunk<kElement>({words[i].x, words[i].y}, scales[i], 0, a);
+      F::template decode_chunk<kElement>({words[i].z, words[i].w}, scales[i], 0, b);
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
         uint32_t halves[2][4];
@@ -129,12 +127,7 @@ struct PackedUnits {
 
   // The inverse of vector_offset(), from the decoded registers of two lanes of the layout.
   static uint32_t pair_of(const uint32_t* a, const uint32_t* b, int line, int half, int pair) {
-    if constexpr (kViaFp8) {
-      const uint32_t four = (pair / 2 == 0 ? a : b)[2 * line + half];
-      return formats::widen_pair<kElement>(formats::E4M3{}, four >> pair % 2 * 16);
-    } else {
-      return (pair % 2 == 0 ? a : b)[4 * half + 2 * line + pair / 2];
-    }
+    return (pair % 2 == 0 ? a : b)[4 * half + 2 * line + pair / 2];
   }
 };
 

@@ -14,7 +14,7 @@
 
 namespace narrowmm::stages::decode {
 
-inline constexpr int kMostTokens = 16;
+inline constexpr int kMostTokens = 8;
 inline constexpr int kMostSlots = 128;
 inline constexpr int kMostSize = 32760;  // of H and I, under which every Divisor here is exact
 inline constexpr int kGroupSlots = 4;
@@ -24,7 +24,6 @@ inline constexpr int kTileSumBytes = kTileRows * kGroupSlots * 4;
 inline constexpr int kSpanColumns = 256;  // vectors are padded to spans, and scaled span by span
 inline constexpr int kSpanBytes = 2 * kSpanColumns;
 inline constexpr int kTableBytes = 3072;  // static shared memory
-inline constexpr int kReleaseAtOnce = 99;
 
 // Divides with one multiply. Exact while number * value is below 2^31.
 struct Divisor {
@@ -84,8 +83,6 @@ struct Params {
   int32_t places = 0;         // vectors that shared memory holds
   int32_t scales_offset = 0;  // in shared memory
   int32_t totals_offset = 0;
-  // The first kernel lets the second start when a warp has this many units left.
-  int32_t release_lead = 0;
   bool holds_all_tokens = false;  // first kernel: token t has place t, whichever slots use it
   bool scale_on_input = false;
 

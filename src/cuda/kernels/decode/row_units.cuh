@@ -74,12 +74,12 @@ struct RowUnits {
     void copy_next(const Params& params, uint32_t unit) {
       const Matrix& matrix = params.weights[0].matrix;
       const int lane = lane_index();
-      const uint32_t to = unit + (lane * 16 ^ lane / 16 * 64);
+      const uint32_t to = (unit + lane * 16) ^ lane / 16 * 64;
       const int64_t stride_bytes = matrix.row_map.step * matrix.row_stride_bytes;
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 2) {
-        ptx::copy_async_if<16>(to + row * kRowBytes, codes_ + row * stride_bytes, true,
-                               lane % 16 * 16 < bytes_left_);
+        ptx::copy_async_once(to + row * kRowBytes, codes_ + row * stride_bytes,
+                             lane % 16 * 16 < bytes_left_);
       }
       if constexpr (kScalesChange) {
         ptx::copy_async_if<4>(unit + kScalesAt + lane * 4, scales_, lane < 2 * kTileRows,

@@ -15,10 +15,9 @@ float* sums_of(int tile, int row) {
   return shared_at<float>(V::kSumsOffset) + (tile * kTileRows + row) * kGroupSlots;
 }
 
-// Calls after_unit() after each of the warp's units.
-template <class V, bool kOfTokens, class AfterUnit>
+template <class V, bool kOfTokens>
 void multiply_window(const Params& params, const Share& share, const Window<V>& window, int warp,
-                     Ring<V>& ring, const Vectors<V, kOfTokens>& vectors, AfterUnit after_unit) {
+                     Ring<V>& ring, const Vectors<V, kOfTokens>& vectors) {
   for (Runs<V> runs(params, window, warp); !runs.empty();) {
     const unsigned lane = thread_again() % kWarpLanes;
     const Run run = runs.take(params, warp);
@@ -34,7 +33,6 @@ void multiply_window(const Params& params, const Share& share, const Window<V>& 
       const float scale = V::kScalesVectors ? vectors.scale(scales + column / kSpanColumns) : 1;
       sum += scale * V::Units::multiply(ring.wait(), vector + 2 * column);
       ring.refill();
-      after_unit();
       column += V::kUnitColumns;
     } while (column < end);
     sums_of<V>(run.first_step == 0 ? run.tile : kWindowTiles + warp, 0)[lane] = sum;

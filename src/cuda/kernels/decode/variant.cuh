@@ -9,7 +9,7 @@ namespace narrowmm::stages::decode {
 template <Format kWeights, Layout kLayout, Format kElement>
 constexpr auto units_of() {
   if constexpr (formats::is_packed(kLayout)) {
-    return PackedUnits<formats::TraitOf<kWeights>, kLayout, kElement>{};
+    return PackedUnits<formats::TraitOf<kWeights>, kElement>{};
   } else {
     return RowUnits<formats::TraitOf<kWeights>, kElement>{};
   }

@@ -46,6 +46,16 @@ inline uint64_t cache_policy(bool read_once) {
   return read_once ? once : shared;
 }
 
+// Copies 16 bytes that are read only once, as zeros unless `valid`. `to` must not end in adding a
+// value that the warp shares: ptxas 13.0 then emits an illegal instruction, which scan-wgmma finds.
+inline void copy_async_once(uint32_t to, const void* from, bool valid) {
+  asm volatile(
+      "{.reg .pred zero; setp.eq.u32 zero, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zero, %3;}" ::"r"(to),
+      "l"(from), "r"(uint32_t{valid}), "l"(cache_policy(true))
+      : "memory");
+}
+
 inline void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

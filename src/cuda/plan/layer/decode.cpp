@@ -1,6 +1,7 @@
 // A layer for a few tokens: [router], gate and up, down. See kernels/decode/decode.cuh.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/error.h"
 #include "cuda/kernels/decode/params.h"
@@ -95,8 +96,9 @@ void add_gate_up(Plan& plan, const MoeArgs& args, const DecodeConfig& config, co
   Params params = params_of(plan, args, logits, args.x, args.up.weights, intermediate, room);
   params.source.chosen_ids = nullptr;
   params.source.chosen_weights = nullptr;
-  params.release_lead = config.release_lead;
-  params.holds_all_tokens = room.places == args.x.rows && args.x.rows <= config.warps / 2;
+  // If the warps that do not route can load them all meanwhile, in two rounds.
+  params.holds_all_tokens = room.places == args.x.rows && args.x.rows <= config.warps / 2 &&
+                            args.x.rows * params.spans.value <= 8 * (config.warps - args.x.rows);
   params.activation = args.activation;
   params.output_scale = args.up_output_scale;
   params.weights[0] = operand_of(gated ? args.gate : args.up);
@@ -135,6 +137,26 @@ DecodeConfig config_for(const Plan& plan, const MoeArgs& args) {
   return config;
 }
 
+// Against the chain, fitted to timings of both on an H100. Fewer launches save a fixed time, but
+// every block handles every token, and the weights stream more slowly.
+double saved_microseconds(const Plan& plan, const MoeArgs& args) {
+  constexpr double kLaunches = 3.6;
+  constexpr double kRouter = 1;
+  constexpr double kFurtherToken = 0.4;
+  constexpr double kSmByte = 3.7e-6;  // of the weights that one SM reads
+  const Placement& placement = args.placement;
+  const auto tokens = static_cast<double>(args.x.rows);
+  const double chance = std::min(1.0, 1.0 * args.routing.top_k / placement.num_experts);
+  const double experts =
+      placement.shared_experts + placement.local_experts * (1 - std::pow(1 - chance, tokens));
+  const Matrix& up = args.up.weights;
+  const double bytes = experts * (is_gated(args.activation.kind) ? 3 : 2) *
+                       static_cast<double>(up.rows * up.columns) * unit_bytes(up.format) /
+                       (kTileRows * unit_columns(up.format));
+  return kLaunches + (args.uses_router() ? kRouter : 0) - kFurtherToken * (tokens - 1) -
+         kSmByte * bytes / plan.sms();
+}
+
 class Decode final : public Strategy<MoeArgs> {
  public:
   bool owns(std::string_view config) const override { return config.starts_with(kDecodePrefix); }
@@ -159,8 +181,7 @@ class Decode final : public Strategy<MoeArgs> {
   }
 
   double estimate(const Context& context, const MoeArgs& args) const override {
-    const Plan plan(context);
-    return decode_microseconds(plan, args, decode_configs(plan, args).front());
+    return chained_layer().estimate(context, args) - saved_microseconds(Plan(context), args);
   }
 
   Plan plan(const Context& context, const MoeArgs& args) const override {

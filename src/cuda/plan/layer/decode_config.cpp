@@ -46,9 +46,11 @@ bool are_scales_readable(const Matrix& weights) {
 bool is_readable(const MoeArgs& args, const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (weights.column_phase != 0 || weights.row_map.shuffle != 0) return false;
-  // The kernels have no decoder for whole numbers in 8 bits, or packed for FP8.
-  if (info.element == formats::NumberType::kSigned8) return false;
-  if (info.decode_rounds && weights.layout == Layout::kPacked8) return false;
+  // There is no decoder for whole numbers in 8 bits. Codes packed for FP8 would have to be widened
+  // twice, which makes the chain faster.
+  if (info.element == formats::NumberType::kSigned8 || weights.layout == Layout::kPacked8) {
+    return false;
+  }
   if (info.decode_rounds && formats::is_narrow(weights)) return false;
   // FP16 tokens stay FP16, which cannot hold every weight that has a narrow scale multiplied in.
   if (args.x.format == Format::kFp16 && decode_element(args, weights) != Format::kFp16) {
@@ -86,19 +88,17 @@ DecodeRoom room_for(const Plan& plan, const MoeArgs& args, const Matrix& weights
 }  // namespace
 
 std::string config_name(const DecodeConfig& config) {
-  return fmt::format("{}w{}d{}t{}r{}", kDecodePrefix, config.warps, config.depth, config.team_warps,
-                     config.release_lead);
+  return fmt::format("{}w{}d{}t{}", kDecodePrefix, config.warps, config.depth, config.team_warps);
 }
 
 DecodeConfig parse_decode_config(std::string_view name) {
   DecodeConfig config;
   // NOLINTNEXTLINE(cert-err34-c): the name is spelled again and compared
-  std::sscanf(std::string(name).c_str(), "decode-w%2dd%2dt%2dr%2d", &config.warps, &config.depth,
-              &config.team_warps, &config.release_lead);
+  std::sscanf(std::string(name).c_str(), "decode-w%2dd%2dt%2d", &config.warps, &config.depth,
+              &config.team_warps);
   if (config_name(config) != name ||
       (config.warps != 8 && config.warps != 12 && config.warps != 16) || config.depth < 1 ||
-      config.depth > kMostDepth || config.team_warps < 1 || config.warps % config.team_warps != 0 ||
-      config.release_lead < 0) {
+      config.depth > kMostDepth || config.team_warps < 1 || config.warps % config.team_warps != 0) {
     refuse("moe", "config is \"{}\", expected one of the layer's configs()", name);
   }
   return config;
@@ -117,7 +117,7 @@ DecodeRoom down_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& 
 // E4M3 widens to FP16 in a quarter of the instructions. FP16 with a scale for each span is more
 // exact than any act_format, but has less range than BF16 tokens that are to stay as they are.
 Format decode_element(const MoeArgs& args, const Matrix& weights) {
-  if (weights.format == Format::kFp16 || weights.layout == Layout::kPacked8) return Format::kFp16;
+  if (weights.format == Format::kFp16) return Format::kFp16;
   const bool may_narrow = args.act_format || args.x.format == Format::kFp16;
   return may_narrow && format_info(weights.format).runs_in_fp8() ? Format::kFp16 : Format::kBf16;
 }
@@ -128,6 +128,12 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args) {
   if (args.masked_rows || args.opens_activation() || args.token_scale.data ||
       args.last_stage != LastStage::kSum) {
     return "the call is no plain routed layer";
+  }
+  // Vectors are never quantised here. That is only more exact than FP8 under measured scales, but
+  // a calibrated scale clips, and the other formats are asked for because of how they round.
+  if (args.input_scale || args.intermediate_scale ||
+      (args.act_format && !format_info(*args.act_format).runs_in_fp8())) {
+    return "it cannot round the activations so";
   }
   if (args.x.rows > kMostTokens || args.x.rows * args.slots_per_token() > kMostSlots) {
     return "there are too many tokens";
@@ -165,15 +171,10 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConf
 }
 
 std::vector<DecodeConfig> decode_configs(const Plan& plan, const MoeArgs& args) {
-  std::vector<DecodeConfig> configs{{8, 3, 1, 6}, {8, 2, 1, 5}};
-  if (formats::is_packed(args.up.weights.layout)) configs = {{8, 6, 4, 12}, {8, 4, 4, 10}};
+  std::vector<DecodeConfig> configs{{8, 3, 1}, {8, 4, 1}, {8, 2, 1}};
+  if (formats::is_packed(args.up.weights.layout)) configs = {{16, 3, 4}, {8, 4, 4}};
   std::erase_if(configs, [&](const auto& config) { return decode_fault(plan, args, config); });
   return configs;
-}
-
-double decode_microseconds(const Plan& /*plan*/, const MoeArgs& /*args*/,
-                           const DecodeConfig& /*config*/) {
-  return 1e30;
 }
 
 }  // namespace narrowmm::cuda

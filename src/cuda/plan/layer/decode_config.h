@@ -11,12 +11,11 @@ namespace narrowmm::cuda {
 
 inline constexpr std::string_view kDecodePrefix = "decode-";
 
-// Named like decode-w16d3t4r6.
+// Named like decode-w16d3t4.
 struct DecodeConfig {
   int warps = 8;
-  int depth = 3;         // units in each warp's ring
-  int team_warps = 1;    // that read neighbouring rows together
-  int release_lead = 0;  // units that a warp has left when the second kernel may start
+  int depth = 3;       // units in each warp's ring
+  int team_warps = 1;  // that read neighbouring rows together
 };
 
 std::string config_name(const DecodeConfig& config);
@@ -42,6 +41,5 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConf
 
 // For a call without a fault: those that can run it, best first. There may be none.
 std::vector<DecodeConfig> decode_configs(const Plan& plan, const MoeArgs& args);
-double decode_microseconds(const Plan& plan, const MoeArgs& args, const DecodeConfig& config);
 
 }  // namespace narrowmm::cuda
