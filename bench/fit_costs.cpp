@@ -28,7 +28,9 @@ constexpr std::array kConstants{
     COST(tile_chain_cycles),   COST(output_cycles),        COST(split_cycles),
     COST(split_block_cycles),  COST(flipped_half_cycles),  COST(flipped_full_cycles),
     COST(flipped_tile_cycles), COST(latency_microseconds), COST(short_row_cost),
-    COST(token_byte_cost)};
+    COST(token_byte_cost),     COST(few_tiles_split_share)};
+
+const Context kH100{Backend::kCuda, kOfflineDevice};
 
 struct Timing {
   TileConfig config;
@@ -61,7 +63,7 @@ GemmProblem read_problem(std::istream& fields) {
   const formats::FormatInfo token_info = formats::format_info(format_named(tokens));
   kind.source = info.is_packable() ? WeightSource::kPacked : WeightSource::kStrided;
   kind.group_size = info.is_packable() ? 0 : info.group_size;
-  kind.side_alignment = 16;
+  kind.side_alignment = 4;
   kind.element = token_info.runs_in_fp8() ? formats::kE4m3Element : Format::kBf16;
   kind.token_group_scales = token_info.fp8_scaling == formats::Fp8Scaling::kGroup;
   problem.can_flip = kind.token_group_scales && !info.is_packable();
@@ -80,8 +82,7 @@ std::map<GemmProblem, Sweep> read_sweeps(std::istream& lines) {
     if (!(fields >> name >> microseconds)) throw std::invalid_argument("cannot read: " + line);
     if (!name.starts_with('t')) continue;  // another strategy's
     sweeps[problem].problem = problem;
-    sweeps[problem].timings.push_back(
-        {parse_config(name, card_of({Backend::kCuda, kOfflineDevice}), problem), microseconds});
+    sweeps[problem].timings.push_back({parse_config(name, card_of(kH100), problem), microseconds});
   }
   return sweeps;
 }
@@ -100,7 +101,9 @@ Quality judge(const std::map<GemmProblem, Sweep>& sweeps, const Costs& costs) {
     double sum = 0;
     double squares = 0;
     for (const auto& [config, microseconds] : sweep.timings) {
-      const double estimate = estimate_microseconds({config}, problem, Card{}.sms, costs);
+      const int bytes = GemmGeometry(problem.kind, config).shared_bytes * config.blocks_per_sm;
+      const Candidate candidate{config, card_of(kH100).sm_shared_bytes / bytes};
+      const double estimate = estimate_microseconds(candidate, problem, card_of(kH100).sms, costs);
       chosen = std::min(chosen, {estimate, microseconds});
       const double weight = std::pow(best / microseconds, 4);  // slow configs need only lose
       const double error = (estimate - microseconds) / best;

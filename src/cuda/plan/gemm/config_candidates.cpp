@@ -76,6 +76,17 @@ class CandidateList {
     if (decodes() && problem_.follows_gemm) add(4, 2, deep_ / 2, 1);
     add(2, 1, deep_ / 2, 1, {1, 2, 3});
     add(1, 1, 2, 1, {1, 2});
+    if (!problem_.uniform) return;
+    // One tile of tokens leaves few tiles, which only a split K spreads evenly over the SMs.
+    add(3, 1, deep_, 1, {2});
+    add(2, 1, deep_, 1, {1, 2});
+    add(1, 1, 2, 2, {2, 4});
+    if (decodes()) {
+      add(1, 1, deep_, 2, {1, 2});
+      add(1, 1, deep_, 3, {2});
+    } else {
+      add(1, 1, tokens_ == 32 ? 4 : 2, 1, {2, 4});
+    }
   }
 
   void add_narrow_portable() {

@@ -107,7 +107,8 @@ double flipped_tile_cycles(const Costs& costs, const GemmProblem& problem, doubl
 
 // How long an SM takes over one tile in each of its `blocks`.
 double tile_microseconds(const Costs& costs, const TileConfig& config, const GemmProblem& problem,
-                         const GemmGeometry& geometry, double tile_tokens, double blocks) {
+                         const GemmGeometry& geometry, double tile_tokens, double blocks,
+                         bool few_tiles) {
   if (config.flipped)
     return flipped_tile_cycles(costs, problem, tile_tokens) / kCyclesPerMicrosecond;
   const auto chunks = static_cast<double>(problem.chunks);
@@ -128,7 +129,10 @@ double tile_microseconds(const Costs& costs, const TileConfig& config, const Gem
                costs.promotion_chain_cycles * promoted) +
       stages * costs.stage_chain_cycles + costs.tile_chain_cycles +
       costs.output_cycles * width * config.slabs;
-  if (config.split > 1) chain += costs.split_cycles + costs.split_block_cycles * config.split;
+  if (config.split > 1) {
+    chain += (costs.split_cycles + costs.split_block_cycles * config.split) *
+             (few_tiles ? costs.few_tiles_split_share : 1);
+  }
   return blend(3.9, {chain, blocks * busy}) / kCyclesPerMicrosecond;
 }
 
@@ -168,6 +172,8 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
   const TileConfig& config = candidate.config;
   const GemmGeometry geometry(problem.kind, config);
   const Load load = expected_load(problem, config.tokens);
+  const double outputs = load.token_tiles * static_cast<double>(problem.channels);
+  const bool few_tiles = problem.uniform && outputs / 64 <= sms / 4.0;
   double time = 0;
   // A few more tiles can cost a whole round, so average over what the routing may give.
   for (const double deviations : {-1.2, 0.0, 1.2}) {
@@ -184,7 +190,7 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
     time += blend(2.1, {memory_microseconds(costs, config, problem, geometry, load, blocks) *
                             token_tiles / load.token_tiles,
                         rounds * tile_microseconds(costs, config, problem, geometry, load.width,
-                                                   ceil_ratio(blocks, sms))}) /
+                                                   ceil_ratio(blocks, sms), few_tiles)}) /
             3;
   }
   if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;

@@ -27,6 +27,8 @@ struct Costs {
   double output_cycles = 3.3;  // per token and slab
   double split_cycles = 2300;
   double split_block_cycles = 1800;
+  // Most of that is the wait for a cluster's SMs, which a dense GEMM of few tiles finds idle.
+  double few_tiles_split_share = 0.2;
   // A flipped tile's chunk with one warpgroup at work and with both, and its epilogue.
   double flipped_half_cycles = 900;
   double flipped_full_cycles = 1450;

@@ -236,7 +236,7 @@ class CublasLt : public Strategy<GemmArgs> {
     const int64_t tiles = divide_up(args.out.rows, 128) * divide_up(args.out.columns, 128);
     const bool idles = scaling_of(args.x) == Scaling::kGroup && 3 * tiles < card_of(context).sms;
     const bool copies = restriding_of(args.x) || restriding_of(args.up.weights);
-    const int64_t most_rows_of_ours = copies ? 256 : long_k ? 128 : 64;
+    const int64_t most_rows_of_ours = copies ? 192 : long_k ? 128 : 64;
     const bool wins = args.out.rows > most_rows_of_ours && !idles && context.max_sms == 0;
     return wins ? 0 : std::numeric_limits<double>::infinity();
   }
