@@ -1,7 +1,5 @@
 """Block-scaled FP8 with tokens as the MMA's A operand, and the quantiser in its epilogue."""
 
-import os
-
 import pytest
 import torch
 
@@ -10,18 +8,12 @@ import oracle
 from checks import GEMM_BOUND, Guards, assert_rows_close, assert_same_bits
 from problems import FP8_BLOCK, Layer, Pair, random_tokens, random_weights, skewed_logits
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 FLIPPED = "t128w2s2c1d4b1k1f"
 UNFLIPPED = "t128w2s1c2d3b1k1"
 # Around each border of a warpgroup's tokens and of a tile's, and more than one group of tiles.
 ROWS = [0, 1, 63, 64, 65, 128, 129, 193, 2100]
-
-
-@pytest.fixture(autouse=True)
-def _needs_flipped_tiles():
-    if torch.cuda.get_device_capability() != (9, 0) or os.environ.get("NARROWMM_EMULATE"):
-        pytest.skip("only Hopper flips tiles")
 
 
 def operands(tokens, *weight_shape):
@@ -47,6 +39,21 @@ def both_ways(x, w, rows, dtype=torch.bfloat16, **options):
 def test_ragged_rows(n, k, dtype):
     x, w = operands(sum(ROWS) + 5, len(ROWS), n, k)
     assert_rows_close(both_ways(x, w, ROWS, dtype), oracle.grouped_gemm(x, w, ROWS), GEMM_BOUND)
+
+
+@pytest.mark.parametrize("side", [64, 32])
+@pytest.mark.parametrize(("n", "k"), [(72, 128), (328, 1056)])
+def test_smaller_blocks(n, k, side):
+    x = random_tokens(sum(ROWS), k, format="fp8_group", device="cuda")
+    blocks = torch.rand(2, len(ROWS), -(-n // side), -(-k // side), device="cuda") * 8 + 0.1
+    spread = blocks.repeat_interleave(side, -2).repeat_interleave(side, -1)[..., :n, :k]
+    values = torch.randn_like(spread) * spread / k**0.5
+    w, gate = (nm.quantize(each, "fp8_block", group_size=side) for each in values)
+    want = oracle.grouped_gemm(x, w, ROWS)
+    assert_rows_close(nm.grouped_gemm(x, w, ROWS, config=FLIPPED), want, GEMM_BOUND)
+    got = nm.grouped_gemm(x, w, ROWS, gate=gate, activation="swiglu", config=FLIPPED)
+    want *= torch.nn.functional.silu(oracle.grouped_gemm(x, gate, ROWS))
+    assert_rows_close(got, want, 2 * GEMM_BOUND)
 
 
 @pytest.mark.parametrize("kind", ["swiglu", "geglu", "geglu_tanh", "gelu", "relu2", None])

@@ -77,6 +77,7 @@ RECIPES = {
         Recipe("mxfp4_fp8_group", "mxfp4", "fp8_group"),
         Recipe("int8_w8a16", "int8", group_size=-1),
         Recipe("fp8_block64", "fp8_block", "fp8_group", group_size=64),
+        Recipe("fp8_block32", "fp8_block", "fp8_group", group_size=32),
     )
 }
 

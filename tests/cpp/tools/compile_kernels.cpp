@@ -166,6 +166,12 @@ Jobs covering_jobs() {
   }
   const Pair block_fp8{Format::kFp8Group, weights_in(Format::kFp8Block)};
   add_layer(jobs, block_fp8, hopper ? 512 : 1);
+  if (hopper) {
+    GemmArgs flipped =
+        grouped_gemm({Format::kFp8Group, weights_in(Format::kFp8Block32)}, kEpilogues[0], 1024);
+    flipped.up.bias = {};
+    add_gemm(jobs, flipped, "t128w2s2c1d4b1k1f");
+  }
   if (hopper)
     add_layer(
         jobs,

@@ -47,7 +47,7 @@ class Stage {
     // Where wgmma reads the tokens, it reads what cp.async wrote.
     if (!G::kGeometry.warp_mma && !G::kTile.flipped) ptx::fence_async_proxy();
   }
-  void release() const { release(index_, true); }
+  void release(bool wanted = true) const { release(index_, wanted); }
   void release_previous(bool wanted) const {
     release(index_ == 0 ? G::kStages - 1 : index_ - 1, wanted);
   }

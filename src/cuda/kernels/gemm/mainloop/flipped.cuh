@@ -1,5 +1,6 @@
 // A math warp's walk along a flipped tile: its 16 tokens are the A operand, and each 128 x 128
-// block of weights is B. A thread's 64 partial sums then need only two scales.
+// block of weights is B. A thread's 64 partial sums then need only two scales. Where the format's
+// blocks are smaller, each of their columns is a part of its own, with two scales for each.
 #pragma once
 
 #include "cuda/kernels/gemm/ring.cuh"
@@ -26,18 +27,23 @@ class FlippedReader {
     scales_at_ = (thread.warp * 16 + thread.lane / 4) * 4;
   }
 
-  void read(const Stage<G>& stage) {
-    stage.wait_full();
+  static constexpr int kPartMmas = 4 / G::kGeometry.chunk_scales;
+
+  void read(const Stage<G>& stage, int part) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      ptx::load_matrices(tokens.a[j], stage.tokens() + (codes_at_ ^ j * 32));
+    for (int j = 0; j < kPartMmas; ++j)
+      ptx::load_matrices(tokens.a[j], stage.tokens() + (codes_at_ ^ (part * kPartMmas + j) * 32));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       token_scales_[half] = load_scale(stage.token_scales() + scales_at_ + half * 32);
   }
 
-  float2 scales(const Stage<G>& stage, int block) const {
-    const float scale = load_scale(stage.side() + block * G::kGeometry.side_stage_bytes / 2);
+  // For a row of the tile.
+  static float weight_scale(const Stage<G>& stage, int row, int part) {
+    const int item = row / G::kGeometry.side_sharing * G::kGeometry.side_units + part;
+    return load_scale(stage.side() + item * 4);
+  }
+  float2 with_token_scales(float scale) const {
     return {scale * token_scales_[0], scale * token_scales_[1]};
   }
 
@@ -53,26 +59,48 @@ class FlippedReader {
 
 // While one warpgroup adds up a block's products, the other has the tensor cores.
 template <class G>
+void add_flipped_part(FlippedSums& sums, const Stage<G>& stage, const FlippedReader<G>& reader,
+                      int part) {
+  constexpr int kParts = G::kGeometry.chunk_scales;
+  constexpr int kMmas = FlippedReader<G>::kPartMmas;
+  constexpr int kAlike = FlippedSums::kCount / kParts;  // sums under one scale of the weights
+#pragma unroll
+  for (int block = 0; block < 2; ++block) {
+    float products[FlippedSums::kCount];
+    ptx::start_mmas<G::kElement, false, kFlippedBlockRows, false, 0, kMmas>(
+        products, reader.tokens,
+        ptx::shared_operand(stage.weights()) + block * kFlippedBlockRows * ptx::kOperandStep +
+            2 * part * kMmas);
+    const auto scale_of = [&](int run) {
+      return reader.weight_scale(stage, (block * kParts + run) * kFlippedBlockRows / kParts, part);
+    };
+    float2 scales = reader.with_token_scales(scale_of(0));
+    ptx::wait_for_mmas<0>();
+#pragma unroll
+    for (int run = 0; run < kParts; ++run) {
+      const float next = run + 1 < kParts ? scale_of(run + 1) : 0;
+      if (block == 1 && run + 1 == kParts) stage.release(part + 1 == kParts);
+      if (run == 0) ptx::pin_sums<FlippedSums::kCount>(products);
+#pragma unroll
+      for (int i = run * kAlike; i < (run + 1) * kAlike; ++i) {
+        float& sum = sums.blocks[block][i];
+        sum = __fmaf_rn(products[i], i / 2 % 2 == 0 ? scales.x : scales.y, sum);
+      }
+      scales = reader.with_token_scales(next);
+    }
+  }
+}
+
+template <class G>
 void accumulate_flipped(FlippedSums& sums, Stage<G>& stage, int chunks) {
   FlippedReader<G> reader;
 #pragma unroll 1
   for (int left = chunks; left > 0; --left, stage.advance()) {
-    reader.read(stage);
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      float part[FlippedSums::kCount];
-      ptx::start_mmas<G::kElement, false, kFlippedBlockRows, false>(
-          part, reader.tokens,
-          ptx::shared_operand(stage.weights()) + block * kFlippedBlockRows * ptx::kOperandStep);
-      const float2 scales = reader.scales(stage, block);
-      ptx::wait_for_mmas<0>();
-      if (block == 1) stage.release();
-      ptx::pin_sums<FlippedSums::kCount>(part);
-#pragma unroll
-      for (int i = 0; i < FlippedSums::kCount; ++i) {
-        float& sum = sums.blocks[block][i];
-        sum = __fmaf_rn(part[i], i / 2 % 2 == 0 ? scales.x : scales.y, sum);
-      }
+    stage.wait_full();
+#pragma unroll 1
+    for (int part = 0; part < G::kGeometry.chunk_scales; ++part) {
+      reader.read(stage, part);
+      add_flipped_part(sums, stage, reader, part);
     }
   }
 }
