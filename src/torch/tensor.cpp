@@ -50,13 +50,6 @@ void* current_stream(int32_t device) {
   return stream;
 }
 
-[[noreturn]] void throw_out_of_memory(Device device, int64_t bytes) {
-  const std::string message = "narrowmm: out of memory on " + device.name() + ", allocating " +
-                              std::to_string(bytes) + " bytes";
-  if (device.is_cuda()) throw OutOfGpuMemory(message);
-  throw std::runtime_error(message);
-}
-
 // `op` is aten::maximum or aten::minimum. The dispatcher takes over its arguments.
 Tensor bounded(const char* op, const Tensor& values, int32_t bound) {
   namespace boxing = torch::stable::detail;
@@ -71,6 +64,13 @@ Tensor bounded(const char* op, const Tensor& values, int32_t bound) {
 }
 
 }  // namespace
+
+void throw_out_of_memory(Device device, int64_t bytes) {
+  const std::string message = "narrowmm: out of memory on " + device.name() + ", allocating " +
+                              std::to_string(bytes) + " bytes";
+  if (device.is_cuda()) throw OutOfGpuMemory(message);
+  throw std::runtime_error(message);
+}
 
 void check_torch(AOTITorchError error, const char* doing) {
   if (error != AOTI_TORCH_SUCCESS) {

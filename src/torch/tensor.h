@@ -105,4 +105,6 @@ Device device_of(std::span<const Tensor> tensors);
 // With PyTorch's current stream. The meta device plans for an H100 that need not be present.
 Context context_of(Device device);
 
+[[noreturn]] void throw_out_of_memory(Device device, int64_t bytes);
+
 }  // namespace narrowmm::pytorch
