@@ -27,8 +27,8 @@ def green_context(sms, entry):
     device = checked(api.cuDeviceGet(torch.cuda.current_device()))
     kind = api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     whole = checked(api.cuDeviceGetDevResource(device, kind))
-    finely = api.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
-    parts = checked(api.cuDevSmResourceSplitByCount(1, whole, int(finely), sms))
+    finely = 1  # IGNORE_SM_COSCHEDULING, whose enumeration has had two names
+    parts = checked(api.cuDevSmResourceSplitByCount(1, whole, finely, sms))
     description = checked(api.cuDevResourceGenerateDesc(parts[:1], 1))
     flags = api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     # Never destroyed: PyTorch's allocator remembers the streams that it has served.

@@ -83,8 +83,10 @@ def grouped_gemm(
 
     The other arguments are those of gemm().
     """
-    arguments = {"x": x, "w": w, "bias": bias, "out_dtype": out_dtype, "out": out}
-    arguments |= row_arguments(rows, row_alignment, route, shared_x)
+    arguments = {"x": x, "w": w, **row_arguments(rows, row_alignment, route, shared_x)}
+    if bias is None and out_dtype is None and out is None and route is None and not options:
+        return run("gemm", arguments, new_output)
+    arguments.update(bias=bias, out_dtype=out_dtype, out=out)
     quantized = complete(arguments, options)
     result = run("gemm", arguments, new_output)
     return result if quantized is None else quantized
