@@ -61,10 +61,11 @@ def reference(stored, x, ids, weights, terms, options):
     return (project("down", inner) * after[..., None]).sum(1)
 
 
-def with_gradients(y, inputs, terms):
+def with_gradients(y, inputs, terms, towards=0):
     """Each expert's gradient is one row, and so are the routing weights'."""
     factors = [factor for term in terms.values() for factor in term]
-    direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(3)).bfloat16()
+    direction = torch.randn(y.shape, generator=torch.Generator().manual_seed(3))
+    direction = (direction.to(y.device) + towards).bfloat16()
     dx, dw, *rest = torch.autograd.grad(y, [inputs[0], inputs[2], *factors], direction.to(y))
     return [y.detach(), dx, dw.view(1, -1), *(each.flatten(1) for each in rest)]
 
@@ -89,10 +90,14 @@ def test_results_and_gradients(device, case, options):
     if "expert_scale" in options:
         options = options | {"expert_scale": 0.5 + torch.rand(E, device=device)}
     layer, stored, inputs, terms = problem(device, **case, **options)
+    exact = reference(stored, *inputs, terms, options)
+    # A lone token's weight has one sum for a gradient, which a random direction can cancel.
+    towards = exact.detach().sign()
     ours, again = (
-        with_gradients(nm.lora.run(layer, *inputs, **terms), inputs, terms) for _ in range(2)
+        with_gradients(nm.lora.run(layer, *inputs, **terms), inputs, terms, towards)
+        for _ in range(2)
     )
-    wanted = with_gradients(reference(stored, *inputs, terms, options), inputs, terms)
+    wanted = with_gradients(exact, inputs, terms, towards)
     for number, (got, repeated, want) in enumerate(zip(ours, again, wanted, strict=True)):
         assert_rows_close(got, want, 2e-2, f"tensor {number}")
         assert_same_bits(repeated, got)
