@@ -68,13 +68,27 @@ def whole_layer_call(device, pair, tokens, router_dtype):
     return torch.cat([opened, nm.stages.finalize(*nm.stages.experts(layer, x))])
 
 
-def summing_layer_call(device, pair, way):
+def decoding_layer_call(device, pair, tokens, **options):
+    """With its own router. On Hopper, three SMs need several windows of tiles each."""
+    source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=INTERMEDIATE, biases=True)
+    layer = nm.MoE(
+        *(matrix.to(device) for matrix in source.matrices),
+        act_format=pair.act_format,
+        routing=nm.Routing("deepseek_v3", top_k=3, bias=torch.rand(4).to(device)),
+        router=(torch.randn(4, HIDDEN) / 16).to(device, pair.dtype),
+        **{name: bias.to(device) for name, bias in source.options.items()} | options,
+    )
+    config = next((name for name in layer.configs(tokens) if name.startswith("decode-")), None)
+    return layer(source.tokens(tokens).to(device), config=config)
+
+
+def summing_layer_call(device, pair):
     """On Hopper, the second GEMM makes the sum itself."""
     source = Layer("cpu", pair, experts=4, hidden=1056, intermediate=128, fast_sum=True)
     layer = source.moe.to(device)
     config = None
     if device == "cuda" and torch.cuda.get_device_capability()[0] == 9:
-        config = next(name for name in layer.configs(600) if name.endswith(("k1", "k1f"))) + way
+        config = next(name for name in layer.configs(600) if name.endswith(("k1", "k1f")))
     return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
 
 
@@ -166,8 +180,10 @@ def _families():
         add(f"whole layer {tokens}", whole_layer_call, Pair("fp16", "fp16"), tokens, torch.float32)
     add("whole layer quantised", whole_layer_call, FP8_BLOCK, 19, torch.bfloat16)
     for pair in (NVFP4, FP8_BLOCK):
-        add(f"layer atomics {pair}", summing_layer_call, pair, "+a256")
-        add(f"layer ring {pair}", summing_layer_call, pair, "+r256d3")
+        add(f"layer atomics {pair}", summing_layer_call, pair)
+        add(f"layer decode {pair} 2", decoding_layer_call, pair, 2)
+        add(f"layer decode {pair} 8", decoding_layer_call, pair, 8, max_sms=3)
+    add("layer chained 1", layer_call, NVFP4, 1, batch_invariant=True)
     add("layer one SM", layer_call, BF16, 19, max_sms=1)
     add("layer handover", layer_call, NVFP4, 600, max_sms=3)
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)

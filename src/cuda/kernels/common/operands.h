@@ -53,4 +53,10 @@ struct TokenOperand {
   PerBatch global_scale{1};
 };
 
+// The token that an expert's row is added to.
+struct alignas(8) RowTarget {
+  int32_t token;
+  float weight;
+};
+
 }  // namespace narrowmm

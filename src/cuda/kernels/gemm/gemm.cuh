@@ -7,7 +7,6 @@
 
 #include "cuda/kernels/gemm/epilogue/epilogue.cuh"
 #include "cuda/kernels/gemm/epilogue/flipped.cuh"
-#include "cuda/kernels/gemm/epilogue/ring_sums.cuh"
 #include "cuda/kernels/gemm/mainloop/mainloop.cuh"
 #include "cuda/kernels/gemm/mainloop/promoting.cuh"
 #include "cuda/kernels/gemm/schedule/dealer.cuh"
@@ -131,11 +130,9 @@ template <class G, class Source>
 void multiply_tiles(const GemmParams& params) {
   if (params.awaited_arrivals == 0) wait_for_predecessor();
   Mailbox<G> mailbox;
-  RingSums<G> ring_sums;
   Stage<G> stage;
   for (Hand tiles = mailbox.collect(); !tiles.done(); tiles = mailbox.collect()) {
     do {
-      ring_sums.before_tile(params, tiles);
       if constexpr (G::kTile.flipped) {
         multiply_flipped_tile(params, tiles, stage);
       } else {
@@ -146,7 +143,6 @@ void multiply_tiles(const GemmParams& params) {
     if (NARROWMM_HOPPER && params.announces_rows) announce_rows<G>(params, mailbox.hand());
     mailbox.finish();
   }
-  ring_sums.finish(params);
 }
 
 template <class G, class Source>

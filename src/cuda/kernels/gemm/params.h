@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/kernels/common/operands.h"
-#include "cuda/kernels/common/slab_sum.h"
 
 namespace narrowmm {
 
@@ -77,7 +76,9 @@ struct alignas(64) GemmParams {
   bool announces_rows;
   uint32_t awaited_arrivals;
 
-  SlabSum sum;  // with GemmKind::row_sum
+  // With GemmKind::adds_rows. Tiles run in slabs of so many channel tiles.
+  const RowTarget* row_targets = nullptr;
+  int32_t slab_tiles = 0;
 };
 
 }  // namespace narrowmm

@@ -10,7 +10,6 @@
 #include <compare>
 #endif
 
-#include "cuda/kernels/common/slab_sum.h"
 #include "cuda/kernels/gemm/schedule/rounds.h"
 #include "numerics/activations/activation_list.h"
 #include "numerics/formats/format_list.h"
@@ -70,7 +69,7 @@ struct GemmKind {
   bool vector_loads = true;       // token rows are whole runs of 16 bytes
   bool vector_stores = true;      // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
-  RowSum row_sum = RowSum::kNone;  // changes no geometry, so it may be chosen after the config
+  bool adds_rows = false;  // to their tokens' sums; changes no geometry, so may follow the config
 
 #ifndef __CUDACC_RTC__
   auto operator<=>(const GemmKind&) const = default;

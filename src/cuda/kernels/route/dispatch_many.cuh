@@ -175,9 +175,6 @@ __global__ void __launch_bounds__(kDispatchThreads, 2)
     }
   }
   close_rows(out, totals, grid_thread(), shares * kDispatchThreads);
-  if (grid_thread() < kMostSlabs) {
-    reinterpret_cast<uint4&>(params.slab_counters[grid_thread()]) = {0, 0, 0, 0};
-  }
 }
 
 }  // namespace narrowmm::stages

@@ -1,7 +1,7 @@
 // The arguments of the kernels that route and sort a layer's slots. Shared by host and device.
 #pragma once
 
-#include "cuda/kernels/common/slab_sum.h"
+#include "cuda/kernels/common/operands.h"
 #include "cuda/kernels/quantize/rows_params.h"
 #include "numerics/routing/methods.h"
 
@@ -88,10 +88,9 @@ struct ManyTokensParams {
   SlotSource source;
   Shares shares;
   SortedRows out;
-  SortedSlots padded;                     // sort_slots() only
-  QuantizeParams tokens;                  // for the second launch's blocks after the shares
-  SlabCounters* slab_counters = nullptr;  // kMostSlabs of them, to be zeroed
-  bool in_order = false;                  // an expert's rows are in the order of their slots
+  SortedSlots padded;     // sort_slots() only
+  QuantizeParams tokens;  // for the second launch's blocks after the shares
+  bool in_order = false;  // an expert's rows are in the order of their slots
 };
 
 }  // namespace narrowmm::stages

@@ -35,7 +35,7 @@ std::string text_of(const GemmKind& kind) {
                       FIELD(token_vector), FIELD(channel_vectors), FIELD(shared_scales),
                       FIELD(activation), FIELD(plain_activation), FIELD(out),
                       FIELD(quantizes_groups), FIELD(vector_loads), FIELD(vector_stores),
-                      FIELD(hopper), FIELD(row_sum));
+                      FIELD(hopper), FIELD(adds_rows));
 }
 
 std::string text_of(const TileConfig& config) {

@@ -35,10 +35,10 @@ bool can_flip(const GemmKind& kind, const GemmWeights& weights) {
   };
   return kind.hopper &&
          formats::format_info(kind.weights).fp8_scaling == formats::Fp8Scaling::kBlock &&
-         kind.group_size == kFlippedBlockRows && kind.element == formats::kE4m3Element &&
-         kind.source == WeightSource::kStrided && kind.token_group_scales && !kind.token_vector &&
-         !kind.channel_vectors && !kind.batch_invariant && kind.vector_stores &&
-         kind.out != formats::kE4m3Element && std::ranges::all_of(weights.operands, lies_in_blocks);
+         kind.element == formats::kE4m3Element && kind.source == WeightSource::kStrided &&
+         kind.token_group_scales && !kind.token_vector && !kind.channel_vectors &&
+         !kind.batch_invariant && kind.vector_stores && kind.out != formats::kE4m3Element &&
+         std::ranges::all_of(weights.operands, lies_in_blocks);
 }
 
 void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
@@ -57,7 +57,8 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
   params.numbers[kOutGlobalScale] = launch.out_global_scale;
   params.numbers_on_device = std::ranges::any_of(
       params.numbers, [](const PerBatch& number) { return number.values != nullptr; });
-  params.sum = launch.sum;
+  params.row_targets = launch.row_targets;
+  params.slab_tiles = launch.slab_tiles;
   params.token_vector = launch.token_vector;
   params.token_vector_follows_route = launch.token_vector_follows_route;
   params.out = out.data;
@@ -143,7 +144,7 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.vector_loads = weights.columns * formats::format_info(kind.element).bits % 128 == 0;
   kind.vector_stores = takes_vector_stores(launch.out);
   kind.hopper = plan.card().hopper;
-  kind.row_sum = launch.row_sum;
+  kind.adds_rows = launch.row_targets != nullptr;
   problem.can_flip = can_flip(kind, launch.weights);
   problem.batches = weights.batches;
   problem.channels = launch.out.columns;

@@ -36,8 +36,8 @@ struct GemmLaunch {
   // gemm/schedule/handover.cuh.
   bool announces_rows = false;
   uint32_t awaited_arrivals = 0;
-  RowSum row_sum = RowSum::kNone;
-  SlabSum sum;
+  const RowTarget* row_targets = nullptr;  // if not null, rows are added to these rows of `out`
+  int32_t slab_tiles = 0;
 };
 
 // Needs of `launch` only what precedes `tokens`, tokens.element, tokens.scale_kind, and whether

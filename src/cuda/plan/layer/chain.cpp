@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "cuda/plan/gemm/launch.h"
-#include "cuda/plan/layer/expert_sum.h"
+#include "cuda/plan/layer/fast_sum.h"
 #include "cuda/plan/layer/open_activation.h"
 #include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
@@ -63,8 +63,8 @@ class LayerPlanner {
   }
 
   std::vector<TileConfig> configs(const std::vector<GemmProblem>& problems) const {
-    const std::string_view name = split_config().first;
-    if (args_.options.config.empty()) return choose_configs(plan_, problems).configs;
+    const std::string_view name = args_.options.config;
+    if (name.empty()) return choose_configs(plan_, problems).configs;
     const size_t plus = name.find('+');
     if (plus != std::string_view::npos) {
       std::vector<TileConfig> configs;
@@ -113,12 +113,11 @@ class LayerPlanner {
       first_.quantized_out = between.operand;
       between.quantize.reset();
     }
-    std::optional<ExpertSum> sum;
-    if (sums()) {
-      sum.emplace(plan_, args_, dispatch, split_config().second, configs[1], second_);
-      sum->plan_before_gemms(plan_);
-    }
-    const bool separated = open_ || between.needs_kernel() || (sum && sum->separates_gemms());
+    const bool adds = sums() && sum_in_gemm(plan_, args_, dispatch, configs[1], second_);
+    // Beside the sorting, when DRAM is idle; but not while `out` still holds the tokens.
+    const bool clears_late = adds && args_.out.data == args_.x.data;
+    if (adds && !clears_late) plan_clear(plan_, args_.out, stages::LaunchOrder::kWaitLast);
+    const bool separated = open_ || between.needs_kernel() || clears_late;
     // A flipped tile has other rows than its unflipped namesake.
     first_.announces_rows = hands_over && !separated && configs[0].flipped == configs[1].flipped;
     if (first_.announces_rows) second_.awaited_arrivals = announcements(first_, configs[0]);
@@ -126,11 +125,12 @@ class LayerPlanner {
     if (const auto up = up_launch()) plan_gemm_launch(plan_, *up, configs[2]);
     if (open_) open_->plan_activation(plan_, dispatch);
     support::add_tokens(plan_, between, stages::LaunchOrder::kReleaseFirst);
-    if (sum) sum->plan_between_gemms(plan_);
+    if (clears_late) plan_clear(plan_, args_.out, stages::LaunchOrder::kReleaseFirst);
     plan_gemm_launch(plan_, second_, configs[1]);
 
-    if (sum) {
-      sum->plan_after_gemms(plan_);
+    if (sums() && !adds) {
+      plan_finalize(plan_, {second_.out, args_.slots_per_token(), dispatch.slot_to_row,
+                            Vector{dispatch.slot_weights}, args_.out});
     } else if (second_.out.format != args_.out.format) {
       plan_narrow_slots(plan_, second_.out, dispatch, args_.out);
     }
@@ -138,14 +138,6 @@ class LayerPlanner {
 
  private:
   bool sums() const { return !masked_ && args_.last_stage == LastStage::kSum; }
-
-  // The GEMMs' part of a forced config, and the sum's, which follows a second + if there is one.
-  std::pair<std::string_view, std::string_view> split_config() const {
-    const std::string_view name = args_.options.config;
-    const size_t plus = name.rfind('+');
-    if (!sums() || plus == name.find('+') || plus + 1 == name.size()) return {name, {}};
-    return {name.substr(0, plus), name.substr(plus + 1)};
-  }
 
   // The GEMM takes tokens in `format`, which come in `given`.
   void describe_tokens(GemmLaunch& launch, TokenRecipe& recipe, const Projection& projection,

@@ -193,7 +193,6 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
                        .routed_experts = args.placement.local_experts,
                        .token_scale = args.token_scale,
                        .row_targets = args.fast_sum ? plan.scratch<RowTarget>(slots) : nullptr};
-  SlabCounters* slab_counters = nullptr;
   TokenJob tokens = make_token_job(plan, args.x, recipe);
   if (!shown && takes_one_launch(plan, source)) {
     add_few_tokens(plan, source, out, tokens.quantize);
@@ -206,12 +205,8 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
       beside.swap(tokens.quantize);
     }
     const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads);
-    slab_counters = plan.scratch<SlabCounters>(kMostSlabs);
-    ManyTokensParams params{.source = source,
-                            .out = out,
-                            .tokens = spare.params,
-                            .slab_counters = slab_counters,
-                            .in_order = shown};
+    ManyTokensParams params{
+        .source = source, .out = out, .tokens = spare.params, .in_order = shown};
     add_many_tokens(
         plan, params,
         stage_kernel("cuda/kernels/route/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
@@ -225,8 +220,7 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
           .slot_weights = out.slot_weights,
           .row_weights = out.row_weights,
           .live = {.total = out.total, .row_batch = out.row_batch},
-          .row_targets = out.row_targets,
-          .slab_counters = slab_counters};
+          .row_targets = out.row_targets};
 }
 
 void route(const Context& context, const Routing& routing, const Matrix& logits, int32_t* ids,

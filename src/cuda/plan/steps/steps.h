@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "cuda/kernels/common/operands.h"
-#include "cuda/kernels/common/slab_sum.h"
 #include "cuda/runtime/plan.h"
 #include "narrowmm/moe.h"
 #include "narrowmm/quantize.h"
@@ -61,7 +60,6 @@ struct Dispatch {
   const float* row_weights = nullptr;      // scale_on_input only; with token_scale
   LiveRows live;                           // total and row_batch
   const RowTarget* row_targets = nullptr;  // fast_sum only
-  SlabCounters* slab_counters = nullptr;   // zeroed; null with few tokens
 };
 
 // Routes by `logits`, or reads the choices if they have no columns. Sorts and prepares args.x, in

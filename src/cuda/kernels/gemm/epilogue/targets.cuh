@@ -1,4 +1,4 @@
-// Where a tile's results go: to its own rows, to a ring of slabs, or onto their tokens' sums.
+// Where a tile's results go: to its own rows, or onto their tokens' sums.
 #pragma once
 
 #include "cuda/kernels/gemm/schedule/schedule.cuh"
@@ -6,17 +6,15 @@
 namespace narrowmm {
 
 template <class G>
-inline constexpr bool kAddsRows = G::kKind.row_sum == RowSum::kAtomic;
+inline constexpr bool kAddsRows = G::kKind.adds_rows;
 
 // The address of the tile's channel `channel` in its row `token`; with atomics, in row 0 of all.
 template <class G>
 char* tile_address(const GemmParams& params, const Work& work, int token, int channel, int bytes) {
-  uint32_t tile = work.channel_tile;
-  if constexpr (G::kKind.row_sum == RowSum::kRing) tile %= params.sum.depth * params.sum.slab_tiles;
   const int row = kAddsRows<G> ? 0 : work.first_token + token;
   return static_cast<char*>(params.out) + work.batch * params.out_batch_stride_bytes +
          int64_t{row} * static_cast<uint32_t>(params.out_row_stride_bytes) +
-         int64_t{static_cast<int>(tile) * G::kChannels + channel} * bytes;
+         int64_t{work.channel_tile * G::kChannels + channel} * bytes;
 }
 
 template <class G>
@@ -39,7 +37,7 @@ class RowTargets {
     if constexpr (kAddsRows<G>) {
       const Thread thread;
       const auto target = [&](uint32_t row) {
-        return params.sum.targets + (work.first_token + min(row, work.tokens - 1U));
+        return params.row_targets + (work.first_token + min(row, work.tokens - 1U));
       };
       if constexpr (G::kTile.flipped) {
         const auto* words =

@@ -67,7 +67,7 @@ class Dealer {
 
   Hand deal() {
     if (loader_warp<G>() == 0) {
-      mailbox_.post(G::kKind.row_sum == RowSum::kNone ? next_tile() : next_slab_tile());
+      mailbox_.post(G::kKind.adds_rows ? next_slab_tile() : next_tile());
     }
     return mailbox_.collect();
   }
@@ -112,27 +112,24 @@ class Dealer {
                    0);
   }
 
-  // The same order within each slab. A hand is consecutive tiles, and a ticket counts them, so a
-  // tile is drawn only after all earlier ones.
+  // The same order within each slab. A hand is consecutive tiles, and a ticket counts them.
   uint4 next_slab_tile() {
     const TileTable& table = params_.tiles;
     const uint32_t lane = Thread().lane;
     if (is_first_hand()) {
-      tiles_ = params_.sum.slab_tiles *
+      tiles_ = params_.slab_tiles *
                ptx::load_acquiring(reinterpret_cast<const uint32_t*>(&table.header->count));
     }
     const uint32_t slab_size = tiles_;
-    const uint32_t all = slab_size / params_.sum.slab_tiles * params_.channel_tiles;
-    // Short hands even out the end, and keep the tiles under way within a slab of each other.
-    uint32_t share = (all - drawn_) / 2;
-    if (G::kKind.row_sum == RowSum::kRing) share = min(share, slab_size / 3);
-    const uint32_t hand = min(max(share / gridDim.x, 1U), params_.most_hand);
+    const uint32_t all = slab_size / params_.slab_tiles * params_.channel_tiles;
+    // Short hands even out the end.
+    const uint32_t hand = min(max((all - drawn_) / 2 / gridDim.x, 1U), params_.most_hand);
     uint32_t first = 0;
     if (lane == 0) first = atomicAdd(params_.tickets, hand);
     drawn_ = __shfl_sync(~0U, first, 0);
     if (lane >= hand || drawn_ + lane >= all) return {};
-    const uint32_t first_channel_tile = (drawn_ + lane) / slab_size * params_.sum.slab_tiles;
-    const uint32_t width = min(params_.sum.slab_tiles, params_.channel_tiles - first_channel_tile);
+    const uint32_t first_channel_tile = (drawn_ + lane) / slab_size * params_.slab_tiles;
+    const uint32_t width = min(params_.slab_tiles, params_.channel_tiles - first_channel_tile);
     const uint32_t tile = (drawn_ + lane) % slab_size;
     const int4 bits = __ldcg(reinterpret_cast<const int4*>(table.entries) + tile / width);
     return resolve(tile, __builtin_bit_cast(TileEntry, bits), width, first_channel_tile);
