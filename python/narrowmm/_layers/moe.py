@@ -50,6 +50,7 @@ class MoE(Block):
         token_experts: integers [vocabulary, top_k]. A token's id chooses its experts, and the
             routing only weighs them.
         out_features: write only this many of the H columns, if H was padded.
+        fast_sum: the experts' outputs may be added in any order, which saves time if I is small.
         batch_invariant, fast_accum, max_sms, dependent_launch: as for gemm().
     """
 
