@@ -72,7 +72,6 @@ BatchSchedule plan_counted(Plan& plan, const Batches& batches, int64_t batch_cou
 
 BatchSchedule plan_batches(Plan& plan, const Batches& batches, int64_t batch_count,
                            const Matrix& out, int token_tile) {
-  if (batches.kind == BatchKind::kUniform) return {};
   if (out.rows > INT32_MAX) {
     throw std::invalid_argument("gemm: out has " + std::to_string(out.rows) +
                                 " rows, expected fewer than 2^31 with these batches");

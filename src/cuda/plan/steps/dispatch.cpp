@@ -80,7 +80,7 @@ int routing_blocks(const Plan& plan, const SlotSource& source) {
 
 // Those that quantise the tokens in a kernel that routes or sorts.
 struct SpareBlocks {
-  StageType quantizer;
+  StageType quantizer = nullptr;
   QuantizeParams params{};
   int64_t count = 0;
 };

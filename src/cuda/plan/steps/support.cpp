@@ -1,7 +1,6 @@
 #include "cuda/plan/steps/support.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <stdexcept>
 
@@ -13,8 +12,16 @@ namespace {
 constexpr int kMostBlocksPerSm = 32;
 constexpr int kQueuedWaves = 8;
 
+int64_t most_tiles(int64_t rows, int64_t runs, int token_tile) {
+  const int64_t first_rows = std::min(rows, runs);
+  return std::max<int64_t>(first_rows + (rows - first_rows) / token_tile, 1);
+}
+
+}  // namespace
+
 // "fp8_row" is Format::kFp8Row.
-std::string enumerator_of(std::string_view name) {
+std::string argument_text(Format format) {
+  const std::string_view name = formats::format_info(format).name;
   std::string text = "narrowmm::Format::k";
   for (size_t i = 0; i < name.size(); ++i) {
     if (name[i] == '_') continue;
@@ -23,35 +30,10 @@ std::string enumerator_of(std::string_view name) {
   return text;
 }
 
-int64_t most_tiles(int64_t rows, int64_t runs, int token_tile) {
-  const int64_t first_rows = std::min(rows, runs);
-  return std::max<int64_t>(first_rows + (rows - first_rows) / token_tile, 1);
-}
-
-}  // namespace
-
-const std::string& format_argument(Format format) {
-  static const auto enumerators = [] {
-    std::array<std::string, formats::kFormatCount> texts;
-    for (int i = 0; i < formats::kFormatCount; ++i) {
-      texts[i] = enumerator_of(formats::format_info(static_cast<Format>(i)).name);
-    }
-    return texts;
-  }();
-  return enumerators.at(static_cast<size_t>(format));
-}
-
-std::string instance(std::string_view name, std::initializer_list<std::string_view> arguments) {
-  std::string text;
-  text.reserve(256);
-  text.append("narrowmm::stages::").append(name);
-  std::string_view separator = "<";
-  for (const std::string_view argument : arguments) {
-    text.append(separator).append(argument);
-    separator = ", ";
-  }
-  if (arguments.size() != 0) text += '>';
-  return text;
+std::string instance(const char* name, std::initializer_list<std::string> arguments) {
+  std::string list;
+  for (const std::string& argument : arguments) list += (list.empty() ? "<" : ", ") + argument;
+  return "narrowmm::stages::" + (name + list) + (list.empty() ? "" : ">");
 }
 
 LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelection& live,

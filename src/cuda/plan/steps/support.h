@@ -1,13 +1,11 @@
-// What the files that implement stages.h share.
+// What the files that implement steps.h share.
 #pragma once
 
-#include <array>
 #include <initializer_list>
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
-#include <type_traits>
+#include <tuple>
 
 #include "cuda/kernels/layer/params.h"
 #include "cuda/kernels/quantize/rows_params.h"
@@ -26,49 +24,30 @@ constexpr bool is_plain(const Matrix& matrix) {
          matrix.row_map.shuffle == 0 && matrix.scale_layout == ScaleLayout::kLinear;
 }
 
+// A type in narrowmm::stages, from stage_type(). It lasts as long as its thread.
+using StageType = const std::string*;
+
 // Template arguments, as C++ source.
-const std::string& format_argument(Format format);
-constexpr std::string_view flag_argument(bool flag) { return flag ? "true" : "false"; }
+std::string argument_text(Format format);
+inline std::string argument_text(bool flag) { return flag ? "true" : "false"; }
+inline std::string argument_text(const char* literal) { return literal; }
+inline std::string argument_text(int number) { return std::to_string(number); }
+inline std::string argument_text(StageType type) { return *type; }
 
 // narrowmm::stages::name<arguments>
-std::string instance(std::string_view name, std::initializer_list<std::string_view> arguments);
+std::string instance(const char* name, std::initializer_list<std::string> arguments);
 
-// A type in narrowmm::stages, from stage_type(). It lasts as long as its thread.
-struct StageType {
-  const std::string* text = nullptr;
-};
-
-inline const std::string& argument_text(Format format) { return format_argument(format); }
-inline std::string_view argument_text(bool flag) { return flag_argument(flag); }
-inline std::string_view argument_text(const char* literal) { return literal; }
-inline std::string argument_text(int number) { return std::to_string(number); }
-inline const std::string& argument_text(StageType type) { return *type.text; }
-
-inline uintptr_t argument_key(StageType type) { return reinterpret_cast<uintptr_t>(type.text); }
-inline uintptr_t argument_key(const char* literal) { return reinterpret_cast<uintptr_t>(literal); }
-uintptr_t argument_key(auto value) { return static_cast<uintptr_t>(value); }
-
-// The kernel spell(values...). A thread spells it once, because that and finding the kernel by its
-// text take longer than the rest of a launch's planning. Each lambda has a cache of its own.
-template <class Spell, class... Values>
-requires std::is_empty_v<Spell>
-const KernelName& remembered_name(const char* header, Spell spell, Values... values) {
-  thread_local std::map<std::array<uintptr_t, sizeof...(Values)>, KernelName> names;
-  const std::array key{argument_key(values)...};
-  if (const auto found = names.find(key); found != names.end()) return found->second;
-  return names.emplace(key, KernelName{header, spell(values...)}).first->second;
-}
-
-// The instance() with these arguments. `name` is a literal.
+// `name` is a literal. A thread spells each kernel once, because that and finding it by its text
+// take longer than the rest of a launch's planning.
 const KernelName& stage_kernel(const char* header, const char* name, auto... arguments) {
-  const auto spell = [](const char* text, auto... values) {
-    return instance(text, {argument_text(values)...});
-  };
-  return remembered_name(header, spell, name, arguments...);
+  thread_local std::map<std::tuple<const char*, decltype(arguments)...>, KernelName> names;
+  KernelName& kernel = names[{name, arguments...}];
+  if (kernel.expression.empty()) kernel = {header, instance(name, {argument_text(arguments)...})};
+  return kernel;
 }
 
 StageType stage_type(const char* name, auto... arguments) {
-  return {&stage_kernel("", name, arguments...).expression};
+  return &stage_kernel("", name, arguments...).expression;
 }
 
 // For a kernel that loops over `threads` threads' worth of work. Where only the device knows how
@@ -80,7 +59,7 @@ LaunchShape row_launch(const Plan& plan, int64_t threads, const stages::RowSelec
 TileTable reserve_tiles(Plan& plan, int64_t rows, int64_t runs, int token_tile);
 
 struct QuantizeJob {
-  StageType quantizer;
+  StageType quantizer = nullptr;
   stages::QuantizeParams params;
   int64_t threads = 0;  // that do it in one pass
   // AlignedQuantizer only: a block's threads, and whether it takes one row at a time.
