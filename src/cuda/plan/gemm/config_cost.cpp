@@ -70,6 +70,8 @@ bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promo
     // Rows that take several tiles are spread evenly, and one more tile costs little. The widest
     // tile's MMAs cannot shrink below half of it, which uneven routing would mostly leave idle.
     if (rows > 256) return tile == 160 || (packed && tile == 144);
+    // Hot experts would decode their weights once for each 32 rows, and 48 cost the others little.
+    if (packed && mean >= 15 && rows <= 48) return tile == 48;
     // The widest tile that decodes four slabs a stage is worth more overflows.
     if (packed && narrowest(rows_within(1.3), 144) == 144) return tile == 144;
   }
