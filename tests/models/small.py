@@ -13,7 +13,7 @@ _TEXT_SIZES = {
     "num_(hidden_)?layers": LAYERS,
     "(moe_)?(n|num)_(routed_|local_)?experts": EXPERTS,
     ".*experts_per_tok(en)?|top_k_experts|moe_(top_?)?k|n_group": 4,
-    "topk_group|[no]_groups": 2,
+    "topk_group|[no]_groups|sparse_num_index_heads": 2,
     "(.*_)?(n|num)_(.*_)?heads": 4,
     ".*(intermediate|latent|expert_hidden|ffn_hidden)_size.*|share_expert_dim|.*_lora_rank": 128,
 }

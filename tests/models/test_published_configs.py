@@ -90,7 +90,7 @@ def block_outputs(model, x, ids):
 
 
 @pytest.mark.parametrize("path", FOLDERS, ids=lambda path: path.parent.name)
-def test_layers_logits_and_warmup(path, tmp_path, monkeypatch, record_property):
+def test_layers_logits_and_warmup(path, tmp_path, monkeypatch):
     config = small_config(path)
     # The last tokens are large enough to reach any clamp.
     x = (torch.randn(24, HIDDEN) * torch.linspace(0.5, 4, 24)[:, None]).bfloat16()
@@ -116,7 +116,6 @@ def test_layers_logits_and_warmup(path, tmp_path, monkeypatch, record_property):
         layer = nm.MoE.from_checkpoint(tmp_path, layer=number, device="cpu", act_format=None)
         given = {"token_ids": ids} if "token_experts" in layer.state_dict() else {}
         assert_rows_close(layer(x, **given), want, LAYER_BOUND)
-        record_property("layer", row_errors(layer(x, **given), want).max().item())
     assert isinstance(layer.weights()[2], nm.QTensor) == is_quantized
 
     # Planning for an H100 shows that the kernels exist. Compiling them all would take an hour.
@@ -133,10 +132,8 @@ def test_layers_logits_and_warmup(path, tmp_path, monkeypatch, record_property):
     assert type(exact) is type(reference)
     assert exact.num_parameters() == reference.num_parameters()
     # Rounding may tip a router's choice, which changes that token, so the median counts.
-    record_property("logits", row_errors(logits(exact), want).median().item())
     assert row_errors(logits(exact), want).median() < LAYER_BOUND
     usual = nm.transformers.load(tmp_path, device="cpu")
-    record_property("usual", row_errors(logits(usual), want).median().item())
     # BF16 throughout, and with FP8 weights also tokens in E4M3, which rounds by 2.7% each time.
     assert row_errors(logits(usual), want).median() < (0.15 if is_quantized else 0.04)
     assert usual.generate(prompt(), max_new_tokens=2, min_new_tokens=2).shape == (2, 14)

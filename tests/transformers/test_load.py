@@ -174,7 +174,8 @@ def test_a_model_opens_from_a_cache_with_no_network(tmp_path):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("a" * 40)
     hub = {"cache_dir": tmp_path, "local_files_only": True, "token": False}
-    assert_same_logits(load("someone/tiny", device="cpu", **hub), reference)
+    habits = {"trust_remote_code": True, "low_cpu_mem_usage": True, "use_safetensors": True}
+    assert_same_logits(load("someone/tiny", device="cpu", **hub, **habits), reference)
 
 
 def test_deepseek_v4_runs_in_16_bits(tmp_path):

@@ -32,7 +32,7 @@ class Headers(Files):
 
     def _is_at_hand(self, name: str) -> bool:
         return self._folder is not None or isinstance(
-            huggingface_hub.try_to_load_from_cache(self.source, name, revision=self._revision), str
+            huggingface_hub.try_to_load_from_cache(self.source, name, revision=self.revision), str
         )
 
     def _exists(self, name: str) -> bool:
@@ -40,13 +40,13 @@ class Headers(Files):
             return super()._exists(name)
         if name == SINGLE_FILE and self._is_at_hand(INDEX):
             return False  # without asking, so that a cached model opens offline
-        return huggingface_hub.file_exists(self.source, name, revision=self._revision)
+        return huggingface_hub.file_exists(self.source, name, revision=self.revision)
 
     def _open(self, shard: str) -> Any:
         if self._is_at_hand(shard):
             return super()._open(shard)
         header = huggingface_hub.parse_safetensors_file_metadata(
-            self.source, shard, revision=self._revision
+            self.source, shard, revision=self.revision
         )
         return _RemoteShard(header.tensors)
 

@@ -89,7 +89,7 @@ def shared_scales(model: Any, names: list[str], options: Options) -> dict[str, T
         holder, _, own = name.rpartition(".")
         for number in (number for number, joined in enumerate(_JOINED) if own in joined):
             groups.setdefault((holder, number), []).append(name)
-    scales = {}
+    scales: dict[str, Tensor] = {}
     for group in groups.values():
         largest = [model.get_submodule(name).weight.abs().max().float().cpu() for name in group]
         rounded = options.precision.apply(torch.stack(largest)[:, None].repeat(1, 2))

@@ -55,7 +55,9 @@ def load(
         device_map, revision, token, cache_dir, local_files_only, attn_implementation, max_memory,
             offload_folder: as for from_pretrained. narrowmm's own layers cannot be offloaded.
     """
-    options.pop("trust_remote_code", None)  # a permission that is never needed
+    # A permission that is never needed, and two things that load does anyway.
+    for habit in ("trust_remote_code", "low_cpu_mem_usage", "use_safetensors"):
+        options.pop(habit, None)
     dtype = options.pop("torch_dtype", None) or dtype
     check_choice("load", "dtype", dtype, (None, AUTO, *_DTYPES, *_DTYPES.values()))
     options |= {"quantize": quantize, "linear": linear, "skip": skip, "search": search}
