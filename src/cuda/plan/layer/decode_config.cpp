@@ -20,8 +20,8 @@ namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kMostDepth = 16;
-// A lane of a router holds its experts twice over, in the 64 registers that 16 warps leave it.
-constexpr int kMostLaneExpertsOf16Warps = 12;
+// A lane of a router holds its experts twice over, in the 80 registers that 12 warps leave it.
+constexpr int kMostLaneExpertsOf12Warps = 12;
 
 bool is_aligned(const Matrix& matrix) {
   return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride_bytes |
@@ -96,9 +96,9 @@ DecodeConfig parse_decode_config(std::string_view name) {
   // NOLINTNEXTLINE(cert-err34-c): the name is spelled again and compared
   std::sscanf(std::string(name).c_str(), "decode-w%2dd%2dt%2d", &config.warps, &config.depth,
               &config.team_warps);
-  if (config_name(config) != name ||
-      (config.warps != 8 && config.warps != 12 && config.warps != 16) || config.depth < 1 ||
-      config.depth > kMostDepth || config.team_warps < 1 || config.warps % config.team_warps != 0) {
+  if (config_name(config) != name || (config.warps != 8 && config.warps != 12) ||
+      config.depth < 1 || config.depth > kMostDepth || config.team_warps < 1 ||
+      config.warps % config.team_warps != 0) {
     refuse("moe", "config is \"{}\", expected one of the layer's configs()", name);
   }
   return config;
@@ -164,7 +164,7 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConf
   if (gate_up_room(plan, args, config).places == 0 || down_room(plan, args, config).places == 0) {
     return "it takes too much shared memory";
   }
-  if (config.warps > 8 && args.placement.num_experts > 32 * kMostLaneExpertsOf16Warps) {
+  if (config.warps > 8 && args.placement.num_experts > 32 * kMostLaneExpertsOf12Warps) {
     return "routing among so many experts takes too many registers";
   }
   return nullptr;
@@ -172,7 +172,7 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConf
 
 std::vector<DecodeConfig> decode_configs(const Plan& plan, const MoeArgs& args) {
   std::vector<DecodeConfig> configs{{8, 3, 1}, {8, 4, 1}, {8, 2, 1}};
-  if (formats::is_packed(args.up.weights.layout)) configs = {{16, 3, 4}, {8, 4, 4}};
+  if (formats::is_packed(args.up.weights.layout)) configs = {{12, 4, 4}, {8, 4, 4}};
   std::erase_if(configs, [&](const auto& config) { return decode_fault(plan, args, config); });
   return configs;
 }

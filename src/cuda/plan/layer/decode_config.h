@@ -11,7 +11,7 @@ namespace narrowmm::cuda {
 
 inline constexpr std::string_view kDecodePrefix = "decode-";
 
-// Named like decode-w16d3t4.
+// Named like decode-w12d4t4.
 struct DecodeConfig {
   int warps = 8;
   int depth = 3;       // units in each warp's ring
