@@ -47,6 +47,8 @@ class NarrowmmNvFp4LinearKernel(NvFp4LinearKernel):  # type: ignore[misc]
         return None  # tokens keep their 16 bits, as in vLLM's own kernels for Hopper
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if layer.weight.ndim == 1:
+            return  # packed, and nothing was written since
         name = getattr(layer, "prefix", type(layer).__name__)
         dtype = getattr(layer, "params_dtype", torch.get_default_dtype())
         try:

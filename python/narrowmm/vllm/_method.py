@@ -15,6 +15,7 @@ from vllm.model_executor.utils import replace_parameter
 from narrowmm._native.formats import round_up
 from narrowmm._serving.experts import Experts
 from narrowmm._serving.schemes import Scheme
+from narrowmm._serving.storage import parameters_of
 from narrowmm.vllm._log import say_once
 from narrowmm.vllm._modular import new_kernel
 from narrowmm.vllm._routing import checked_routing
@@ -62,6 +63,10 @@ class OnNarrowmm:
             self._settle_biases(layer)
             self._settle_routing(layer, self.runners.get(layer.layer_name))
             self.runners = None
+        storage, parameters = self.experts.storage, parameters_of(layer)
+        if storage.interleaved and not storage.is_packed(parameters):
+            _zero_padding(parameters, self.moe)
+        del parameters  # so that packing can free them
         self.experts.load(layer, layer.expert_map, replace_parameter)
         if self.moe_kernel is None and needs_modular_kernel(self.moe):
             self.moe_kernel = new_kernel(layer, self.experts)
@@ -138,6 +143,18 @@ def padded_sizes(
     """With the padding that an exchange of tokens needs, but not that of vLLM's own kernels."""
     hidden, width = FusedMoEMethodBase.maybe_roundup_sizes(method, hidden, width, dtype, parallel)
     return hidden, round_up(width, scheme.width_unit)
+
+
+def _zero_padding(parameters: dict[str, Tensor], moe: Any) -> None:
+    """Of gpt-oss. In vLLM 0.32, a layerwise reload leaves it as the allocator had it."""
+    width, hidden = moe.intermediate_size_per_partition, moe.hidden_dim_unpadded
+    filled = min(max(moe.intermediate_size - moe.tp_rank * width, 0), width)
+    for name, values in parameters.items():
+        is_first = name.startswith("w13_")
+        values[:, 2 * filled if is_first else hidden :] = 0
+        if values.ndim == 3:
+            columns, whole = (hidden, moe.hidden_dim) if is_first else (filled, width)
+            values[..., values.shape[2] * columns // whole :] = 0
 
 
 @cache
