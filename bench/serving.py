@@ -14,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ CELLS = (*(f"decode {batch}" for batch in BATCHES), "prefill")
 CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "NARROWMM_CACHE_DIR")
 # Tokens of context and of a prefill, the decoding steps, and the repeats of each timing.
 SIZES, TINY_SIZES = (256, 4096, 64, 5), (4, 64, 4, 1)
+SPARE_STEPS = 8  # keep the first sequences going while the last have their prefills
 
 
 def start(options: argparse.Namespace, folder: Path, longest: int) -> tuple[Any, int]:
@@ -74,28 +77,43 @@ def measure(options: argparse.Namespace) -> None:
     result: dict[str, Any] = {"start_s": time.perf_counter() - began, "vllm": vllm.__version__}
     result["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 
-    def generate(batch: int, length: int, tokens: int, seed: int, **more: Any) -> tuple[Any, float]:
-        generator = torch.Generator().manual_seed(seed)
-        rows = torch.randint(vocabulary, (batch, length), generator=generator).tolist()
-        prompts = [{"prompt_token_ids": row} for row in rows]
-        greedy = vllm.SamplingParams(
+    def greedy(tokens: int, **more: Any) -> Any:
+        return vllm.SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **more
         )
+
+    generator, engine = torch.Generator().manual_seed(0), llm.llm_engine
+
+    def prompt(length: int) -> dict[str, list[int]]:
+        ids = torch.randint(vocabulary, (length,), generator=generator)
+        return {"prompt_token_ids": ids.tolist()}
+
+    def prefill_ms() -> float:
+        request, began = prompt(prefill), time.perf_counter()
+        llm.generate(request, greedy(1), use_tqdm=False)
+        return 1e3 * (time.perf_counter() - began)
+
+    def step_ms(batch: int) -> float:
+        for _ in range(batch):
+            engine.add_request(uuid.uuid4().hex, prompt(context), greedy(steps + SPARE_STEPS))
+        while len(engine.step()) < batch:  # until all have had their prefills
+            assert engine.has_unfinished_requests(), "the cache cannot hold the whole batch"
         began = time.perf_counter()
-        answers = llm.generate(prompts, greedy, use_tqdm=False)
-        return answers, 1e3 * (time.perf_counter() - began)
+        sizes = {len(engine.step()) for _ in range(steps)}
+        elapsed = time.perf_counter() - began
+        assert sizes == {batch}, f"the steps had {sizes} sequences, expected {batch}"
+        while engine.has_unfinished_requests():
+            engine.step()
+        return 1e3 * elapsed / steps
 
-    def median_ms(batch: int, length: int, tokens: int) -> float:
-        times = [generate(batch, length, tokens, seed)[1] for seed in range(1 + repeats)]
-        return statistics.median(times[1:])
-
-    [answer], _ = generate(1, min(prefill, 256), 1, 0, prompt_logprobs=0)
+    asked = greedy(1, prompt_logprobs=0)
+    [answer] = llm.generate(prompt(min(prefill, 256)), asked, use_tqdm=False)
     pairs = zip(answer.prompt_token_ids[1:], answer.prompt_logprobs[1:], strict=True)
     result["logprobs"] = [row[token].logprob for token, row in pairs]
-    for batch in BATCHES:  # both runs have the prefill, and the steps in which the batch fills
-        longer, shorter = (median_ms(batch, context, 4 + more) for more in (steps, 0))
-        result[f"decode {batch}"] = (longer - shorter) / steps
-    result["prefill"] = median_ms(1, prefill, 1)
+    timings = [*(partial(step_ms, batch) for batch in BATCHES), prefill_ms]
+    for cell, timing in zip(CELLS, timings, strict=True):
+        timing()  # warms up
+        result[cell] = statistics.median(timing() for _ in range(repeats))
     (options.folder / f"{options.model}.{options.backend}.json").write_text(json.dumps(result))
 
 
@@ -143,7 +161,7 @@ def report(options: argparse.Namespace) -> None:
     if not gains:
         sys.exit(f"{options.folder} has no model with both its runs")
     for cell, column in zip(CELLS, zip(*gains.values(), strict=True), strict=True):
-        mean = statistics.geometric_mean(column) if min(column) > 0 else float("nan")
+        mean = statistics.geometric_mean(column)
         print(f"{title}, {cell}: geometric mean {mean:.2f}, least {min(column):.2f}")
     if options.plot:
         plot(gains, title, options.plot)

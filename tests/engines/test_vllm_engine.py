@@ -158,9 +158,13 @@ def serve(model, log, *options):
         with direct.open(request, timeout=1200) as answer:
             return json.load(answer)["choices"]
 
+    # The command asks for the version of a package of this name, which the CPU build does not have.
+    (log.parent / "vllm-0.dist-info").mkdir(exist_ok=True)
+    (log.parent / "vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    settings = os.environ | SETTINGS | {"PYTHONPATH": str(log.parent)}
     with log.open("w") as file:
         server = subprocess.Popen(
-            command, env=os.environ | SETTINGS, stdout=file, stderr=file, start_new_session=True
+            command, env=settings, stdout=file, stderr=file, start_new_session=True
         )
     try:
         deadline = time.monotonic() + 1200
