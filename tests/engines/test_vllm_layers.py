@@ -37,6 +37,16 @@ def test_each_scheme_gives_its_checkpoints_values(scheme, route_in_kernel):
     assert_right(model(*inputs()), checkpoint)
 
 
+@needs_cuda_platform
+@pytest.mark.parametrize("scheme", ["bf16", "fp8_block", "modelopt_nvfp4", "gptq", "awq"])
+def test_a_model_in_fp16(scheme):
+    checkpoint, (x, logits) = Checkpoint(scheme), inputs()
+    model = Model(checkpoint, params_dtype=torch.float16)
+    got = model(x.half(), logits.half())
+    assert model.is_served and got.dtype == torch.float16
+    assert_right(got, checkpoint)
+
+
 @pytest.mark.parametrize("scheme", ALL)
 def test_there_is_one_copy_of_the_weights(scheme):
     checkpoint = Checkpoint(scheme)

@@ -151,7 +151,7 @@ class Model(Loaded):
         if not checkpoint.gated:
             options["ckpt_names"] = ("up_proj", "down_proj", None)
         top_k = options.pop("top_k", TOP_K)
-        options |= {"has_bias": checkpoint.bias, "params_dtype": torch.bfloat16}
+        options = {"has_bias": checkpoint.bias, "params_dtype": torch.bfloat16} | options
         with world(self.config) as stack:
             if share:
                 stack.enter_context(_as_rank(share))

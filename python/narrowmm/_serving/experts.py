@@ -75,7 +75,7 @@ class Experts:
         """The MoE on this layer's parameters. It is built anew if the engine has moved one."""
         held: Any = layer._parameters
         addresses = [held[name].data_ptr() for name in self._names]
-        for table in (expert_map, self.routing and self.routing.bias):
+        for table in (expert_map, self.routing.bias if self.routing else None):
             addresses.append(0 if table is None else table.data_ptr())
         if self._moe is None or addresses != self._addresses:
             parameters = parameters_of(layer)
@@ -100,10 +100,11 @@ class Experts:
             "expert_map": expert_map,
             "scale_on_input": self.scale_on_input,
             "batch_invariant": self.batch_invariant,
+            **biases,
         }
         if self.output_scale != 1:
             options["output_scale"] = self.output_scale
-        return MoE(weights.get("gate"), weights["up"], weights["down"], **options, **biases)
+        return MoE(weights.get("gate"), weights["up"], weights["down"], **options)
 
     def _warm_up(self, moe: MoE) -> None:
         moe.warmup(self.max_tokens, dtype=self.dtype, top_k=self.top_k)

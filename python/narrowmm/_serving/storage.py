@@ -86,7 +86,8 @@ class Storage:
         if not sizes:
             return
         codes = parameters[_STEMS[0] + self.scheme.codes]
-        packed, targets = {}, {}
+        packed: dict[str, Tensor] = {}
+        targets: dict[str, Tensor] = {}
         for stem in _STEMS:
             projections = self._projections(stem, interleaved=False)
             width = sum(sizes[projection] for projection in projections)

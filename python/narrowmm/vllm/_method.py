@@ -165,7 +165,8 @@ def _derived(stock: type) -> type:
 def take_over(
     stock: Any, experts: Experts, runners: dict[str, Any], routing_refusal: str | None
 ) -> Any:
-    method: Any = object.__new__(_derived(type(stock)))
+    kind: type = type(stock)
+    method: Any = object.__new__(_derived(kind))
     vars(method).update(vars(stock))
     method.experts, method.runners, method.routing_refusal = experts, runners, routing_refusal
     method.accepts_quantized_input = method.supports_pre_processed_weights = False
