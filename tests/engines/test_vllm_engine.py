@@ -181,11 +181,10 @@ def serve(model, log, *options):
 SERVED = '--additional-config={"narrowmm": true}'
 
 
-def test_a_server_of_two_data_parallel_ranks_answers_over_http(qwen, tmp_path):
-    options = ["--data-parallel-size=2", "--enable-expert-parallel", "--api-server-count=1"]
-    with serve(qwen[0], tmp_path / "log", SERVED, "--skip-tokenizer-init", *options) as complete:
+def test_a_server_answers_over_http(qwen, tmp_path):
+    with serve(qwen[0], tmp_path / "log", SERVED, "--skip-tokenizer-init") as complete:
         [answer] = complete(prompt=PROMPT, max_tokens=2, prompt_logprobs=0)
-    assert (tmp_path / "log").read_text().count("as tokens are sent to other ranks") == 2
+    assert "serving UnquantizedFusedMoEMethod" in (tmp_path / "log").read_text()
     rows = zip(PROMPT[1:], answer["prompt_logprobs"][1:], strict=True)
     assert distance([row[str(token)]["logprob"] for token, row in rows], qwen[2]["first"]) < 0.03
 

@@ -1,6 +1,6 @@
-"""The modular experts, between vLLM's real classes for DeepEP.
+"""The modular experts, between vLLM's real classes for dispatch and combine.
 
-DeepEP itself needs several GPUs. Here one rank sends, and its buffers are written in PyTorch.
+The transports need several GPUs. Here one rank sends, and they are written in PyTorch.
 """
 
 import sys
@@ -17,7 +17,7 @@ from narrowmm import MoE
 pytestmark = needs_cuda_platform
 
 LOCAL = EXPERTS // 2
-BACKENDS = ("deepep_high_throughput", "deepep_low_latency")
+BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
 DONE = SimpleNamespace(event=None)
 
 
@@ -35,6 +35,10 @@ class Buffer:
 
     def __init__(self, rank):
         self.first, self.sent_fp8 = rank * LOCAL, None
+
+    def gather(self, x, weights, ids, extra_tensors, **unused):
+        self.sent_fp8 = x.dtype == torch.float8_e4m3fn
+        return (x, weights, ids) if extra_tensors is None else (x, weights, ids, extra_tensors)
 
     def get_dispatch_layout(self, **unused):
         return None, None, None, None, DONE
@@ -82,7 +86,13 @@ def ranks(monkeypatch):
         if name.lower().startswith("deepep"):
             monkeypatch.setattr(fused_moe.all2all_utils, name, value, raising=False)
 
-    def build(checkpoint, backend, **options):
+    naive = import_module(f"{fused_moe.__name__}.prepare_finalize.naive_dp_ep")
+    gathering = Buffer(0)
+    group = SimpleNamespace(dispatch=gathering.gather, allocate_combine_input=lambda *_, **__: None)
+    group.combine_into_output = lambda part, out, **unused: out.copy_(part)
+    monkeypatch.setattr(naive, "get_ep_group", lambda: group)
+
+    def build(checkpoint, backend, by_experts=True, **options):
         models = []
         for rank in (0, 1):
             manager = SimpleNamespace(rank=rank, world_size=2, dp_world_size=2)
@@ -91,9 +101,11 @@ def ranks(monkeypatch):
                 fused_moe.all2all_utils, "get_ep_all2all_manager", lambda m=manager: m
             )
             share = {"dp_size": 2, "ep_size": 2, "ep_rank": rank, "use_ep": True}
+            share = share if by_experts else {"dp_size": 2, "tp_size": 2, "tp_rank": rank}
             models.append(Model(checkpoint, share=share | {"all2all_backend": backend}, **options))
         return models
 
+    build.gathering = gathering
     build.low = low.DeepEPLLPrepareAndFinalize
     return build
 
@@ -111,7 +123,8 @@ def test_two_ranks_sum_to_the_layer_before_and_after_a_reload(ranks, scheme, bac
     kernel = models[0].layer.quant_method.moe_kernel
     is_batched = backend == "deepep_low_latency"
     assert type(kernel.fused_experts).__name__ == f"Narrowmm{'Batched' * is_batched}Experts"
-    assert kernel.prepare_finalize.buffer.sent_fp8 == (scheme == "fp8_block")
+    buffer = getattr(kernel.prepare_finalize, "buffer", ranks.gathering)
+    assert buffer.sent_fp8 == (scheme == "fp8_block")
     for seed, mode in enumerate(RELOADS, 1):
         checkpoint = Checkpoint(scheme, seed)
         for model in models:
@@ -130,6 +143,12 @@ def test_a_weight_on_the_input_is_applied_once(ranks, backend):
     models = ranks(checkpoint, backend, top_k=1, **options)
     weights, ids = choose(*inputs(), 1, False)
     assert_right(summed(models), checkpoint, lambda logits: (ids, weights), scale_on_input=True)
+
+
+def test_data_parallel_ranks_may_hold_shards_of_every_expert(ranks):
+    checkpoint = Checkpoint("gpt_oss_mxfp4")
+    assert_right(summed(ranks(checkpoint, BACKENDS[0], by_experts=False)), checkpoint)
+    assert ranks.gathering.sent_fp8 is False
 
 
 def test_a_hidden_size_is_padded_only_where_the_padding_is_zeros(ranks, monkeypatch, log):
