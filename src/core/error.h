@@ -6,6 +6,7 @@
 #pragma push_macro("TORCH_TARGET_VERSION")
 #undef TORCH_TARGET_VERSION
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #pragma pop_macro("TORCH_TARGET_VERSION")
 
 #include <string>

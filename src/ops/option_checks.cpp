@@ -3,8 +3,6 @@
 #include <string_view>
 #include <vector>
 
-#include "numerics/addressing.h"
-#include "numerics/formats/format_list.h"
 #include "ops/options.h"
 #include "ops/views.h"
 
@@ -26,15 +24,9 @@ class ValueCheck : public Options {
     if (!std::isfinite(value)) refuse(function_, "{} is {}, expected a finite number", name, value);
   }
   void named(const char* name, int32_t& value, Names names) override {
-    check_range({function_, name}, value, 0, names.count - 1);
+    check_range({function_, name}, value, 0, std::ssize(names) - 1);
   }
-  void numbers(const char* name, PerBatch& value, int64_t /*batches*/) override {
-    check_vector({function_, name}, {value.values, Format::kFp32, value.stride});
-  }
-  void vector(const char* name, Vector& value, int64_t /*batches*/, int64_t length) override {
-    values(name, value, length);
-  }
-  void values(const char* name, Vector& value, int64_t /*count*/) override {
+  void vector(const char* name, Vector& value, int64_t /*batches*/, int64_t /*length*/) override {
     check_vector({function_, name}, value);
   }
   void matrix(const char* name, Matrix& value, Leading /*leading*/, Access /*access*/) override {
@@ -49,14 +41,8 @@ class MemoryCheck : public Options {
  public:
   MemoryCheck(const char* function, bool in_place) : function_(function), in_place_(in_place) {}
 
-  void numbers(const char* name, PerBatch& value, int64_t batches) override {
-    add(name, memory_of({value.values, Format::kFp32, value.stride}, batches, 1), Access::kRead);
-  }
   void vector(const char* name, Vector& value, int64_t batches, int64_t length) override {
     add(name, memory_of(value, batches, length), Access::kRead);
-  }
-  void values(const char* name, Vector& value, int64_t count) override {
-    vector(name, value, 1, count);
   }
   void items(const char* name, const void*& data, Item item, int64_t count,
              Access access) override {

@@ -12,15 +12,18 @@ namespace {
 using enum Access;
 using enum Leading;
 
-constexpr Names kActivationNames{formats::kActivationCount, [](int value) -> const char* {
-                                   return formats::activation_info(ActivationKind{value}).name;
-                                 }};
-constexpr Names kMethodNames{formats::kMethodCount, [](int value) -> const char* {
-                               return formats::method_info(RoutingMethod{value}).name;
-                             }};
-constexpr Names kStageNames{3, [](int value) {
-                              return std::array{"sum", "experts", "router"}[value];
-                            }};
+template <class Enum, int kCount>
+constexpr auto names_of(auto info_of) {
+  std::array<const char*, kCount> names{};
+  for (int value = 0; value < kCount; ++value) names[value] = info_of(Enum{value}).name;
+  return names;
+}
+
+constexpr auto kAllFormatNames = names_of<Format, formats::kFormatCount>(formats::format_info);
+constexpr auto kActivationNames =
+    names_of<ActivationKind, formats::kActivationCount>(formats::activation_info);
+constexpr auto kMethodNames = names_of<RoutingMethod, formats::kMethodCount>(formats::method_info);
+constexpr std::array kStageNames = {"sum", "experts", "router"};
 
 void walk_gemm_options(GemmOptions& given, Options& options) {
   options.scope = Scope::kSetting;
@@ -36,8 +39,7 @@ void walk_ids(Choices& choices, int64_t count, Options& options) {
 
 }  // namespace
 
-const Names kFormatNames{formats::kFormatCount,
-                         [](int value) { return formats::format_info(Format{value}).name; }};
+const Names kFormatNames = kAllFormatNames;
 
 // They are indexed by stored row.
 void walk_row_vector(const char* name, Vector& vector, const Matrix& weights, Options& options) {

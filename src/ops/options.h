@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <type_traits>
 
 #include "narrowmm/moe.h"
@@ -28,10 +29,7 @@ struct Range {
 };
 
 // Of an enumeration's values, from 0.
-struct Names {
-  int count;
-  const char* (*name_of)(int value);
-};
+using Names = std::span<const char* const>;
 
 // What walks a table. Each function is a type of row.
 class Options {
@@ -43,13 +41,18 @@ class Options {
   virtual void number(const char* /*name*/, float& /*value*/) {}
   virtual void text(const char* /*name*/, std::string& /*value*/) {}
   virtual void named(const char* /*name*/, int32_t& /*value*/, Names /*names*/) {}
-  // One number for all batches, or one for each on the device.
-  virtual void numbers(const char* /*name*/, PerBatch& /*value*/, int64_t /*batches*/) {}
   // [length], or [batches, length].
   virtual void vector(const char* /*name*/, Vector& /*value*/, int64_t /*batches*/,
                       int64_t /*length*/) {}
   // So many contiguous floating-point values, in any shape.
-  virtual void values(const char* /*name*/, Vector& /*value*/, int64_t /*count*/) {}
+  virtual void values(const char* name, Vector& value, int64_t count) {
+    vector(name, value, 1, count);
+  }
+  // One number for all batches, or one for each on the device.
+  virtual void numbers(const char* name, PerBatch& value, int64_t batches) {
+    Vector on_device{value.values, Format::kFp32, value.stride};
+    vector(name, on_device, batches, 1);
+  }
   virtual void items(const char* /*name*/, const void*& /*data*/, Item /*item*/, int64_t /*count*/,
                      Access /*access*/) {}
   virtual void matrix(const char* /*name*/, Matrix& /*value*/, Leading /*leading*/,

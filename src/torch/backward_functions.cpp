@@ -1,7 +1,7 @@
 // The backwards. They are few beside their work, so no plan of theirs is kept.
 #include "ops/backward/tables.h"
-#include "torch/experts.h"
 #include "torch/function.h"
+#include "torch/sizes.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -14,18 +14,6 @@ Args read(Call& call) {
   ops::walk_backward(args, call);
   return args;
 }
-
-void run_gemm(Call& call) {
-  const auto args = read<GemmBackwardArgs>(call);
-  const Context& context = call.context();
-  gemm_backward(context, args, call.workspace(gemm_backward_workspace_bytes(context, args)));
-}
-
-void run_activation(Call& call) {
-  activation_backward(call.context(), read<ActivationBackwardArgs>(call));
-}
-
-void run_route(Call& call) { route_backward(call.context(), read<RouteBackwardArgs>(call)); }
 
 // What the forward wrote comes back as inputs, and so under other names.
 void read_saved(Call& call, MoeArgs& layer) {
@@ -47,9 +35,7 @@ MoeBackwardArgs read_layer(Call& call) {
   call.require({"gradient", "ids", "up", "down"});
   call.read_context();
   ops::walk_sizes(layer, call);
-  Placement& placement = layer.placement;
-  placement.local_experts = narrowed(layer.up.weights.batches - placement.shared_experts);
-  placement.num_experts = known_experts(call, placement);
+  size_placement(call, layer);
   if (call.has("ids")) {
     layer.routing.top_k = entries_per_token(call, "ids");
     layer.x.rows = call.tensor("ids").numel() / layer.routing.top_k;
@@ -60,18 +46,11 @@ MoeBackwardArgs read_layer(Call& call) {
   return args;
 }
 
-void run_layer(Call& call) {
-  const MoeBackwardArgs args = read_layer(call);
-  const Context& context = call.context();
-  moe_backward(context, args, call.workspace(moe_backward_workspace_bytes(context, args)));
-}
-
-const Function kFunctions[] = {
-    {"gemm_backward", "gemm_backward", run_gemm, only<read<GemmBackwardArgs>>},
-    {"activation_backward", "activation_backward", run_activation,
-     only<read<ActivationBackwardArgs>>},
-    {"route_backward", "route_backward", run_route, only<read<RouteBackwardArgs>>},
-    {"moe_backward", "moe_backward", run_layer, only<read_layer>},
+const Functions kFunctions = {
+    runner("gemm_backward", read<GemmBackwardArgs>, gemm_backward, gemm_backward_workspace_bytes),
+    runner("activation_backward", read<ActivationBackwardArgs>, activation_backward),
+    runner("route_backward", read<RouteBackwardArgs>, route_backward),
+    runner("moe_backward", read_layer, moe_backward, moe_backward_workspace_bytes),
 };
 
 }  // namespace

@@ -37,7 +37,10 @@ const Entry* Call::find(const char* name) const {
 }
 
 const Entry* Call::row(const char* name, const char* kind, Access access) {
-  if (mode == Mode::kList) listed.push_back({name, kind, scope, access});
+  if (mode == Mode::kList) {
+    constexpr std::array kScopes = {"internal", "setting", "call"};
+    listed[name] = {kind, kScopes[static_cast<int>(scope)], access == Access::kWritten};
+  }
   const Entry* entry = find(name);
   if (entry != nullptr && access == Access::kWritten && !entry->written) {
     refuse(function, "{} is an input, expected an output", name);
@@ -105,21 +108,21 @@ void Call::text(const char* name, std::string& value) {
 void Call::named(const char* name, int32_t& value, ops::Names names) {
   const Entry* entry = value_row(name, "text");
   if (entry == nullptr) return;
-  std::string known;
-  for (value = 0; value < names.count; ++value) {
-    if (entry->text == names.name_of(value)) return;
-    known += std::string(value == 0 ? "" : ", ") + names.name_of(value);
+  const auto found = std::ranges::find(names, entry->text);
+  if (found == names.end()) {
+    refuse(function, "{} is '{}', expected one of {}", name, entry->text, fmt::join(names, ", "));
   }
-  refuse(function, "{} is '{}', expected one of {}", name, entry->text, known);
+  value = static_cast<int32_t>(found - names.begin());
 }
 
-void Call::counts(const char* name, std::vector<int32_t>& values) {
+std::span<const int32_t> Call::counts(const char* name) {
   const Entry* entry = value_row(name, "counts");
-  if (entry == nullptr) return;
+  if (entry == nullptr) return {};
   const char* end = entry->text.data() + entry->text.size();
   for (const char* next = entry->text.data(); next < end;) {
-    next = std::from_chars(next, end, values.emplace_back()).ptr + 1;
+    next = std::from_chars(next, end, counts_.emplace_back()).ptr + 1;
   }
+  return counts_;
 }
 
 void Call::numbers(const char* name, PerBatch& value, int64_t batches) {

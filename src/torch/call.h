@@ -3,6 +3,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,14 +27,6 @@ struct Needs {
   std::vector<int64_t> result_sizes;  // empty if the call has an "out"
   int32_t result_dtype = 0;
   ptrdiff_t workspace = -1;  // among the outputs, if the call brings its scratch
-};
-
-// A row, for Python.
-struct Listed {
-  const char* name;
-  const char* kind;
-  Scope scope;
-  Access access;
 };
 
 class Call : public ops::Options {
@@ -62,9 +55,9 @@ class Call : public ops::Options {
   bool sets(const char* name) const override { return mode == Mode::kList || has(name); }
 
   // Rows that are in no table, since C++ callers give them in other ways.
-  void read_context();                                          // max_sms, dependent_launch
-  void read_workspace();                                        // workspace, workspace_is_optional
-  void counts(const char* name, std::vector<int32_t>& values);  // on the host
+  void read_context();                                // max_sms, dependent_launch
+  void read_workspace();                              // workspace, workspace_is_optional
+  std::span<const int32_t> counts(const char* name);  // on the host, as long as the call lives
   // Reads out_dtype. If there is no "out", makes one like x but with `columns`.
   void finish_out(Matrix& out, Leading leading, int64_t columns);
   // "out_global_scale": one that is read, where one among the parts of "out" is written.
@@ -87,7 +80,8 @@ class Call : public ops::Options {
   const char* const function;
   Mode mode;
   std::optional<Tensor> result;
-  std::vector<Listed> listed;
+  // For Python: each row's kind and scope, and whether it is written.
+  std::map<std::string, std::tuple<const char*, const char*, bool>> listed;
 
  private:
   const Entry* find(const char* name) const;
@@ -109,6 +103,7 @@ class Call : public ops::Options {
   Context context_;
   Needs needs_;
   bool workspace_is_optional_ = false;
+  std::vector<int32_t> counts_;
   std::list<Tensor> temporaries_;
 };
 

@@ -34,25 +34,13 @@ Conversion read_quantize(Call& call) {
   return args;
 }
 
-void run_quantize(Call& call) {
-  const Conversion args = read_quantize(call);
-  quantize(call.context(), args.in, args.out, args.options);
+void run_quantize(const Context& context, const Conversion& args) {
+  quantize(context, args.in, args.out, args.options);
 }
 
-void run_dequantize(Call& call) {
-  const Conversion args = read_dequantize(call);
-  dequantize(call.context(), args.in, args.out);
-}
-
-void run_convert(Call& call) {
-  const Conversion args = read_convert(call);
-  convert(call.context(), args.in, args.out);
-}
-
-std::string ask_prepare_convert(Call& call) {
-  const Conversion args = read_convert(call);
-  prepare_convert(call.context(), args.in, args.out);
-  return "null";
+template <auto kCopy>
+void in_to_out(const Context& context, const Conversion& args) {
+  kCopy(context, args.in, args.out);
 }
 
 std::pair<Matrix, Format> read_packing(Call& call) {
@@ -77,12 +65,12 @@ std::string ask_packed_view(Call& call) {
       in_place, ops::name_of(view.layout), view.row_stride_bytes, view.batch_stride_bytes);
 }
 
-const Function kFunctions[] = {
-    {"quantize", "quantize", run_quantize, only<read_quantize>},
-    {"dequantize", "dequantize", run_dequantize, only<read_dequantize>},
-    {"convert", "convert", run_convert, only<read_convert>},
-    {"prepare_convert", "convert", ask_prepare_convert, only<read_convert>},
-    {"packed_view", "pack", ask_packed_view, only<read_packing>},
+const Functions kFunctions = {
+    runner("quantize", read_quantize, run_quantize),
+    runner("dequantize", read_dequantize, in_to_out<dequantize>),
+    runner("convert", read_convert, in_to_out<convert>),
+    question("prepare_convert", "convert", read_convert, in_to_out<prepare_convert>),
+    {.name = "packed_view", .label = "pack", .read = read_packing, .ask = ask_packed_view},
 };
 
 }  // namespace

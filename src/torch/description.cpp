@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "core/error.h"
 #include "ops/options.h"
 
 namespace narrowmm::pytorch {
@@ -20,8 +19,7 @@ std::string_view take(std::string_view& text, char separator) {
   return head;
 }
 
-template <class Names>
-int index_in(const Names& names, std::string_view name) {
+int index_in(ops::Names names, std::string_view name) {
   const auto found = std::find(names.begin(), names.end(), name);
   if (found == names.end()) malformed(name);
   return static_cast<int>(found - names.begin());
@@ -32,13 +30,6 @@ int32_t integer(std::string_view text, int base = 10) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value, base);
   if (error != std::errc() || end != text.end()) malformed(text);
   return value;
-}
-
-Format format_named(std::string_view name) {
-  for (int index = 0; index < ops::kFormatNames.count; ++index) {
-    if (name == ops::kFormatNames.name_of(index)) return Format{index};
-  }
-  malformed(name);
 }
 
 std::string percent_decoded(std::string_view text) {
@@ -59,7 +50,7 @@ void set_field(Entry& entry, std::string_view key, std::string_view value) {
     entry.text = percent_decoded(value);
     std::from_chars(value.begin(), value.end(), entry.number);
   } else if (key == "format") {
-    view.format = format_named(value);
+    view.format = Format{index_in(ops::kFormatNames, value)};
     entry.has_format = true;
   } else if (key == "layout") {
     view.layout = static_cast<Layout>(index_in(kLayouts, value));

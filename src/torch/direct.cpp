@@ -85,7 +85,7 @@ PyObject* run_directly(PyObject* /*module*/, PyObject* const* arguments, Py_ssiz
       return Py_NewRef(Py_False);
     }
     const Described described{text_of(arguments[2]), inputs, outputs};
-    const Function& function = Function::named(text_of(arguments[3]), false);
+    const Function& function = Functions::named(text_of(arguments[3]), false);
     auto unlocked = unlock_python();
     const std::optional<Tensor> result = run(function, described);
     unlocked.reset();

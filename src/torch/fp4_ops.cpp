@@ -5,15 +5,13 @@
 // They check the arguments under those names, and are then an ordinary GEMM on views.
 #include <torch/csrc/stable/library.h>
 
-#include "core/error.h"
-#include "torch/errors.h"
 #include "torch/function.h"
+#include "torch/python.h"
 
 namespace narrowmm::pytorch {
 namespace {
 
 using torch::headeronly::ScalarType;
-namespace boxing = torch::stable::detail;
 
 // In the order of the schema.
 enum Argument : uint8_t { kMat1, kMat2, kScales1, kScales2, kGlobal, kUseMx, kOutDtype };
@@ -92,7 +90,7 @@ void fp4_kernel(StableIValue* stack) {
       "output_scale:data out_dtype:format={1}",
       mx ? "mxfp4" : "nvfp4", out_format(function, dtype.value_or(ScalarType::Half)));
   std::swap(tensors[kMat2], tensors[kScales1]);  // a description lists scales after their data
-  std::optional<Tensor> result = run(Function::named("gemm", false), {description, tensors, {}});
+  std::optional<Tensor> result = run(Functions::named("gemm", false), {description, tensors, {}});
   stack[0] = boxing::from(result.value().release());
 }
 

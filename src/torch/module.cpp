@@ -3,7 +3,6 @@
 
 #include "core/interrupt.h"
 #include "narrowmm/tuning.h"
-#include "torch/errors.h"
 
 namespace narrowmm::pytorch {
 namespace {

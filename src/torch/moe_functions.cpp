@@ -1,9 +1,8 @@
 // A layer, and the questions about one.
-#include "core/limits.h"
 #include "narrowmm/quantize.h"
 #include "ops/plans.h"
-#include "torch/experts.h"
 #include "torch/function.h"
+#include "torch/sizes.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -62,9 +61,7 @@ MoeArgs read_moe(Call& call) {
   bool assumes_logits = false;  // for queries: FP32 logits of the right shape
   call.flag("assume_logits", assumes_logits);
   ops::walk_sizes(args, call);
-  Placement& placement = args.placement;
-  placement.local_experts = narrowed(args.up.weights.batches - placement.shared_experts);
-  placement.num_experts = known_experts(call, placement);
+  size_placement(call, args);
   if (call.has("ids")) size_ids(call, args);
   ops::walk_options(args, call);
   read_out(call, args);
@@ -72,43 +69,17 @@ MoeArgs read_moe(Call& call) {
   check_choice_of_experts(call, assumes_logits, args.choices.packed);
   for (const char* name : {"logits", "ids", "weights"}) call.check_leading_like_x(name);
   if (assumes_logits) {
-    args.logits = describe(Format::kFp32, 1, args.x.rows, std::max(placement.num_experts, 0));
+    args.logits = describe(Format::kFp32, 1, args.x.rows, std::max(args.placement.num_experts, 0));
     args.logits.data = args.x.data;
   }
   return args;
 }
 
-// The query checks the call before anything is allocated for it.
-void run_moe(Call& call) {
-  Call dry = call.planning();
-  const int64_t bytes = moe_workspace_bytes(dry.context(), read_moe(dry));
-  const MoeArgs args = read_moe(call);
-  moe(call.context(), args, call.workspace(bytes));
-}
-
-cuda::Plan plan_moe(Call& call) {
-  const MoeArgs args = read_moe(call);
-  return ops::plan_moe(call.context(), args, call.workspace());
-}
-
-std::string workspace_bytes(Call& call) {
-  return std::to_string(moe_workspace_bytes(call.context(), read_moe(call)));
-}
-
-std::string prepare(Call& call) {
-  prepare_moe(call.context(), read_moe(call));
-  return "null";
-}
-
-std::string configs(Call& call) {
-  return json_strings(moe_configs(call.context(), read_moe(call)));
-}
-
-const Function kFunctions[] = {
-    {"moe", "moe", run_moe, only<read_moe>, plan_moe},
-    {"moe_workspace_bytes", "moe", workspace_bytes, only<read_moe>},
-    {"prepare_moe", "moe", prepare, only<read_moe>},
-    {"moe_configs", "moe", configs, only<read_moe>},
+const Functions kFunctions = {
+    planned_runner("moe", read_moe, moe, moe_workspace_bytes, ops::plan_moe),
+    question("moe_workspace_bytes", "moe", read_moe, moe_workspace_bytes),
+    question("prepare_moe", "moe", read_moe, prepare_moe),
+    question("moe_configs", "moe", read_moe, moe_configs),
 };
 
 }  // namespace

@@ -29,11 +29,6 @@ struct Planned {
   Needs needs;
 };
 
-struct Cache {
-  std::unordered_map<Key, Planned, KeyHash> plans;
-  Key key;  // the current call's; kept for its memory
-};
-
 uint64_t word_of(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
 // Each tensor's slot tells its alignment, and how it lies among those that it overlaps.
@@ -58,7 +53,7 @@ Planned plan(const Function& function, const Described& described, const Regions
   for (Tensor& tensor : described.inputs) tensor.data = regions.slot(index++);
   for (Tensor& tensor : described.outputs) tensor.data = regions.slot(index++);
   Call call(function.label, described, Call::Mode::kPlan);
-  cuda::Plan launches = function.planner(call);
+  cuda::Plan launches = function.plan(call);
   call.want_workspace(launches.scratch_bytes());
   if (call.needs().workspace >= 0) launches.check_workspace(call.workspace());
   return {std::move(launches), call.needs()};
@@ -68,18 +63,18 @@ Planned plan(const Function& function, const Described& described, const Regions
 
 std::optional<Tensor> run(const Function& function, const Described& described) {
   const Device device = device_of(described.inputs);
-  const bool plans = function.planner != nullptr && device.is_cuda();
+  const bool plans = function.plan != nullptr && device.is_cuda();
   const std::optional<uint64_t> epoch = plans ? tuning::epoch() : std::nullopt;
   if (!epoch) {
     Call call(function.label, described, Call::Mode::kRun);
-    function.runner(call);
+    function.run(call);
     return std::move(call.result);
   }
 
   const Context context = context_of(device);
   Regions regions(described.inputs, described.outputs);
-  thread_local Cache thread_cache;
-  auto& [known, key] = thread_cache;
+  thread_local std::unordered_map<Key, Planned, KeyHash> known;
+  thread_local Key key;  // kept for its memory
   key = {*epoch, word_of(&function), word_of(&cuda::card_of(context))};
   append_call(described.text, regions, key);
   auto found = known.find(key);
@@ -101,7 +96,7 @@ std::optional<Tensor> run(const Function& function, const Described& described) 
     regions.place(kFirstCopyRegion + copies.size() - 1, copies.back().data);
   }
   const int64_t bytes = needs.workspace < 0 ? launches.scratch_bytes() : 0;
-  const CudaMemory scratch = bytes == 0 ? nullptr : allocate_on_cuda(device, bytes);
+  const CudaMemory scratch = allocate_on_cuda(device, bytes);
   regions.place(cuda::Binding::kScratchRegion,
                 needs.workspace < 0 ? scratch.get()
                                     : regions.address(described.inputs.size() + needs.workspace));

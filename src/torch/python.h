@@ -64,4 +64,18 @@ PyObject* raising(auto body) {
   return nullptr;
 }
 
+// PyTorch raises all of an op's errors as RuntimeError. So each thread notes its last one, which
+// module.cpp raises again with the type that suits it.
+inline thread_local std::exception_ptr last_error;
+
+template <auto kKernel>
+void noting_errors(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  try {
+    kKernel(stack);
+  } catch (const std::exception&) {
+    last_error = std::current_exception();
+    throw;
+  }
+}
+
 }  // namespace narrowmm::pytorch

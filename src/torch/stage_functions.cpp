@@ -1,6 +1,6 @@
 // Routing, sorting and the weighted sum, each by itself.
-#include "torch/experts.h"
 #include "torch/function.h"
+#include "torch/sizes.h"
 
 namespace narrowmm::pytorch {
 namespace {
@@ -23,9 +23,8 @@ Route read_route(Call& call) {
   return args;
 }
 
-void run_route(Call& call) {
-  const Route args = read_route(call);
-  route(call.context(), args.routing, args.logits, args.ids, args.weights);
+void run_route(const Context& context, const Route& args) {
+  route(context, args.routing, args.logits, args.ids, args.weights);
 }
 
 SortArgs read_sort(Call& call) {
@@ -42,11 +41,6 @@ SortArgs read_sort(Call& call) {
   return args;
 }
 
-void run_sort(Call& call) {
-  const SortArgs args = read_sort(call);
-  sort_slots(call.context(), args, call.workspace(sort_workspace_bytes(call.context(), args)));
-}
-
 FinalizeArgs read_finalize(Call& call) {
   FinalizeArgs args;
   call.require({"rows", "slot_to_row", "out"});
@@ -55,12 +49,10 @@ FinalizeArgs read_finalize(Call& call) {
   return args;
 }
 
-void run_finalize(Call& call) { finalize(call.context(), read_finalize(call)); }
-
-const Function kFunctions[] = {
-    {"route", "route", run_route, only<read_route>},
-    {"sort", "sort", run_sort, only<read_sort>},
-    {"finalize", "finalize", run_finalize, only<read_finalize>},
+const Functions kFunctions = {
+    runner("route", read_route, run_route),
+    runner("sort", read_sort, sort_slots, sort_workspace_bytes),
+    runner("finalize", read_finalize, finalize),
 };
 
 }  // namespace

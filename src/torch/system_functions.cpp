@@ -1,46 +1,34 @@
 // What the library knows about itself and this machine, as JSON.
 #include <array>
 #include <nlohmann/json.hpp>
-#include <stdexcept>
 
 #include "core/limits.h"
 #include "narrowmm/system.h"
+#include "numerics/activations/activation_list.h"
 #include "numerics/formats/format_list.h"
 #include "numerics/packed_layout.h"
+#include "numerics/routing/methods.h"
 #include "torch/function.h"
+
+namespace narrowmm {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Component, usable, description)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SystemInfo, driver, compiler, blas, devices, cache_directory)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelCounts, compiled, read_from_disk, loaded)
+}  // namespace narrowmm
 
 namespace narrowmm::pytorch {
 namespace {
 
 using Json = nlohmann::json;
 
-// Paths and the driver's messages need not be UTF-8.
-std::string text_of(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 // The name under which Python looks up the dtype that stores a number type.
 const char* storage_name(formats::NumberType type) {
   using enum formats::NumberType;
-  switch (type) {
-    case kNone:
-      return "none";
-    case kFp32:
-      return "fp32";
-    case kBf16:
-      return "bf16";
-    case kFp16:
-      return "fp16";
-    case kE4m3:
-      return "e4m3";
-    case kSigned8:
-      return "signed_byte";
-    case kE2m1:
-    case kSigned4:
-    case kE8m0:
-      return "byte";
-  }
-  throw std::logic_error("unknown number type");
+  const std::map<formats::NumberType, const char*> names = {
+      {kNone, "none"}, {kFp32, "fp32"},    {kBf16, "bf16"},
+      {kFp16, "fp16"}, {kE4m3, "e4m3"},    {kSigned8, "signed_byte"},
+      {kE2m1, "byte"}, {kSigned4, "byte"}, {kE8m0, "byte"}};
+  return names.at(type);
 }
 
 Json json_of(const formats::FormatInfo& info) {
@@ -70,76 +58,87 @@ Json json_of(const formats::FormatInfo& info) {
   };
 }
 
-std::string list_formats(Call& /*call*/) {
+Json list_formats() {
   Json items;
   for (int index = 0; index < formats::kFormatCount; ++index) {
     items.push_back(json_of(formats::format_info(static_cast<Format>(index))));
   }
-  return text_of(
-      {{"formats", items},
-       {"packed8_tokens", formats::format_info(formats::kPacked8Tokens).name},
-       {"packed_marks",
-        {{"packed16", packed::row_mark(false, false)}, {"packed8", packed::row_mark(true, false)}}},
-       {"limits",
-        {{"rows", kMaxRows},
-         {"columns", kMaxColumns},
-         {"depth", kMaxDepth},
-         {"batches", kMaxBatches},
-         {"experts", kMaxExperts},
-         {"top_k", kMaxTopK},
-         {"shared_experts", kMaxSharedExperts},
-         {"tile_rows", kMaxTileRows}}}});
+  return {
+      {"formats", items},
+      {"packed8_tokens", formats::format_info(formats::kPacked8Tokens).name},
+      {"packed_marks",
+       {{"packed16", packed::row_mark(false, false)}, {"packed8", packed::row_mark(true, false)}}},
+      {"limits",
+       {{"rows", kMaxRows},
+        {"columns", kMaxColumns},
+        {"depth", kMaxDepth},
+        {"batches", kMaxBatches},
+        {"experts", kMaxExperts},
+        {"top_k", kMaxTopK},
+        {"shared_experts", kMaxSharedExperts},
+        {"tile_rows", kMaxTileRows}}}};
 }
 
-Json json_of(const Component& component) {
-  return {{"usable", component.usable}, {"description", component.description}};
-}
-
-std::string describe_system(Call& /*call*/) {
-  const SystemInfo info = system_info();
-  Json devices = Json::array();
-  for (const Component& device : info.devices) devices.push_back(json_of(device));
-  return text_of({{"driver", json_of(info.driver)},
-                  {"compiler", json_of(info.compiler)},
-                  {"blas", json_of(info.blas)},
-                  {"devices", devices},
-                  {"cache_directory", info.cache_directory}});
-}
-
-std::string count_kernels(Call& /*call*/) {
-  const KernelCounts counts = kernel_counts();
-  return text_of({{"compiled", counts.compiled},
-                  {"read_from_disk", counts.read_from_disk},
-                  {"loaded", counts.loaded}});
-}
-
-// For each function, its arguments: their kind, their scope, and whether they are written.
-std::string list_options(Call& /*call*/) {
-  constexpr std::array kScopes = {"internal", "setting", "call"};
-  Json functions;
-  for (const Function* function : Function::all()) {
-    Call listing(function->label, {}, Call::Mode::kList);
-    if (function->reader != nullptr) function->reader(listing);
-    Json& options = functions[function->name] = Json::object();
-    for (const auto& [name, kind, scope, access] : listing.listed) {
-      options[name] = {kind, kScopes[static_cast<int>(scope)], access == Access::kWritten};
+Json list_activations() {
+  Json items;
+  for (int index = 0; index < formats::kActivationCount; ++index) {
+    const auto info = formats::activation_info(static_cast<ActivationKind>(index));
+    if (info.identity) continue;
+    Json constants = Json::array();
+    Json positive = Json::array();
+    for (const auto& [name, takes] :
+         {std::pair{"alpha", info.alpha}, {"beta", info.beta}, {"limit", info.limit}}) {
+      if (takes != formats::Takes::kNothing) constants.push_back(name);
+      if (takes == formats::Takes::kPositive) positive.push_back(name);
     }
+    items.push_back({{"name", info.name},
+                     {"gated", info.gated},
+                     {"constants", constants},
+                     {"positive", positive}});
   }
-  return text_of(functions);
+  return items;
 }
 
-std::string tell_version(Call& /*call*/) { return text_of(version()); }
+Json list_routing_methods() {
+  Json items;
+  for (const formats::MethodInfo& info : formats::kMethods) {
+    items.push_back({{"name", info.name},
+                     {"takes_bias", info.takes_bias()},
+                     {"most_groups", info.takes_groups() ? kMaxExperts / 2 : 1},
+                     {"most_top_k", info.one_expert ? 1 : kMaxTopK}});
+  }
+  return items;
+}
 
-const Function kFunctions[] = {
-    {"formats", "formats", list_formats},
-    {"system_info", "system_info", describe_system},
-    {"kernel_counts", "kernel_counts", count_kernels},
-    {"options", "options", list_options},
-    {"version", "version", tell_version},
+// For each function, its arguments.
+Json list_options() {
+  Json functions;
+  for (const auto& [name, function] : Functions::all()) {
+    Call listing(function.label, {}, Call::Mode::kList);
+    if (function.read) function.read(listing);
+    functions[function.name] = listing.listed;
+  }
+  return functions;
+}
+
+// A question without arguments.
+Function fact(const char* name, auto tell) {
+  const auto ask = [=](Call& /*call*/) {
+    // Paths and the driver's messages need not be UTF-8.
+    return Json(tell()).dump(-1, ' ', false, Json::error_handler_t::replace);
+  };
+  return {.name = name, .ask = ask};
+}
+
+const Functions kFunctions = {
+    fact("formats", list_formats),
+    fact("activations", list_activations),
+    fact("routing_methods", list_routing_methods),
+    fact("options", list_options),
+    fact("system_info", system_info),
+    fact("kernel_counts", kernel_counts),
+    fact("version", version),
 };
 
 }  // namespace
-
-std::string json_strings(const std::vector<std::string>& texts) { return text_of(texts); }
-
 }  // namespace narrowmm::pytorch

@@ -2,11 +2,9 @@
 
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
-#include <torch/csrc/stable/stableivalue_conversions.h>
 
 #include <array>
-#include <stdexcept>
-#include <utility>
+#include <map>
 
 namespace narrowmm::pytorch {
 namespace {
@@ -16,43 +14,15 @@ constexpr size_t kMostDims = 64;
 
 // The ops link only to libtorch_cpu, so that one binary loads with any build of PyTorch.
 template <class... Arguments>
-class CudaFunction {
- public:
-  explicit CudaFunction(const char* name) {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol = library == nullptr ? nullptr : dlsym(library, name);
-    if (symbol == nullptr) throw std::runtime_error("narrowmm needs a CUDA build of PyTorch");
-    function_ = reinterpret_cast<decltype(function_)>(symbol);
-  }
-
-  AOTITorchError operator()(Arguments... arguments) const { return function_(arguments...); }
-
- private:
-  AOTITorchError (*function_)(Arguments...);
-};
-
-struct TorchCuda {
-  CudaFunction<int32_t, void**> current_stream{"aoti_torch_get_current_cuda_stream"};
-  CudaFunction<int32_t, void**> create_guard{"aoti_torch_create_cuda_guard"};
-  CudaFunction<void*> delete_guard{"aoti_torch_delete_cuda_guard"};
-  CudaFunction<uint64_t, void**> allocate{"aoti_torch_cuda_caching_allocator_raw_alloc"};
-  CudaFunction<void*> free{"aoti_torch_cuda_caching_allocator_raw_delete"};
-};
-
-const TorchCuda& torch_cuda() {
-  static const TorchCuda functions;
-  return functions;
-}
-
-void* current_stream(int32_t device) {
-  void* stream = nullptr;
-  check_torch(torch_cuda().current_stream(device, &stream), "asking for the current stream");
-  return stream;
+auto cuda_shim(const char* name) {
+  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void* symbol = library == nullptr ? nullptr : dlsym(library, name);
+  if (symbol == nullptr) throw std::runtime_error("narrowmm needs a CUDA build of PyTorch");
+  return reinterpret_cast<AOTITorchError (*)(Arguments...)>(symbol);
 }
 
 // `op` is aten::maximum or aten::minimum. The dispatcher takes over its arguments.
 Tensor bounded(const char* op, const Tensor& values, int32_t bound) {
-  namespace boxing = torch::stable::detail;
   Tensor bounds = Tensor::empty({}, values.dtype, values.device);
   AtenTensorHandle again = nullptr;
   check_torch(aoti_torch_aten_fill__Scalar(bounds.handle(), bound) |
@@ -66,8 +36,8 @@ Tensor bounded(const char* op, const Tensor& values, int32_t bound) {
 }  // namespace
 
 void throw_out_of_memory(Device device, int64_t bytes) {
-  const std::string message = "narrowmm: out of memory on " + device.name() + ", allocating " +
-                              std::to_string(bytes) + " bytes";
+  const std::string message =
+      fmt::format("narrowmm: out of memory on {}, allocating {} bytes", device.name(), bytes);
   if (device.is_cuda()) throw OutOfGpuMemory(message);
   throw std::runtime_error(message);
 }
@@ -78,10 +48,6 @@ void check_torch(AOTITorchError error, const char* doing) {
   }
 }
 
-bool Device::is_cpu() const { return type == aoti_torch_device_type_cpu(); }
-bool Device::is_cuda() const { return type == aoti_torch_device_type_cuda(); }
-bool Device::is_meta() const { return type == aoti_torch_device_type_meta(); }
-
 std::string Device::name() const {
   if (is_cpu()) return "cpu";
   if (is_meta()) return "meta";
@@ -89,7 +55,8 @@ std::string Device::name() const {
 }
 
 Tensor::Tensor(AtenTensorHandle handle, bool written, Ownership ownership)
-    : handle_(handle, {ownership}) {
+    : handle_(handle),
+      owned_(ownership == Ownership::kOwned ? handle : nullptr, aoti_torch_delete_tensor_object) {
   constexpr const char* kDoing = "reading a tensor, which must be dense and have storage";
   int64_t count = 0;
   int64_t* size_values = nullptr;
@@ -143,12 +110,6 @@ Tensor Tensor::contiguous_copy(int32_t new_dtype) const {
   return copy;
 }
 
-int64_t Tensor::numel() const {
-  int64_t count = 1;
-  for (const int64_t size : sizes) count *= size;
-  return count;
-}
-
 int64_t Tensor::spanned_bytes() const {
   int64_t last_item = 0;
   for (int dim = 0; dim < dims(); ++dim) {
@@ -158,7 +119,8 @@ int64_t Tensor::spanned_bytes() const {
   return (last_item + 1) * item_bytes();
 }
 
-std::optional<Folded> Tensor::fold_several(int begin, int end) const {
+std::optional<Folded> Tensor::fold(int begin, int end) const {
+  if (end <= begin) return Folded{};
   Folded folded{1, strides[end - 1]};
   bool regular = true;
   for (int dim = end; dim-- > begin;) {
@@ -175,31 +137,25 @@ bool Tensor::is_contiguous() const {
   return all && (all->size <= 1 || all->stride == 1);
 }
 
-std::string Tensor::shape() const {
-  std::string text;
-  for (const int64_t size : sizes) {
-    text += text.empty() ? "" : ", ";
-    text += std::to_string(size);
-  }
-  return "[" + text + "]";
-}
-
-void CudaDeleter::operator()(void* data) const { torch_cuda().free(data); }
-
 CudaMemory allocate_on_cuda(Device device, int64_t bytes) {
-  const TorchCuda& cuda = torch_cuda();
+  static const auto create_guard = cuda_shim<int32_t, void**>("aoti_torch_create_cuda_guard");
+  static const auto delete_guard = cuda_shim<void*>("aoti_torch_delete_cuda_guard");
+  static const auto allocate =
+      cuda_shim<uint64_t, void**>("aoti_torch_cuda_caching_allocator_raw_alloc");
+  static const auto release = cuda_shim<void*>("aoti_torch_cuda_caching_allocator_raw_delete");
+  if (bytes == 0) return {nullptr, release};
   // The allocator serves the current device.
   void* guard = nullptr;
-  check_torch(cuda.create_guard(device.index, &guard), "choosing the device");
+  check_torch(create_guard(device.index, &guard), "choosing the device");
   void* data = nullptr;
-  const AOTITorchError error = cuda.allocate(bytes, &data);
-  cuda.delete_guard(guard);
+  const AOTITorchError error = allocate(bytes, &data);
+  delete_guard(guard);
   if (error != AOTI_TORCH_SUCCESS) throw_out_of_memory(device, bytes);
-  return CudaMemory(data);
+  return {data, release};
 }
 
 std::string dtype_name(int32_t dtype) {
-  const std::array<std::pair<int32_t, const char*>, 12> names = {{
+  const std::map<int32_t, const char*> names = {
       {aoti_torch_dtype_float64(), "torch.float64"},
       {aoti_torch_dtype_float32(), "torch.float32"},
       {aoti_torch_dtype_bfloat16(), "torch.bfloat16"},
@@ -212,11 +168,8 @@ std::string dtype_name(int32_t dtype) {
       {aoti_torch_dtype_int8(), "torch.int8"},
       {aoti_torch_dtype_uint8(), "torch.uint8"},
       {aoti_torch_dtype_bool(), "torch.bool"},
-  }};
-  for (const auto& [code, name] : names) {
-    if (code == dtype) return name;
-  }
-  return "another type";
+  };
+  return names.contains(dtype) ? names.at(dtype) : "another type";
 }
 
 std::optional<Format> float_format(int32_t dtype) {
@@ -252,8 +205,10 @@ Context context_of(Device device) {
     throw std::invalid_argument(
         "narrowmm: the tensors are on another device, expected cpu or cuda");
   }
-  return {
-      .backend = Backend::kCuda, .device = device.index, .stream = current_stream(device.index)};
+  static const auto get_stream = cuda_shim<int32_t, void**>("aoti_torch_get_current_cuda_stream");
+  void* stream = nullptr;
+  check_torch(get_stream(device.index, &stream), "asking for the current stream");
+  return {.backend = Backend::kCuda, .device = device.index, .stream = stream};
 }
 
 }  // namespace narrowmm::pytorch

@@ -1,19 +1,23 @@
 // PyTorch tensors, through the stable C ABI alone.
 #pragma once
 
-#include <torch/csrc/stable/c/shim.h>
+#include <torch/csrc/stable/stableivalue_conversions.h>
 
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
 
+#include "core/error.h"
 #include "narrowmm/context.h"
 #include "narrowmm/matrix.h"
 
 namespace narrowmm::pytorch {
+
+namespace boxing = torch::stable::detail;  // to() and from(), for the stack of an op
 
 // Throws std::runtime_error if a call into PyTorch failed.
 void check_torch(AOTITorchError error, const char* doing);
@@ -26,9 +30,9 @@ struct Device {
   int32_t type = 0;
   int32_t index = 0;
 
-  bool is_cpu() const;
-  bool is_cuda() const;
-  bool is_meta() const;
+  bool is_cpu() const { return type == aoti_torch_device_type_cpu(); }
+  bool is_cuda() const { return type == aoti_torch_device_type_cuda(); }
+  bool is_meta() const { return type == aoti_torch_device_type_meta(); }
   std::string name() const;
   bool operator==(const Device&) const = default;
 };
@@ -50,22 +54,19 @@ class Tensor {
   // Contiguous and uninitialised, from PyTorch's allocator.
   static Tensor empty(std::span<const int64_t> sizes, int32_t dtype, Device device);
 
-  AtenTensorHandle handle() const { return handle_.get(); }
-  AtenTensorHandle release() { return handle_.release(); }
+  AtenTensorHandle handle() const { return handle_; }
+  AtenTensorHandle release() { return owned_.release(); }
   // An int64 that does not fit a `new_dtype` of int32 becomes the nearest that does.
   Tensor contiguous_copy(int32_t new_dtype) const;
 
   int dims() const { return static_cast<int>(sizes.size()); }
-  int64_t numel() const;
+  int64_t numel() const { return std::reduce(sizes.begin(), sizes.end(), 1L, std::multiplies()); }
   int64_t spanned_bytes() const;
   int item_bytes() const { return static_cast<int>(aoti_torch_dtype_element_size(dtype)); }
   // Dimensions [begin, end), or nothing if no single stride walks them.
-  std::optional<Folded> fold(int begin, int end) const {
-    if (end <= begin) return Folded{};
-    return end == begin + 1 ? Folded{sizes[begin], strides[begin]} : fold_several(begin, end);
-  }
+  std::optional<Folded> fold(int begin, int end) const;
   bool is_contiguous() const;
-  std::string shape() const;
+  std::string shape() const { return fmt::format("{}", sizes); }
 
   void* data = nullptr;
   std::span<const int64_t> sizes;
@@ -74,21 +75,11 @@ class Tensor {
   Device device;
 
  private:
-  std::optional<Folded> fold_several(int begin, int end) const;
-
-  struct Deleter {
-    Ownership ownership;
-    void operator()(AtenTensorHandle handle) const {
-      if (ownership == Ownership::kOwned) aoti_torch_delete_tensor_object(handle);
-    }
-  };
-  std::unique_ptr<AtenTensorOpaque, Deleter> handle_;
+  AtenTensorHandle handle_;
+  std::unique_ptr<AtenTensorOpaque, AOTITorchError (*)(AtenTensorHandle)> owned_;  // or null
 };
 
-struct CudaDeleter {
-  void operator()(void* data) const;
-};
-using CudaMemory = std::unique_ptr<void, CudaDeleter>;
+using CudaMemory = std::unique_ptr<void, AOTITorchError (*)(void*)>;
 
 // From PyTorch's allocator, for the device's current stream, without the cost of a tensor.
 CudaMemory allocate_on_cuda(Device device, int64_t bytes);

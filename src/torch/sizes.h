@@ -1,9 +1,8 @@
-// What a layer and a sort derive alike from their tensors' shapes.
+// The sizes that several functions derive alike from their tensors' shapes.
 #pragma once
 
 #include <algorithm>
 
-#include "core/error.h"
 #include "torch/call.h"
 
 namespace narrowmm::pytorch {
@@ -34,6 +33,12 @@ inline int32_t known_experts(const Call& call, const Placement& placement) {
   return narrowed(call.has("expert_map")
                       ? call.tensor("expert_map").numel()
                       : int64_t{placement.expert_offset} + placement.local_experts);
+}
+
+inline void size_placement(const Call& call, MoeArgs& layer) {
+  Placement& placement = layer.placement;
+  placement.local_experts = narrowed(layer.up.weights.batches - placement.shared_experts);
+  placement.num_experts = known_experts(call, placement);
 }
 
 }  // namespace narrowmm::pytorch
