@@ -52,6 +52,11 @@ Function planned_runner(const char* name, auto read, auto launch, auto bytes, au
   };
   const auto plan = [=](Call& call) {
     const auto args = read(call);
+    // No GPU holds an output that outreaches its slot. A size past a limit is reported first.
+    if (call.result && call.result->spanned_bytes() >= cuda::Binding::kReachBytes) {
+      bytes(call.context(), args);
+      throw_out_of_memory(call.tensor("x").device, call.result->spanned_bytes());
+    }
     return planner(call.context(), args, call.workspace());
   };
   return {.name = name, .read = read, .run = run, .plan = plan};

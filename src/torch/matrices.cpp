@@ -253,11 +253,7 @@ void Call::finish_out(Matrix& out, Leading leading, int64_t columns) {
   needs_.result_sizes.back() = columns;
   const Device device = mode == Mode::kRun ? device_ : meta_device();
   result = Tensor::empty(needs_.result_sizes, needs_.result_dtype, device);
-  if (mode == Mode::kPlan) {
-    const auto bytes = static_cast<int64_t>(result->spanned_bytes());
-    if (bytes >= cuda::Binding::kReachBytes) throw_out_of_memory(device_, bytes);
-    result->data = pointer_to(cuda::Binding::slot(kResultRegion));
-  }
+  if (mode == Mode::kPlan) result->data = pointer_to(cuda::Binding::slot(kResultRegion));
   const Grid grid = grid_of(*result, leading).value_or(Grid{});
   out.rows = grid.lines.size;
   set_data(out, *result, grid);
