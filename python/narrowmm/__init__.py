@@ -19,14 +19,14 @@ from narrowmm._functions.gemm import gemm, grouped_gemm
 from narrowmm._functions.routing import Routing, route
 from narrowmm._layers.linear import Linear
 from narrowmm._layers.moe import MoE
-from narrowmm._native.system import version as _version
+from narrowmm._native.call import ask as _ask
 from narrowmm._native.tuning import autotune
 from narrowmm._tensor.packed_bytes import wrap_packed
 from narrowmm._tensor.packing import pack, packed_size
 from narrowmm._tensor.qtensor import QTensor, stack
 from narrowmm._tensor.quantize import quantize
 
-__version__ = _version()
+__version__: str = _ask("version")
 
 __all__ = [
     "Activation",

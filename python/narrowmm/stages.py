@@ -13,7 +13,7 @@ from narrowmm._functions.gemm_arguments import Rows, Tiles, ask_gemm
 from narrowmm._layers.moe import MoE
 from narrowmm._native.call import run
 from narrowmm._native.checks import check_int, check_type, refuse_unused
-from narrowmm._native.formats import LIMITS, check_size
+from narrowmm._native.formats import LIMITS, check_size, round_up
 from narrowmm._tensor.qtensor import Operand, QTensor, default_dtype, storage_of
 
 __all__ = [
@@ -61,14 +61,9 @@ def sort(
 ) -> SortedSlots:
     """Sorts ids [..., top_k] by expert; each expert's rows start at a multiple of `tile_rows`."""
     check_type("sort", "ids", ids, Tensor)
-    arguments: dict[str, Any] = {
-        "local_experts": local_experts,
-        "shared_experts": shared_experts,
-        "tile_rows": tile_rows,
-    }
-    for name, limit in zip(arguments, ("experts", "shared_experts", "tile_rows"), strict=True):
-        least = 0 if name == "shared_experts" else 1
-        check_int("sort", name, arguments[name], least, LIMITS[limit])
+    check_int("sort", "local_experts", local_experts, 1, LIMITS["experts"])
+    check_int("sort", "shared_experts", shared_experts, 0, LIMITS["shared_experts"])
+    check_int("sort", "tile_rows", tile_rows, 1, LIMITS["tile_rows"])
     if ids.ndim < 2:
         raise ValueError(f"sort: ids has shape {list(ids.shape)}, expected [tokens, top_k]")
     check_int("sort", "top_k, the last dimension of ids,", ids.shape[-1], 1, LIMITS["top_k"])
@@ -89,8 +84,10 @@ def sort(
         "padded_rows": (1,),
     }
     outputs = {name: ids.new_empty(shape, dtype=torch.int32) for name, shape in shapes.items()}
-    arguments |= {"num_experts": num_experts, "expert_offset": expert_offset}
-    run("sort", arguments | {"ids": ids, "expert_map": expert_map} | outputs)
+    sizes = {"local_experts": local_experts, "shared_experts": shared_experts}
+    placement = {"num_experts": num_experts, "expert_offset": expert_offset}
+    inputs = {"ids": ids, "expert_map": expert_map, "tile_rows": tile_rows}
+    run("sort", {**inputs, **sizes, **placement, **outputs})
     tile_batch, tile_limit, live_tiles, *others = outputs.values()
     return SortedSlots(Tiles(tile_rows, tile_batch, tile_limit, live_tiles), *others)
 
@@ -154,7 +151,7 @@ def experts(
     top_k = ids.shape[1] if ids is not None else 1 if routing is None else routing.top_k
     check_int("experts", "top_k", top_k, 1, LIMITS["top_k"])
     slots = (x.shape[0], top_k + len(layer._weight("up")) - layer.local_experts)
-    shape = (-(slots[0] * slots[1] // -tile_rows) * tile_rows, layer.out_features)
+    shape = (round_up(slots[0] * slots[1], tile_rows), layer.out_features)
     check_size("experts", "the rows", shape)
     like = storage_of(x)
     slot_to_row = like.new_empty(slots, dtype=torch.int32)

@@ -81,7 +81,7 @@ layer = nm.MoE(w, w, w, routing=nm.Routing("softmax", top_k=4))
 try:
     layer.warmup(8192)
 except KeyboardInterrupt:
-    print("interrupted after", nm._native.system.kernel_counts()["compiled"])
+    print("interrupted after", nm._native.call.ask("kernel_counts")["compiled"])
 """
 
 

@@ -9,8 +9,9 @@ import torch
 import narrowmm as nm
 from checks import assert_rows_close, assert_same_bits
 from narrowmm._cli import main
-from narrowmm._native import system as _system
 from narrowmm._native import tuning as _tuning
+from narrowmm._native.call import ask
+from narrowmm._native.library import extension
 from tuning_files import file  # noqa: F401
 
 
@@ -23,7 +24,7 @@ def test_the_cpu_has_nothing_to_tune(file):
     with nm.autotune(file=file) as results:
         y = nm.gemm(x, w)
     assert_same_bits(y, nm.gemm(x, w))
-    assert (results, file.exists(), _tuning.tuning_file()) == ([], False, str(file))
+    assert (results, file.exists(), extension.get_tuning_file()) == ([], False, str(file))
 
 
 def test_a_folder_is_refused(tmp_path):
@@ -83,10 +84,10 @@ def test_a_tuned_layer_is_right_in_place_and_in_its_bucket(file):
     assert_same_bits(layer(x, logits, config=result.config), in_place)
     assert_rows_close(layer(x[:11], logits[:11]), expected[:11], 1e-2)
 
-    counts = _system.kernel_counts()
+    counts = ask("kernel_counts")
     with nm.autotune(file=file) as again:
         layer(x, logits)
-    assert (again, _system.kernel_counts()) == (results, counts)
+    assert (again, ask("kernel_counts")) == (results, counts)
 
 
 @pytest.mark.gpu

@@ -8,14 +8,14 @@ import torch
 
 import narrowmm as nm
 from helper_kernels import checked, driver
-from narrowmm._native.system import kernel_counts
+from narrowmm._native.call import ask
 from problems import MAINLOOP_PAIRS, NVFP4, Layer, Pair
 
 
 def after_warmup(tokens_format, weights_format):
     layer = Layer("cuda", Pair(tokens_format, weights_format))
     layer.moe.warmup(700)
-    before = kernel_counts()
+    before = ask("kernel_counts")
     x, logits = layer.tokens(700), layer.logits(700)
     ids, weights = layer.route(logits).values()
     wide_ids = ids.long()
@@ -24,7 +24,7 @@ def after_warmup(tokens_format, weights_format):
         layer.moe(x[:count], ids=ids[:count], weights=weights[:count])
         layer.moe(x[:count], ids=wide_ids[:count], weights=weights[:count])
     torch.cuda.synchronize()
-    return {"before": before, "after": kernel_counts()}
+    return {"before": before, "after": ask("kernel_counts")}
 
 
 def sliced(tensor, skip):
@@ -40,7 +40,7 @@ def views_after_warmup(tokens_format, weights_format):
     layer.moe.warmup(200)
     layer.moe.warmup(9, masked=True)
     nm.stages.prepare_gemm(layer.tokens(200), router)
-    before = kernel_counts()
+    before = ask("kernel_counts")
     x, logits = layer.tokens(200), layer.logits(200)
     workspace = x.new_empty(layer.moe.workspace_bytes(200), dtype=torch.uint8)
     masked_workspace = x.new_empty(layer.moe.workspace_bytes(9, masked=True), dtype=torch.uint8)
@@ -57,7 +57,7 @@ def views_after_warmup(tokens_format, weights_format):
                 for each in (logits, sliced(logits, 1), sliced(logits.bfloat16(), 1)):
                     layer.moe(view[:count], each[:count], **given)
     torch.cuda.synchronize()
-    return {"before": before, "after": kernel_counts()}
+    return {"before": before, "after": ask("kernel_counts")}
 
 
 def first_calls():

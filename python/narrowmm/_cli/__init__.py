@@ -9,14 +9,14 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from narrowmm._native.system import version
+from narrowmm._native.call import ask
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="narrowmm", description="Low-precision GEMM and fused Mixture-of-Experts layers."
     )
-    parser.add_argument("--version", action="version", version=f"narrowmm {version()}")
+    parser.add_argument("--version", action="version", version=f"narrowmm {ask('version')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for entry in pkgutil.iter_modules(__path__):
         if entry.name.startswith("_"):

@@ -2,10 +2,11 @@
 
 import argparse
 import platform
+from typing import Any
 
 import torch
 
-from narrowmm._native.system import Component, system_info, version
+from narrowmm._native.call import ask
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,12 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _describe(component: Component) -> str:
+def _describe(component: dict[str, Any]) -> str:
     return ("" if component["usable"] else "NOT USABLE: ") + component["description"]
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found = system_info()
+    found = ask("system_info")  # reports what is missing, and creates no CUDA context
     built_for = f"built for CUDA {torch.version.cuda}"
     if torch.version.cuda is None:
         built_for = "built without CUDA; for a GPU, install a CUDA 13 build of PyTorch"
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         and torch.cuda.is_available()
     )
     rows = [
-        ("narrowmm", version()),
+        ("narrowmm", ask("version")),
         ("Python", platform.python_version()),
         ("PyTorch", f"{torch.__version__}, {built_for}"),
         ("driver", _describe(found["driver"])),

@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 
 from narrowmm._layers.moe import MoE
-from narrowmm._native.tuning import TuningResult, autotune, tuning_file
+from narrowmm._native.library import extension
+from narrowmm._native.tuning import TuningResult, autotune
 
 from .._bench import runner
 from .._bench.cells import RECIPES, GemmShape, MoeShape
@@ -70,5 +71,5 @@ def run(arguments: argparse.Namespace) -> int:
         with autotune(file=arguments.file) as results:
             call()
         print(*map(_describe, results), sep="\n", flush=True)
-    print(f"The tuning file is {tuning_file() or 'not set, so nothing was saved'}.")
+    print(f"The tuning file is {extension.get_tuning_file() or 'not set, so nothing was saved'}.")
     return 0

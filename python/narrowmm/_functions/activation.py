@@ -1,6 +1,7 @@
 """The function between a layer's two GEMMs."""
 
 from dataclasses import KW_ONLY, dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -8,18 +9,8 @@ from torch import Tensor
 from narrowmm._native.call import ask
 from narrowmm._native.checks import check_choice, check_number, check_type, refuse_unused
 
-
-@dataclass(frozen=True)
-class Kind:
-    """An activation, as the compiled library describes it."""
-
-    name: str
-    gated: bool
-    constants: list[str]
-    positive: list[str]  # those of the constants that must be
-
-
-KINDS = {fields["name"]: Kind(**fields) for fields in ask("activations")}
+# Each says whether it is `gated`, which `constants` it takes, and which must be `positive`.
+KINDS = {fields["name"]: SimpleNamespace(**fields) for fields in ask("activations")}
 _DEFAULTS = {"alpha": 1.0, "beta": 0.0, "limit": None}
 
 
@@ -69,8 +60,3 @@ class Activation:
 def as_activation(function: str, activation: Activation | str) -> Activation:
     check_type(function, "activation", activation, Activation, str)
     return Activation(activation) if isinstance(activation, str) else activation
-
-
-def activation_arguments(function: str, activation: Activation | str) -> dict[str, object]:
-    activation = as_activation(function, activation)
-    return {"activation": activation.kind, **activation._constants()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowmm._functions.options import in_stored_order, option_arguments, option_names
 from narrowmm._native.call import Arguments, ask
 from narrowmm._native.checks import check_choice, check_int, check_type, refuse_unused
-from narrowmm._native.formats import check_size, quantized_format
+from narrowmm._native.formats import check_size, quantized_format, round_up
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.qtensor import Operand, QTensor, default_dtype, storage_of
 from narrowmm._tensor.quantize import allocate, with_given_scale
@@ -68,7 +68,7 @@ def complete(
         out = _add_options(arguments, options, shapes_only)
     if out is None:
         single = w._is_single if type(w) is QTensor else isinstance(w, Tensor) and w.ndim == 2
-        if "route" in arguments or not (single or _is_like_x(arguments, x, w)):
+        if "route" in arguments or not (single or _is_grouped(arguments) or _same_batches(x, w)):
             arguments["out"] = new_output(arguments, shapes_only)
     elif isinstance(out, QTensor):
         arguments |= with_given_scale(out)
@@ -114,9 +114,7 @@ def _is_grouped(arguments: Arguments) -> bool:
     return "rows" in arguments or "host_rows" in arguments or "tile_rows" in arguments
 
 
-def _is_like_x(arguments: Arguments, x: Operand, w: Operand) -> bool:
-    if _is_grouped(arguments):
-        return True
+def _same_batches(x: Operand, w: Operand) -> bool:
     _check_operands(x, w)
     return x.ndim > 2 and x.shape[:-2] == w.shape[:-2]
 
@@ -146,7 +144,7 @@ def _output_shape(arguments: Arguments) -> tuple[int, ...]:
     elif arguments.get("shared_x"):
         run = arguments.get("row_alignment", 1)
         counts = arguments.get("host_rows", [x[0]] * w[0])
-        leading = (sum([-(-count // run) * run for count in counts]),)
+        leading = (sum([round_up(count, run) for count in counts]),)
     elif len(w) > 2 and not _is_grouped(arguments):
         # Either operand may be one matrix for every batch.
         if len(x) >= 2 and x[:-2].numel() == 1 and len(x) <= len(w):

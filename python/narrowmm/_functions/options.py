@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowmm._functions.activation import activation_arguments
+from narrowmm._functions.activation import as_activation
 from narrowmm._functions.routing import routing_arguments
+from narrowmm._native.checks import check_shape
 from narrowmm._native.library import OPTIONS
 from narrowmm._tensor.qtensor import Operand, QTensor
 
@@ -27,7 +28,8 @@ def option_arguments(
             del arguments[name]
             arguments |= {} if value is None else routing_arguments(function, value)
         elif name == "activation" and value is not None:
-            arguments |= activation_arguments(function, value)
+            activation = as_activation(function, value)
+            arguments |= {name: activation.kind, **activation._constants()}
     return arguments
 
 
@@ -38,10 +40,6 @@ def in_stored_order(vector: Tensor | None, w: Operand | None) -> Tensor | None:
     step, run = w._arrangement.step, w._arrangement.shuffle
     if step == 1 and run == 0:
         return vector
-    if vector.shape[-1] != w.shape[-2]:
-        raise ValueError(
-            f"gemm: a bias or channel scale has shape {list(vector.shape)}, expected "
-            f"[..., {w.shape[-2]}]"
-        )
+    check_shape("gemm", "a bias or channel scale", vector.shape, (*vector.shape[:-1], w.shape[-2]))
     vector = vector.repeat_interleave(step, dim=-1)
     return vector.unflatten(-1, (-1, 8, run // 8)).mT.flatten(-3) if run else vector

@@ -1,6 +1,7 @@
 """Choosing each token's experts."""
 
 from dataclasses import KW_ONLY, dataclass
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -10,18 +11,7 @@ from narrowmm._native.call import ask, run
 from narrowmm._native.checks import check_choice, check_int, check_number, check_type, refuse_unused
 from narrowmm._native.formats import LIMITS, check_size
 
-
-@dataclass(frozen=True)
-class Method:
-    """A routing method, as the compiled library describes it."""
-
-    name: str
-    takes_bias: bool
-    most_groups: int
-    most_top_k: int
-
-
-_METHODS = {fields["name"]: Method(**fields) for fields in ask("routing_methods")}
+_METHODS = {fields["name"]: SimpleNamespace(**fields) for fields in ask("routing_methods")}
 # The first ten are in the order of TensorRT-LLM's and FlashInfer's method ids.
 METHODS = tuple(_METHODS)
 

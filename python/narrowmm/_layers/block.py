@@ -129,13 +129,14 @@ class Block(LayerState):
         if x.itemsize == 2 and "latent_in" not in self._modules:
             return self._run({"x": x, "last_stage": "router", "out_dtype": torch.float32})
         if x.itemsize == 2 and x.dtype == router.dtype:
-            return gemm(x, router, bias=bias, out_dtype=torch.float32, **self._launch_options())
+            return gemm(x, router, **self._router_gemm_options())
         # Neither autocast nor TF32 touches FP64.
         logits = x.double() @ router.double().T
         return (logits if bias is None else logits + bias).float()
 
-    def _launch_options(self) -> dict[str, Any]:
-        return {name: self._settings[name] for name in _LAUNCH_OPTIONS if name in self._settings}
+    def _router_gemm_options(self) -> dict[str, Any]:
+        options = {name: self._settings[name] for name in _LAUNCH_OPTIONS if name in self._settings}
+        return options | {"bias": self._buffers.get("router_bias"), "out_dtype": torch.float32}
 
     def _check_tokens(self, x: Tensor) -> None:
         if not isinstance(x, Tensor):
@@ -250,10 +251,7 @@ class Block(LayerState):
             parts["latent_in"]._prepare(max_tokens, dtype, written)
             parts["latent_out"]._prepare(max_tokens, dtype, torch.float32)
             if router is not None and router.dtype == dtype:
-                options = self._launch_options() | {"bias": self._buffers.get("router_bias")}
-                ask_gemm(
-                    "prepare_gemm_or_fewer_rows", x, router, out_dtype=torch.float32, **options
-                )
+                ask_gemm("prepare_gemm_or_fewer_rows", x, router, **self._router_gemm_options())
         table = self._buffers.get("token_experts")
         if table is not None and routing is not None:
             route(table.new_zeros((1, routing.top_k), dtype=torch.float32), _among_chosen(routing))

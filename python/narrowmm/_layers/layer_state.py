@@ -23,6 +23,7 @@ from narrowmm._tensor.quantize import quantize_tokens
 class LayerState(LoadableModule):
     """Every tensor of a layer is a buffer, and is described once rather than on each call."""
 
+    _function = "moe"
     hidden_size: int
     num_experts: int
     _settings: dict[str, Any]  # the options that are not tensors
@@ -62,11 +63,8 @@ class LayerState(LoadableModule):
         }
         options["activation"] = replace(activation, **constants)
         if "routing_bias" in buffers:
-            options["routing"] = replace(options["routing"], bias=buffers["routing_bias"])
+            options["routing"] = self.routing
         return options
-
-    def _changed(self) -> None:
-        self._describe("moe", self._arguments())
 
     def _arguments(self) -> dict[str, Any]:
         return layer_arguments("MoE", *self.weights(), self._options())

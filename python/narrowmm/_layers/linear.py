@@ -32,6 +32,8 @@ class Linear(LoadableModule):
         batch_invariant, fast_accum, backend: as for gemm().
     """
 
+    _function = "gemm"
+
     def __init__(
         self,
         weight: Operand,
@@ -62,12 +64,8 @@ class Linear(LoadableModule):
         options = {"batch_invariant": batch_invariant, "fast_accum": fast_accum, "backend": backend}
         self._options = {name: value for name, value in options.items() if value}
         self._hold({"weight": w}, others)
-        self._changed()
         dtype = w.data.dtype if w._info.is_float else torch.bfloat16
         self._ask("check_gemm", 1, dtype, dtype)
-
-    def _changed(self) -> None:
-        self._describe("gemm", self._arguments())
 
     def _arguments(self) -> dict[str, Any]:
         w, bias = self._weight("weight"), self._buffers.get("bias")

@@ -49,11 +49,15 @@ class LoadableModule(PackedModule):
         with torch.inference_mode():
             for name, source in sources.items():
                 _copy(source, self._target(name), experts)
+        self._mark_loaded(sources, experts)
+
+    def _mark_loaded(self, given: Mapping[str, Operand], experts: Experts) -> None:
+        filled = [name for name in given if self._target(name).device.type != "meta"]
         self._unloaded = {
             (name, index)
             for name, index in self._unloaded
-            if name not in sources or (experts is not None and index not in experts)
-        } | self._meta_matrices()
+            if name not in filled or (experts is not None and index not in experts)
+        }
 
     def _target(self, name: str) -> Operand:
         return self._weight(name) if name in self._weights else self._buffers[name]
@@ -113,7 +117,7 @@ class LoadableModule(PackedModule):
         for index in kept:
             copy_into(*((old, new) if old._is_single else (old[index], new[index])))
         self._put(name, new)
-        self._changed()
+        self._describe()
 
     def _make_room(self, function: str, sources: Mapping[str, Operand], experts: Experts) -> None:
         """Borrowed memory may be too small for new values: expanded, shared or of a narrow type."""
@@ -138,7 +142,6 @@ class LoadableModule(PackedModule):
             weights, others = self._tensors()
             others |= {key: others[key].contiguous() for key in wanted.keys() & TABLES}
             self._hold(weights, others, copy=True)
-            self._changed()
             return
 
     def _after_loading(self, key: str, sources: Mapping[str, Operand], experts: Experts) -> Tensor:
@@ -184,13 +187,12 @@ class LoadableModule(PackedModule):
             for key, value in state_dict.items()
             if key.startswith(prefix) and not key.startswith(children)
         }
-        stored = [tensor for tensor in state.values() if isinstance(tensor, Tensor)]
         try:
             given = self._take_state(state, prefix, missing_keys)
             if local_metadata.get("assign_to_params_buffers"):
-                self._assign(given, stored)
+                self._assign(given)
             elif all(buffer.is_meta for buffer in self._buffers.values()):
-                self._assign({name: value.clone() for name, value in given.items()}, None)
+                self._assign({name: value.clone() for name, value in given.items()})
             else:
                 self._load("load_state_dict", given)
         except (TypeError, ValueError) as error:
@@ -206,24 +208,19 @@ class LoadableModule(PackedModule):
         missing += [prefix + key for key in others if key not in state]
         given: dict[str, Operand] = {key: state.pop(key) for key in others if key in state}
         for name, w in weights.items():
-            parts = list((w if w.layout == "sparse" else plain(w.to("meta")))._parts)
-            absent = [
-                prefix + key for key in (state_key(name, p) for p in parts) if key not in state
-            ]
+            parts = (w if w.layout == "sparse" else plain(w.to("meta")))._parts
+            keys = {part: state_key(name, part) for part in [*parts, "zero_points"]}
+            absent = [prefix + keys[part] for part in parts if keys[part] not in state]
             missing += absent
             if absent and len(absent) < len(parts):
                 raise ValueError(f"{name} cannot be loaded without {', '.join(absent)}")
             if not absent:
-                found = {
-                    p: state.pop(state_key(name, p))
-                    for p in [*parts, "zero_points"]
-                    if state_key(name, p) in state
-                }
+                found = {part: state.pop(key) for part, key in keys.items() if key in state}
                 given[name] = _stored_like(name, w, found)
         return given
 
-    def _assign(self, given: Mapping[str, Operand], stored: list[Tensor] | None) -> None:
-        """Takes these tensors in place of the old ones. `stored` are those that the caller has."""
+    def _assign(self, given: Mapping[str, Operand]) -> None:
+        """Takes these tensors in place of the old ones."""
         weights, others = self._tensors()
         for name, value in given.items():
             source = self._source("load_state_dict", name, value, None)
@@ -231,14 +228,8 @@ class LoadableModule(PackedModule):
                 weights[name] = value
             elif isinstance(source, Tensor):
                 others[name] = source if name in NUMBERS else value
-        parts = [part for name in weights.keys() & given.keys() for part in weights[name]._tensors]
-        converted = stored is not None and not all(
-            any(same_storage(part, tensor) for tensor in stored) for part in parts
-        )
-        self._hold(weights, others, copy=converted)
-        self._unloaded = {each for each in self._unloaded if each[0] not in given}
-        self._unloaded |= self._meta_matrices()
-        self._changed()
+        self._hold(weights, others)
+        self._mark_loaded(given, None)
 
 
 def _copy(source: Any, target: Any, experts: Experts) -> None:
@@ -266,16 +257,16 @@ def _stored_like(name: str, w: QTensor, found: dict[str, Any]) -> QTensor:
     parts = checked_parts(name, arrangement, data, scales, found.get("global_scale"), zero_points)
     if "metadata" in found:
         parts["metadata"] = found["metadata"]
-    return QTensor._of(arrangement, parts)
+    result = QTensor._of(arrangement, parts)
+    result._is_stand_in = not all(same_storage(parts[part], found[part]) for part in parts)
+    return result
 
 
 def _with_scales_like(source: QTensor, target: QTensor) -> QTensor:
     """`source` with its scales in the target's type, if that changes none of them."""
     given, held = source._info, target._info
-    if given == held or (given.family, given.has_zero_points) != (
-        held.family,
-        held.has_zero_points,
-    ):
+    alike = given.family == held.family and given.has_zero_points == held.has_zero_points
+    if given == held or not alike:
         return source
     stored = plain(source)
     scales = stored._parts["scales"].to(held.scale_dtype)

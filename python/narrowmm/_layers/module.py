@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from narrowmm._layers.direct_module import DirectModule
-from narrowmm._native.call import Arguments, Description, describe
+from narrowmm._native.call import Description, describe
 from narrowmm._native.formats import LIMITS, float_format
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.memory import overlap, same_storage, same_view
@@ -28,11 +28,9 @@ TABLES = frozenset(
 LEARNED = ("router", "router_bias", "router_norm")
 # Numbers that the kernels read as FP32. Borrowed ones of another type are converted on each call.
 NUMBERS = frozenset({"input_scale", "intermediate_scale", "expert_scale", "alpha", "beta", "limit"})
-# Worked out from the rest, so no pickle needs them. Version 0.1.0 stored the last four.
-_DERIVED = ("_text", "_keys", "_unloaded", "_watched")
-# It is about tensors of the caller's, which a pickle leaves behind.
-_TRANSIENT = ("_frozen",)
-_DERIVED_ONCE = ("_spec", "_logits_spec", "_choices_spec", "_router_options")
+# No pickle holds these. They are worked out from the rest, or are about tensors of the caller's.
+_NOT_PICKLED = ("_text", "_keys", "_unloaded", "_watched", "_frozen")
+_PICKLED_BY_0_1_0 = ("_spec", "_logits_spec", "_choices_spec", "_router_options")
 
 
 def state_key(name: str, part: str) -> str:
@@ -42,6 +40,7 @@ def state_key(name: str, part: str) -> str:
 class PackedModule(DirectModule):
     """Holds one copy of its weights, as buffers."""
 
+    _function: ClassVar[str]  # of the library, which a call runs
     # Follows a weight's name in the key of its data, if a subclass needs the bare name.
     _data_suffix: ClassVar[str] = ""
     _buffers: dict[str, Tensor]  # type: ignore[assignment]
@@ -56,13 +55,13 @@ class PackedModule(DirectModule):
         # For each tensor that required grad but is held detached, an empty one that stands for it.
         self._frozen: dict[str, Tensor] = {}
 
-    def _changed(self) -> None:
-        """Called once a buffer may have been replaced. It calls _describe()."""
+    def _arguments(self) -> dict[str, Any]:
+        """What every call says about the module's own tensors and settings."""
         raise NotImplementedError
 
-    def _describe(self, function: str, arguments: Arguments) -> None:
-        """Works out once what every call says about the module's own tensors and settings."""
-        (self._text, inputs, _), _ = describe(function, arguments)
+    def _describe(self) -> None:
+        """Works out the description of _arguments(). Call it once a buffer has been replaced."""
+        (self._text, inputs, _), _ = describe(self._function, self._arguments())
         keys = {id(tensor): key for key, tensor in self._buffers.items()}
         self._keys = [keys[id(tensor)] for tensor in inputs]
         self._watched = [key for key in ("router", "router_bias") if key in keys.values()]
@@ -125,7 +124,7 @@ class PackedModule(DirectModule):
         for name, w in held.items():
             self._put(name, w)
         self._buffers.update(others)
-        self._unloaded = self._unloaded | self._meta_matrices()
+        self._describe()
 
     def _packed(
         self, weights: Mapping[str, QTensor]
@@ -154,11 +153,10 @@ class PackedModule(DirectModule):
             # Halves of one weight share a scale. As one object, named_buffers() gives it once.
             tensor = w._parts[part]
             others = [other for each, other in self._buffers.items() if each != key]
-            twins = [
-                other for other in others if overlap(other, tensor) and same_view(other, tensor)
-            ]
-            self._buffers[key] = twins[0] if twins else tensor
+            self._buffers[key] = next((each for each in others if same_view(each, tensor)), tensor)
         self._weights[name] = (w._arrangement, keys)
+        if w.data.is_meta:
+            self._unloaded = self._unloaded | {(name, i) for i in range(w.shape[:-2].numel())}
 
     def _weight(self, name: str) -> QTensor:
         arrangement, keys = self._weights[name]
@@ -173,27 +171,18 @@ class PackedModule(DirectModule):
         others = {key: tensor for key, tensor in self._buffers.items() if key not in parts}
         return {name: self._weight(name) for name in self._weights}, others
 
-    def _meta_matrices(self) -> set[tuple[str, int]]:
-        return {
-            (name, index)
-            for name, w in self._tensors()[0].items()
-            if w.data.is_meta
-            for index in range(w.shape[:-2].numel())
-        }
-
     def __getstate__(self) -> dict[str, Any]:
         # As QTensors, which pickle in the layout of checkpoints.
         weights, others = self._tensors()
-        left_out = _DERIVED + _TRANSIENT
-        state = {key: value for key, value in super().__getstate__().items() if key not in left_out}
-        return state | {"_buffers": others, "_weights": weights}
+        state = super().__getstate__()
+        kept = {key: value for key, value in state.items() if key not in _NOT_PICKLED}
+        return kept | {"_buffers": others, "_weights": weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kept = {key: value for key, value in state.items() if key not in _DERIVED_ONCE}
+        kept = {key: value for key, value in state.items() if key not in _PICKLED_BY_0_1_0}
         empty: dict[str, Any] = {"_buffers": {}, "_weights": {}, "_unloaded": set(), "_frozen": {}}
         super().__setstate__(kept | empty)
         self._hold(state["_weights"], state["_buffers"])
-        self._changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves every buffer, but casts only 16-bit weights, and only to the other 16-bit type."""
@@ -214,8 +203,7 @@ class PackedModule(DirectModule):
                 w = QTensor._of(w._arrangement._replace(format=format), w._parts)
             # Moving a view makes it contiguous, which may undo its alignment.
             self._put(name, w if w.layout == "packed" else packed(w, self.act_format))
-        self._unloaded = self._unloaded | self._meta_matrices()
-        self._changed()
+        self._describe()
         return self
 
     def _is_float(self, name: str) -> bool:

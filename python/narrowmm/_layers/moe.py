@@ -97,7 +97,6 @@ class MoE(Block):
             weights["up"].data,
         )
         self._hold(weights, tensors)
-        self._changed()
         settings = self._settings
         experts, self.intermediate_size, _ = up.shape
         self.local_experts: int = experts - settings.get("shared_experts", 0)

@@ -19,11 +19,6 @@ class TuningResult(NamedTuple):
     default_microseconds: float
 
 
-def tuning_file() -> str:
-    """Where winners are kept; empty if only in memory."""
-    return extension.get_tuning_file()
-
-
 class _Reporter:
     """Draws a bar while a search runs."""
 

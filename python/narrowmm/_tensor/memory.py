@@ -16,7 +16,7 @@ def same_storage(first: Tensor, second: Tensor) -> bool:
 
 def same_view(first: Tensor, second: Tensor) -> bool:
     views = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in (first, second)]
-    return views[0] == views[1]
+    return views[0] == views[1] and overlap(first, second)
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

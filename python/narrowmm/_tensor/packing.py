@@ -135,8 +135,7 @@ def _arranged(w: QTensor, layout: str) -> Arrangement:
 
 def _packed_view(w: QTensor, act_format: str | None) -> dict[str, Any]:
     tokens = act_format or (w.format if w._info.is_float else "bf16")
-    view: dict[str, Any] = ask("packed_view", {"x": w, "act_format": tokens})
-    return view
+    return ask("packed_view", {"x": w, "act_format": tokens})
 
 
 def plain(w: QTensor) -> QTensor:

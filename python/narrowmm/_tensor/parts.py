@@ -31,7 +31,7 @@ def checked_parts(
     data: Tensor,
     scales: Tensor | None,
     global_scale: Tensor | float | None,
-    zero_points: Tensor | None = None,
+    zero_points: Tensor | None,
 ) -> Parts:
     """Views of all the given tensors, or copies of them all if one cannot be used as it is.
 
@@ -45,7 +45,15 @@ def checked_parts(
     check_shape(function, "data", data.shape, (*leading, *arrangement.data_shape(rows, columns)))
     parts = {"data": data}
 
-    _check_presence(function, "scales", scales, info.scale_dtype is not None, info, "block scales")
+    for name, given, needed, what in (
+        ("scales", scales, info.scale_dtype is not None, "block scales"),
+        ("global_scale", global_scale, info.has_global_scale, "one for each matrix"),
+        ("zero_points", zero_points, info.has_zero_points, "zero points"),
+    ):
+        if needed and given is None:
+            raise ValueError(f"{function}: {name} is missing: {info.family} has {what}")
+        if not needed and given is not None:
+            raise ValueError(f"{function}: {name} has no effect: {info.family} has none")
     if scales is not None and info.scale_dtype is not None:
         scales = _as_stored(function, "scales", scales, info.scale_dtype, info)
         check_device(function, "scales", scales, data.device)
@@ -54,16 +62,8 @@ def checked_parts(
             why = _explain_scales(arrangement, columns, scales)
             check_shape(function, "scales", scales.shape, expected, why)
         parts["scales"] = scales
-
-    has = "one for each matrix"
-    _check_presence(function, "global_scale", global_scale, info.has_global_scale, info, has)
-    if isinstance(global_scale, Tensor):
-        parts["global_scale"] = _for_each(function, "global_scale", global_scale, leading, data)
-    elif global_scale is not None:
+    if global_scale is not None:
         parts["global_scale"] = per_matrix(function, "global_scale", global_scale, leading, data)
-
-    has = "zero points"
-    _check_presence(function, "zero_points", zero_points, info.has_zero_points, info, has)
     if zero_points is not None:
         _check_zero_points(function, zero_points, parts["scales"])
         parts["zero_points"] = zero_points
@@ -82,29 +82,14 @@ def checked_parts(
 def per_matrix(
     function: str, argument: str, value: Tensor | float, leading: Sequence[int], like: Tensor
 ) -> Tensor:
-    """A number, or one for each matrix, as a contiguous FP32 tensor of shape `leading`."""
-    if isinstance(value, Tensor):
-        return _for_each(function, argument, value, leading, like).float().contiguous()
-    number = check_number(function, argument, value)
-    if not _LEAST_FP32 <= number <= _FP32.max:
-        raise ValueError(
-            f"{function}: {argument} is {number}, expected a positive number that FP32 can hold"
-        )
-    return like.new_full(tuple(leading), number, dtype=torch.float32)
-
-
-def check_matrix(function: str, argument: str, tensor: Tensor, dims: int) -> None:
-    if tensor.ndim < dims:
-        raise ValueError(
-            f"{function}: {argument} has shape {list(tensor.shape)}, expected at least {dims} "
-            "dimensions"
-        )
-
-
-def _for_each(
-    function: str, argument: str, value: Tensor, leading: Sequence[int], like: Tensor
-) -> Tensor:
-    """A view of `value` with one number for each matrix."""
+    """One number for each matrix: a view of a tensor, or a new FP32 tensor of a number."""
+    if not isinstance(value, Tensor):
+        number = check_number(function, argument, value)
+        if not _LEAST_FP32 <= number <= _FP32.max:
+            raise ValueError(
+                f"{function}: {argument} is {number}, expected a positive number that FP32 can hold"
+            )
+        return like.new_full(tuple(leading), number, dtype=torch.float32)
     float_format(function, f"the type of {argument}", value.dtype)
     check_device(function, argument, value, like.device)
     if value.numel() == 1:
@@ -113,13 +98,12 @@ def _for_each(
     return value
 
 
-def _check_presence(
-    function: str, argument: str, value: object, needed: bool, info: Format, what: str
-) -> None:
-    if needed and value is None:
-        raise ValueError(f"{function}: {argument} is missing: {info.family} has {what}")
-    if not needed and value is not None:
-        raise ValueError(f"{function}: {argument} has no effect: {info.family} has none")
+def check_matrix(function: str, argument: str, tensor: Tensor, dims: int) -> None:
+    if tensor.ndim < dims:
+        raise ValueError(
+            f"{function}: {argument} has shape {list(tensor.shape)}, expected at least {dims} "
+            "dimensions"
+        )
 
 
 def _check_zero_points(function: str, zero_points: Tensor, scales: Tensor) -> None:

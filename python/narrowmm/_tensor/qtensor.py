@@ -51,8 +51,8 @@ class QTensor(Composite):
         family = quantized_format("QTensor", "format", format)
         scale_dtype = getattr(scales, "dtype", None)
         info, width = member_of("QTensor", family, group_size, scale_dtype, zero_points is not None)
-        _check_phase("row_phase", row_phase, info.block_rows)
-        _check_phase("column_phase", column_phase, width)
+        check_int("QTensor", "row_phase", row_phase, 0, info.block_rows - 1)
+        check_int("QTensor", "column_phase", column_phase, 0, max(width - 1, 0))
         arrangement = Arrangement(info.name, width, row_phase=row_phase, column_phase=column_phase)
         parts = checked_parts("QTensor", arrangement, data, scales, global_scale, zero_points)
         self._set(arrangement, parts)
@@ -232,12 +232,6 @@ def as_qtensor(function: str, argument: str, operand: Operand) -> QTensor:
 def unwrapped(q: QTensor) -> Operand:
     """The inverse of as_qtensor()."""
     return q.data if q._info.is_float and q._arrangement.is_plain() else q
-
-
-def _check_phase(argument: str, phase: int, block: int) -> None:
-    check_int("QTensor", argument, phase, 0)
-    if phase >= max(block, 1):
-        raise ValueError(f"QTensor: {argument} is {phase}, expected less than {max(block, 1)}")
 
 
 def default_dtype(x: Operand) -> torch.dtype:

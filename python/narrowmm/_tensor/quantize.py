@@ -17,7 +17,7 @@ from narrowmm._native.formats import (
     round_up,
 )
 from narrowmm._tensor.arrangement import Arrangement
-from narrowmm._tensor.parts import per_matrix
+from narrowmm._tensor.parts import check_matrix, per_matrix
 from narrowmm._tensor.qtensor import QTensor
 
 
@@ -42,28 +42,20 @@ def quantize(
             squared error. It takes several times as long, so it is for weights.
     """
     check_type("quantize", "x", x, Tensor)
-    if x.ndim < 2:
-        raise ValueError(f"quantize: x has shape {list(x.shape)}, expected at least 2 dimensions")
+    check_matrix("quantize", "x", x, 2)
     float_format("quantize", "the type of x", x.dtype)
     info, width = member_of("quantize", quantized_format("quantize", "format", format), group_size)
-    arrangement = Arrangement(info.name, width)
     if isinstance(global_scale, Tensor):  # the codes belong to the value that it has now
         global_scale = global_scale.detach().clone()
-    return quantize_as(x, arrangement, global_scale, search=search)
+    return _quantize(x, Arrangement(info.name, width), global_scale, search)
 
 
-def quantize_as(
-    x: Tensor,
-    arrangement: Arrangement,
-    global_scale: Tensor | float | None = None,
-    *,
-    encodes: bool = False,
-    search: bool = False,
+def _quantize(
+    x: Tensor, arrangement: Arrangement, global_scale: Tensor | float | None, search: bool = False
 ) -> QTensor:
-    """quantize(), with any scale layout and phase. With `encodes`, global_scale divides."""
     out = allocate("quantize", arrangement, x.shape, x, global_scale)
     written = {"out": out} if global_scale is None else with_given_scale(out)
-    run("quantize", {"x": x, **written, "encodes": encodes or None, "search": search or None})
+    run("quantize", {"x": x, **written, "search": search or None})
     return out
 
 
@@ -108,7 +100,8 @@ def allocate(
     elif global_scale is None:
         parts["global_scale"] = like.new_empty(tuple(leading), dtype=torch.float32)
     else:
-        parts["global_scale"] = per_matrix(function, "global_scale", global_scale, leading, like)
+        given = per_matrix(function, "global_scale", global_scale, leading, like)
+        parts["global_scale"] = given.float().contiguous()
     return QTensor._of(arrangement, parts)
 
 
@@ -123,10 +116,10 @@ def quantize_tokens(
     width = info.block_columns
     arrangement = Arrangement(format, width, column_phase=column_phase % width if width else 0)
     if not info.has_global_scale or scale is not None:
-        return quantize_as(x, arrangement, scale), None
+        return _quantize(x, arrangement, scale), None
     if info.scale_dtype is None:
         rows = quantize(x, FP8_FORMATS["row"])
         return QTensor._of(arrangement, {"data": rows.data}), rows._parts["scales"].squeeze(-1)
-    rows = quantize_as(x.unsqueeze(-2), arrangement)
+    rows = _quantize(x.unsqueeze(-2), arrangement, None)
     parts = {name: rows._parts[name].squeeze(-2) for name in ("data", "scales")}
     return QTensor._of(arrangement, parts), rows.global_scale
