@@ -3,15 +3,19 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "cuda/runtime/address_fields.h"
-#include "cuda/runtime/launches.h"
+#include "cuda/runtime/binding.h"
+#include "cuda/runtime/tensor_map.h"
 #include "narrowmm/context.h"
 
 namespace narrowmm::cuda {
+
+class Kernel;
 
 // What planning needs to know of the device.
 struct Card {
@@ -44,6 +48,20 @@ struct KernelName {
   mutable Kernel* found = nullptr;
 };
 
+struct LaunchShape {
+  int64_t blocks = 1;
+  int threads = 128;
+  int shared_bytes = 0;
+  int cluster_blocks = 1;
+};
+
+// A place in a kernel's parameters that takes `copies` of a descriptor, one after another.
+struct MapField {
+  size_t offset;
+  TensorMap map;
+  int copies = 1;
+};
+
 class Plan {
  public:
   explicit Plan(const Context& context);
@@ -65,13 +83,12 @@ class Plan {
   template <class Params>
   void add(const KernelName& kernel, const LaunchShape& shape, const Params& params,
            std::span<const MapField> maps = {}) {
-    add_launch(kernel, shape,
-               {std::as_bytes(std::span(&params, 1)), address_fields<Params>(), maps});
+    add_launch(kernel, shape, std::as_bytes(std::span(&params, 1)), address_fields<Params>(), maps);
   }
   // A call of another library, after all the kernels.
-  void end_with(std::function<void(const Binding&)> call) { launches_.end_with(std::move(call)); }
+  void end_with(std::function<void(const Binding&)> call) { last_call_ = std::move(call); }
 
-  bool empty() const { return launches_.all().empty(); }
+  bool empty() const { return launches_.empty(); }
   // Those of the first kernel from this header; 0 if there is none.
   int64_t blocks_of(std::string_view header) const;
 
@@ -85,14 +102,35 @@ class Plan {
   void run(Workspace workspace = {});
 
  private:
+  struct Launch {
+    Kernel* kernel;
+    LaunchShape shape;
+    size_t params_at;
+  };
+  struct Address {
+    size_t at;  // in params_
+    uintptr_t slot;
+  };
+  struct Map {
+    MapField field;  // with its offset in params_
+    const void* encoded_for = nullptr;
+  };
+
   void* reserve(int64_t bytes);
-  void add_launch(const KernelName& kernel, const LaunchShape& shape, const Parameters& parameters);
+  void add_launch(const KernelName& kernel, const LaunchShape& shape,
+                  std::span<const std::byte> params, std::span<const size_t> address_offsets,
+                  std::span<const MapField> maps);
+  void bind(const Binding& binding);
+  void launch(const Launch& launch, uint64_t context, void* stream);
 
   Context context_;
   const Card* card_;
-  bool compiled_ = false;
   int64_t reserved_bytes_ = 0;
-  Launches launches_;
+  std::vector<Launch> launches_;
+  std::vector<std::byte> params_;  // of all the launches
+  std::vector<Address> addresses_;
+  std::vector<Map> maps_;
+  std::function<void(const Binding&)> last_call_;
 };
 
 }  // namespace narrowmm::cuda
