@@ -1,4 +1,4 @@
-# Writes OUTPUT, which defines what cuda/runtime/embedded.h declares from FILES under ROOT.
+# Writes OUTPUT, which defines what cuda/runtime/compiler.h declares from FILES under ROOT.
 
 set(entries "")
 foreach(file IN LISTS FILES)
@@ -8,7 +8,7 @@ foreach(file IN LISTS FILES)
   string(APPEND entries "    {\"${name}\", R\"narrowmm_source(${text})narrowmm_source\"},\n")
 endforeach()
 
-file(WRITE "${OUTPUT}" "#include \"cuda/runtime/embedded.h\"
+file(WRITE "${OUTPUT}" "#include \"cuda/runtime/compiler.h\"
 namespace narrowmm::cuda {
 static const EmbeddedSource kSources[] = {
 ${entries}};

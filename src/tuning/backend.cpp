@@ -10,7 +10,6 @@
 #include "cuda/runtime/settings.h"
 #include "cuda/runtime/stream.h"
 #include "numerics/formats/format_list.h"
-#include "tuning/problem.h"
 #include "tuning/search.h"
 #include "tuning/winners.h"
 
@@ -32,10 +31,7 @@ struct TuningScopeAccess {
 
   static void note(const TuningResult& result) {
     for (TuningScope* scope = active_scope; scope != nullptr; scope = scope->outer_) {
-      std::vector<TuningResult>& results = scope->results_;
-      if (std::find(results.begin(), results.end(), result) == results.end()) {
-        results.push_back(result);
-      }
+      if (std::ranges::count(scope->results_, result) == 0) scope->results_.push_back(result);
     }
   }
 };
@@ -52,9 +48,9 @@ bool is_open(const MoeArgs& args) {
 }
 
 template <class Args>
-Args with_config(Args args, const std::string& config) {
+cuda::Plan plan_with(const Context& context, Args args, const std::string& config) {
   args.options.config = config;
-  return args;
+  return cuda::plan_call(context, args);
 }
 
 template <class Args>
@@ -77,15 +73,9 @@ std::optional<TuningResult> tune(const Context& context, const Args& args, Works
   Args trial = args;
   trial.out.data =
       static_cast<char*>(buffer.data()) + reinterpret_cast<uintptr_t>(args.out.data) % kAlignment;
-  const auto plan_with = [&](const std::string& config) {
-    return cuda::plan_call(context, with_config(trial, config));
-  };
-  const Candidates candidates{
-      .problem = problem_name(context, args),
-      .configs = cuda::list_configs(context, args),
-      .prepare = [&](const std::string& config) { cuda::Plan::prepare({{plan_with(config)}}); },
-      .run = [&](const std::string& config) { plan_with(config).run(workspace); }};
-  return search(context, candidates, TuningScopeAccess::progress());
+  const Candidates candidates{problem_name(context, args), cuda::list_configs(context, args),
+                              std::bind_front(plan_with<Args>, context, trial)};
+  return search(context, candidates, workspace, TuningScopeAccess::progress());
 }
 
 template <class Args>
@@ -110,7 +100,7 @@ cuda::Plan plan(const Context& context, const Args& args) {
   const std::optional<TuningResult> winner = winner_of(context, args);
   if (!winner) return cuda::plan_call(context, args);
   try {
-    return cuda::plan_call(context, with_config(args, winner->config));
+    return plan_with(context, args, winner->config);
   } catch (const std::invalid_argument& error) {
     cuda::Plan usual = cuda::plan_call(context, args);  // throws again if the fault is the caller's
     static std::atomic_flag warned;
@@ -143,7 +133,7 @@ void prepare(const Context& context, const std::vector<Args>& calls) {
     const std::optional<TuningResult> winner = winner_of(context, args);
     if (!winner) continue;
     try {
-      plans.push_back(cuda::plan_call(context, with_config(args, winner->config)));
+      plans.push_back(plan_with(context, args, winner->config));
     } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): a real call warns
     }
   }

@@ -1,9 +1,9 @@
-#include "tuning/problem.h"
-
+// The names of problems, as the tuning file holds them.
 #include <fmt/format.h>
 
 #include "cuda/plan/backend.h"
 #include "numerics/formats/format_list.h"
+#include "tuning/winners.h"
 
 namespace narrowmm::tuning {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "narrowmm/context.h"
+#include "cuda/runtime/plan.h"
 #include "narrowmm/tuning.h"
 
 namespace narrowmm::tuning {
@@ -11,13 +11,12 @@ namespace narrowmm::tuning {
 struct Candidates {
   std::string problem;
   std::vector<std::string> configs;  // the default first
-  // Compiles a config, on any thread. One that throws is skipped.
-  std::function<void(const std::string&)> prepare;
-  std::function<void(const std::string&)> run;
+  // Is called on any thread. A config is skipped if this throws, or if its plan does not compile.
+  std::function<cuda::Plan(const std::string&)> plan;
 };
 
-// Nothing if no config could be prepared.
+// Nothing if all were skipped.
 std::optional<TuningResult> search(const Context& context, const Candidates& candidates,
-                                   const TuningScope::Progress& progress);
+                                   Workspace workspace, const TuningScope::Progress& progress);
 
 }  // namespace narrowmm::tuning

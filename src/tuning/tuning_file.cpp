@@ -1,11 +1,5 @@
 #include "tuning/tuning_file.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
@@ -17,25 +11,6 @@ namespace {
 
 using Json = nlohmann::json;
 using State = FileContents::State;
-
-// The lock has a file of its own, because the tuning file is replaced.
-class FileLock {
- public:
-  explicit FileLock(const std::string& path)
-      : descriptor_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, DEFFILEMODE)) {
-    // Where locks are not supported, a race can lose a winner but cannot damage the file.
-    while (descriptor_ >= 0 && flock(descriptor_, LOCK_EX) != 0 && errno == EINTR) {
-    }
-  }
-  ~FileLock() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-  FileLock(const FileLock&) = delete;
-  FileLock& operator=(const FileLock&) = delete;
-
- private:
-  int descriptor_;
-};
 
 Entry entry_of(const Json& item) {
   const auto text = [&](const char* name) { return item.at(name).get<std::string>(); };
@@ -53,8 +28,9 @@ FileContents read_contents(const std::string& path) {
 }
 
 void merge_entry(const std::string& path, const Entry& entry) {
-  cuda::create_parent_folders(path);
-  const FileLock lock(path + ".lock");
+  // The lock has a file of its own, because the tuning file is replaced. Where locks are not
+  // supported, a race can lose a winner but cannot damage the file.
+  const cuda::File lock = cuda::lock_file(path + ".lock");
   FileContents contents = read_contents(path);
   if (contents.state == State::kNewer) throw std::runtime_error(contents.fault);
   if (contents.state == State::kDamaged) {

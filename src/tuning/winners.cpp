@@ -22,7 +22,7 @@ std::string default_path() {
 struct Winners {
   std::shared_mutex mutex;
   std::string path;
-  std::map<std::string, std::map<std::string, TuningResult>> by_card;
+  std::map<std::pair<std::string, std::string>, TuningResult> results;  // by card and problem
   std::atomic<bool> any = false;
   std::atomic<uint64_t> changes = 0;
 
@@ -31,11 +31,11 @@ struct Winners {
   void read(const std::string& file) {
     const std::lock_guard lock(mutex);
     path = file.empty() ? file : std::filesystem::absolute(file).string();
-    by_card.clear();
+    results.clear();
     for (const Entry& entry : path.empty() ? std::vector<Entry>() : load_entries(path)) {
-      if (entry.library == version()) by_card[entry.card][entry.result.problem] = entry.result;
+      if (entry.library == version()) results[{entry.card, entry.result.problem}] = entry.result;
     }
-    any = !by_card.empty();
+    any = !results.empty();
     ++changes;
   }
 };
@@ -54,17 +54,15 @@ uint64_t winner_changes() { return winners().changes; }
 std::optional<TuningResult> find_winner(const std::string& card, const std::string& problem) {
   Winners& all = winners();
   const std::shared_lock lock(all.mutex);
-  const auto of_card = all.by_card.find(card);
-  if (of_card == all.by_card.end()) return {};
-  const auto found = of_card->second.find(problem);
-  if (found == of_card->second.end()) return {};
+  const auto found = all.results.find({card, problem});
+  if (found == all.results.end()) return {};
   return found->second;
 }
 
 void keep_winner(const std::string& card, const TuningResult& result) {
   Winners& all = winners();
   std::unique_lock lock(all.mutex);
-  all.by_card[card][result.problem] = result;
+  all.results[{card, result.problem}] = result;
   all.any = true;
   ++all.changes;
   const std::string path = all.path;

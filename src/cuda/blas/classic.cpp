@@ -17,29 +17,23 @@ struct ClassicLibrary {
   SharedLibrary library{{"libcublas.so." + std::to_string(lt_library().version / 10000)},
                         kBlasRemedy};
 
-  decltype(&cublasCreate_v2) create = library["cublasCreate_v2"];
-  decltype(&cublasDestroy_v2) destroy = library["cublasDestroy_v2"];
-  decltype(&cublasSetMathMode) set_math_mode = library["cublasSetMathMode"];
-  decltype(&cublasSetStream_v2) set_stream = library["cublasSetStream_v2"];
-  decltype(&cublasSetWorkspace_v2) set_workspace = library["cublasSetWorkspace_v2"];
-  decltype(&cublasSetPointerMode_v2) set_pointer_mode = library["cublasSetPointerMode_v2"];
-  GemmFunction* gemm = library["cublasGemmStridedBatchedEx"];
+  NARROWMM_ENTRY(create, cublasCreate_v2);
+  NARROWMM_ENTRY(destroy, cublasDestroy_v2);
+  NARROWMM_ENTRY(set_math_mode, cublasSetMathMode);
+  NARROWMM_ENTRY(set_stream, cublasSetStream_v2);
+  NARROWMM_ENTRY(set_workspace, cublasSetWorkspace_v2);
+  NARROWMM_ENTRY(set_pointer_mode, cublasSetPointerMode_v2);
+  GemmFunction* gemm = library.find<GemmFunction>("cublasGemmStridedBatchedEx");
 };
 
-const ClassicLibrary& classic_library() {
-  static const ClassicLibrary* const instance = new ClassicLibrary;
-  return *instance;
-}
-
-cublasHandle_t create_handle() {
+std::shared_ptr<void> create_handle(const ClassicLibrary& api) {
   const RelaxedCapture relaxed;
   cublasHandle_t handle = nullptr;
-  check_blas(classic_library().create(&handle), "cublasCreate");
-  const cublasStatus_t status =
-      classic_library().set_math_mode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-  if (status != CUBLAS_STATUS_SUCCESS) classic_library().destroy(handle);
-  check_blas(status, "cublasSetMathMode");
-  return handle;
+  check_blas(api.create(&handle), "cublasCreate");
+  std::shared_ptr<void> owner(handle, api.destroy);
+  check_blas(api.set_math_mode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+             "cublasSetMathMode");
+  return owner;
 }
 
 cublasOperation_t operation_of(const blas::Operand& operand) {
@@ -48,17 +42,13 @@ cublasOperation_t operation_of(const blas::Operand& operand) {
 
 }  // namespace
 
-ClassicBlas::~ClassicBlas() {
-  if (owned_ && handle_ != nullptr) classic_library().destroy(static_cast<cublasHandle_t>(handle_));
-}
-
 void ClassicBlas::gemm(const Context& context, const blas::Problem& problem, int algorithm,
                        Workspace workspace) {
-  const ClassicLibrary& api = classic_library();
+  static const ClassicLibrary& api = *new ClassicLibrary;
   const ContextGuard guard(context.device);
   const std::lock_guard lock(mutex_);
-  if (handle_ == nullptr) handle_ = create_handle();
-  auto* const handle = static_cast<cublasHandle_t>(handle_);
+  if (handle_ == nullptr) handle_ = create_handle(api);
+  auto* const handle = static_cast<cublasHandle_t>(handle_.get());
 
   // Setting the stream resets the workspace.
   check_blas(api.set_stream(handle, static_cast<cudaStream_t>(context.stream)), "cublasSetStream");

@@ -1,6 +1,7 @@
 // GEMM through cuBLAS proper.
 #pragma once
 
+#include <memory>
 #include <mutex>
 
 #include "narrowmm/blas.h"
@@ -11,10 +12,7 @@ namespace narrowmm::cuda {
 class ClassicBlas {
  public:
   // Without a borrowed handle, the first call makes one.
-  explicit ClassicBlas(void* borrowed) : handle_(borrowed), owned_(borrowed == nullptr) {}
-  ~ClassicBlas();
-  ClassicBlas(const ClassicBlas&) = delete;
-  ClassicBlas& operator=(const ClassicBlas&) = delete;
+  explicit ClassicBlas(void* borrowed) : handle_(borrowed, [](void*) {}) {}
 
   // The problem has been checked and has its types.
   void gemm(const Context& context, const blas::Problem& problem, int algorithm,
@@ -22,8 +20,7 @@ class ClassicBlas {
 
  private:
   std::mutex mutex_;
-  void* handle_;
-  bool owned_;
+  std::shared_ptr<void> handle_;
 };
 
 }  // namespace narrowmm::cuda

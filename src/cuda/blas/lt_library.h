@@ -11,39 +11,29 @@ namespace narrowmm::cuda {
 struct LtLibrary {
   SharedLibrary library{{"libcublasLt.so.13", "libcublasLt.so.12"}, kBlasRemedy};
 
-  decltype(&cublasLtGetVersion) get_version = library["cublasLtGetVersion"];
+  NARROWMM_ENTRY(get_version, cublasLtGetVersion);
   size_t version = get_version();  // 10000 * major + 100 * minor + patch
 
-  decltype(&cublasLtCreate) create = library["cublasLtCreate"];
-  decltype(&cublasLtGetStatusString) status_string = library["cublasLtGetStatusString"];
+  NARROWMM_ENTRY(create, cublasLtCreate);
+  NARROWMM_ENTRY(status_string, cublasLtGetStatusString);
 
   // The header's functions cublasLt...Init are inline, and call those named "_internal".
-  decltype(&cublasLtMatmulDescInit_internal) init_operation =
-      library["cublasLtMatmulDescInit_internal"];
-  decltype(&cublasLtMatmulDescSetAttribute) set_operation =
-      library["cublasLtMatmulDescSetAttribute"];
+  NARROWMM_ENTRY(init_operation, cublasLtMatmulDescInit_internal);
+  NARROWMM_ENTRY(set_operation, cublasLtMatmulDescSetAttribute);
 
-  decltype(&cublasLtMatrixLayoutInit_internal) init_layout =
-      library["cublasLtMatrixLayoutInit_internal"];
-  decltype(&cublasLtMatrixLayoutSetAttribute) set_layout =
-      library["cublasLtMatrixLayoutSetAttribute"];
+  NARROWMM_ENTRY(init_layout, cublasLtMatrixLayoutInit_internal);
+  NARROWMM_ENTRY(set_layout, cublasLtMatrixLayoutSetAttribute);
 
-  decltype(&cublasLtMatmulPreferenceCreate) create_preference =
-      library["cublasLtMatmulPreferenceCreate"];
-  decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference =
-      library["cublasLtMatmulPreferenceDestroy"];
-  decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference =
-      library["cublasLtMatmulPreferenceSetAttribute"];
+  NARROWMM_ENTRY(create_preference, cublasLtMatmulPreferenceCreate);
+  NARROWMM_ENTRY(destroy_preference, cublasLtMatmulPreferenceDestroy);
+  NARROWMM_ENTRY(set_preference, cublasLtMatmulPreferenceSetAttribute);
 
-  decltype(&cublasLtMatmulAlgoGetHeuristic) heuristic = library["cublasLtMatmulAlgoGetHeuristic"];
-  decltype(&cublasLtMatmulAlgoCheck) check_algorithm = library["cublasLtMatmulAlgoCheck"];
-  decltype(&cublasLtMatmulAlgoConfigGetAttribute) algorithm_attribute =
-      library["cublasLtMatmulAlgoConfigGetAttribute"];
-  decltype(&cublasLtMatmulAlgoConfigSetAttribute) set_algorithm =
-      library["cublasLtMatmulAlgoConfigSetAttribute"];
-  decltype(&cublasLtMatmulAlgoCapGetAttribute) algorithm_capability =
-      library["cublasLtMatmulAlgoCapGetAttribute"];
-  decltype(&cublasLtMatmul) matmul = library["cublasLtMatmul"];
+  NARROWMM_ENTRY(heuristic, cublasLtMatmulAlgoGetHeuristic);
+  NARROWMM_ENTRY(check_algorithm, cublasLtMatmulAlgoCheck);
+  NARROWMM_ENTRY(algorithm_attribute, cublasLtMatmulAlgoConfigGetAttribute);
+  NARROWMM_ENTRY(set_algorithm, cublasLtMatmulAlgoConfigSetAttribute);
+  NARROWMM_ENTRY(algorithm_capability, cublasLtMatmulAlgoCapGetAttribute);
+  NARROWMM_ENTRY(matmul, cublasLtMatmul);
 };
 
 // Throws std::runtime_error, with the remedy, if it is missing.

@@ -8,7 +8,6 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "cuda/runtime/embedded.h"
 #include "cuda/runtime/settings.h"
 #include "cuda/runtime/shared_library.h"
 
@@ -46,17 +45,17 @@ struct Nvrtc {
                         "Install a CUDA build of PyTorch or the CUDA toolkit, run `pip install "
                         "nvidia-cuda-nvrtc`, or set NARROWMM_CUDA_LIBRARY_DIR to NVRTC's folder."};
 
-  decltype(&nvrtcVersion) get_version = library["nvrtcVersion"];
-  decltype(&nvrtcGetErrorString) error_string = library["nvrtcGetErrorString"];
-  decltype(&nvrtcCreateProgram) create = library["nvrtcCreateProgram"];
-  decltype(&nvrtcDestroyProgram) destroy = library["nvrtcDestroyProgram"];
-  decltype(&nvrtcAddNameExpression) add_expression = library["nvrtcAddNameExpression"];
-  decltype(&nvrtcCompileProgram) compile = library["nvrtcCompileProgram"];
-  decltype(&nvrtcGetLoweredName) lowered_name = library["nvrtcGetLoweredName"];
-  decltype(&nvrtcGetProgramLogSize) log_size = library["nvrtcGetProgramLogSize"];
-  decltype(&nvrtcGetProgramLog) log = library["nvrtcGetProgramLog"];
-  decltype(&nvrtcGetCUBINSize) cubin_size = library["nvrtcGetCUBINSize"];
-  decltype(&nvrtcGetCUBIN) cubin = library["nvrtcGetCUBIN"];
+  NARROWMM_ENTRY(get_version, nvrtcVersion);
+  NARROWMM_ENTRY(error_string, nvrtcGetErrorString);
+  NARROWMM_ENTRY(create, nvrtcCreateProgram);
+  NARROWMM_ENTRY(destroy, nvrtcDestroyProgram);
+  NARROWMM_ENTRY(add_expression, nvrtcAddNameExpression);
+  NARROWMM_ENTRY(compile, nvrtcCompileProgram);
+  NARROWMM_ENTRY(lowered_name, nvrtcGetLoweredName);
+  NARROWMM_ENTRY(log_size, nvrtcGetProgramLogSize);
+  NARROWMM_ENTRY(log, nvrtcGetProgramLog);
+  NARROWMM_ENTRY(cubin_size, nvrtcGetCUBINSize);
+  NARROWMM_ENTRY(cubin, nvrtcGetCUBIN);
 
   int major = 0;
   int minor = 0;
@@ -90,10 +89,7 @@ const Nvrtc& nvrtc() {
   return *instance;
 }
 
-struct ProgramDeleter {
-  void operator()(nvrtcProgram program) const { nvrtc().destroy(&program); }
-};
-using Program = std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, ProgramDeleter>;
+using Program = std::shared_ptr<std::remove_pointer_t<nvrtcProgram>>;
 
 Program create_program(const std::string& source) {
   std::vector<const char*> paths{"cstdint"};
@@ -105,7 +101,7 @@ Program create_program(const std::string& source) {
   nvrtcProgram program = nullptr;
   nvrtc().check(nvrtc().create(&program, source.c_str(), "kernel.cu",
                                static_cast<int>(paths.size()), texts.data(), paths.data()));
-  return Program(program);
+  return {program, [](nvrtcProgram done) { nvrtc().destroy(&done); }};
 }
 
 template <class GetSize, class GetBytes>

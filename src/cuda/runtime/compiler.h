@@ -1,10 +1,19 @@
 // NVRTC: from embedded sources to a cubin. Needs no GPU.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
 namespace narrowmm::cuda {
+
+// The device-side headers, which the build copies into the library.
+struct EmbeddedSource {
+  const char* include_path;
+  const char* text;
+};
+
+std::span<const EmbeddedSource> embedded_sources();
 
 struct CompileJob {
   std::string source;      // may include any embedded header, and <cstdint>

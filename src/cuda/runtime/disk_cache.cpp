@@ -3,13 +3,14 @@
 //   "narrowmm kernel 1\n" | digest of the rest | key \0 | symbol \0 | log \0 | cubin
 #include "cuda/runtime/disk_cache.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <map>
 #include <system_error>
 
-#include "cuda/runtime/embedded.h"
 #include "cuda/runtime/files.h"
 #include "cuda/runtime/settings.h"
 
@@ -57,12 +58,7 @@ std::string cache_key(const CompileJob& job) {
 std::string short_digest(std::string_view bytes) {
   uint64_t hash = 0xcbf29ce484222325;
   for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
-  std::string digits(kDigestLength, '0');
-  for (char& digit : digits) {
-    digit = "0123456789abcdef"[hash >> 60];
-    hash <<= 4;
-  }
-  return digits;
+  return fmt::format("{:0{}x}", hash, kDigestLength);
 }
 
 std::string encode_entry(std::string_view key, const Binary& binary) {

@@ -1,6 +1,5 @@
 #include "cuda/runtime/driver.h"
 
-#include <memory>
 #include <stdexcept>
 
 namespace narrowmm::cuda {
@@ -16,19 +15,17 @@ std::string describe(const Driver& api, CUresult result) {
   return std::string(text) + " (" + name + ")";
 }
 
-const Driver* load_driver() {
-  auto api = std::make_unique<Driver>();
-  if (const CUresult result = api->init(0); result != CUDA_SUCCESS) {
-    throw std::runtime_error("the CUDA driver did not start: " + describe(*api, result) +
-                             ". Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
-  }
-  return api.release();
-}
-
 }  // namespace
 
+Driver::Driver() {
+  if (const CUresult result = init(0); result != CUDA_SUCCESS) {
+    throw std::runtime_error("the CUDA driver did not start: " + describe(*this, result) +
+                             ". Check nvidia-smi and CUDA_VISIBLE_DEVICES.");
+  }
+}
+
 const Driver& driver() {
-  static const Driver* const instance = load_driver();
+  static const Driver* const instance = new Driver;
   return *instance;
 }
 

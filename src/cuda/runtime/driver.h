@@ -9,53 +9,53 @@ namespace narrowmm::cuda {
 
 // Symbols are named with their versions, so that newer headers cannot ask for a newer driver.
 struct Driver {
+  Driver();
+
   SharedLibrary library{{"libcuda.so.1"},
                         "Install NVIDIA's driver, release 580 or later; in a container, pass the "
                         "GPU through (docker run --gpus all)."};
 
-  decltype(&cuInit) init = library["cuInit"];
-  decltype(&cuDriverGetVersion) version = library["cuDriverGetVersion"];
-  decltype(&cuGetErrorName) error_name = library["cuGetErrorName"];
-  decltype(&cuGetErrorString) error_string = library["cuGetErrorString"];
+  NARROWMM_ENTRY(init, cuInit);
+  NARROWMM_ENTRY(version, cuDriverGetVersion);
+  NARROWMM_ENTRY(error_name, cuGetErrorName);
+  NARROWMM_ENTRY(error_string, cuGetErrorString);
 
-  decltype(&cuDeviceGetCount) device_count = library["cuDeviceGetCount"];
-  decltype(&cuDeviceGet) device = library["cuDeviceGet"];
-  decltype(&cuDeviceGetName) device_name = library["cuDeviceGetName"];
-  decltype(&cuDeviceGetAttribute) device_attribute = library["cuDeviceGetAttribute"];
+  NARROWMM_ENTRY(device_count, cuDeviceGetCount);
+  NARROWMM_ENTRY(device, cuDeviceGet);
+  NARROWMM_ENTRY(device_name, cuDeviceGetName);
+  NARROWMM_ENTRY(device_attribute, cuDeviceGetAttribute);
 
-  decltype(&cuDevicePrimaryCtxRetain) retain_primary_context = library["cuDevicePrimaryCtxRetain"];
-  decltype(&cuCtxGetCurrent) current_context = library["cuCtxGetCurrent"];
-  decltype(&cuCtxSetCurrent) set_context = library["cuCtxSetCurrent"];
-  decltype(&cuCtxGetDevice) context_device = library["cuCtxGetDevice"];
-  decltype(&cuCtxGetId) context_id = library["cuCtxGetId"];
-  decltype(&cuStreamGetCtx_v2) stream_contexts = library["cuStreamGetCtx_v2"];
-  decltype(&cuCtxFromGreenCtx) context_of_green = library["cuCtxFromGreenCtx"];
-  decltype(&cuGreenCtxGetDevResource) green_resource = library["cuGreenCtxGetDevResource"];
-  decltype(&cuOccupancyMaxPotentialClusterSize) largest_cluster =
-      library["cuOccupancyMaxPotentialClusterSize"];
+  NARROWMM_ENTRY(retain_primary_context, cuDevicePrimaryCtxRetain);
+  NARROWMM_ENTRY(current_context, cuCtxGetCurrent);
+  NARROWMM_ENTRY(set_context, cuCtxSetCurrent);
+  NARROWMM_ENTRY(context_device, cuCtxGetDevice);
+  NARROWMM_ENTRY(context_id, cuCtxGetId);
+  NARROWMM_ENTRY(stream_contexts, cuStreamGetCtx_v2);
+  NARROWMM_ENTRY(context_of_green, cuCtxFromGreenCtx);
+  NARROWMM_ENTRY(green_resource, cuGreenCtxGetDevResource);
+  NARROWMM_ENTRY(largest_cluster, cuOccupancyMaxPotentialClusterSize);
 
-  decltype(&cuLibraryLoadData) load_library = library["cuLibraryLoadData"];
-  decltype(&cuLibraryUnload) unload_library = library["cuLibraryUnload"];
-  decltype(&cuLibraryGetKernel) library_kernel = library["cuLibraryGetKernel"];
-  decltype(&cuKernelGetFunction) kernel_function = library["cuKernelGetFunction"];
-  decltype(&cuKernelSetAttribute) set_kernel_attribute = library["cuKernelSetAttribute"];
-  decltype(&cuLaunchKernelEx) launch = library["cuLaunchKernelEx"];
-  decltype(&cuTensorMapEncodeTiled) encode_tensor_map = library["cuTensorMapEncodeTiled"];
+  NARROWMM_ENTRY(load_library, cuLibraryLoadData);
+  NARROWMM_ENTRY(unload_library, cuLibraryUnload);
+  NARROWMM_ENTRY(library_kernel, cuLibraryGetKernel);
+  NARROWMM_ENTRY(kernel_function, cuKernelGetFunction);
+  NARROWMM_ENTRY(set_kernel_attribute, cuKernelSetAttribute);
+  NARROWMM_ENTRY(launch, cuLaunchKernelEx);
+  NARROWMM_ENTRY(encode_tensor_map, cuTensorMapEncodeTiled);
 
-  decltype(&cuStreamIsCapturing) is_capturing = library["cuStreamIsCapturing"];
-  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode =
-      library["cuThreadExchangeStreamCaptureMode"];
-  decltype(&cuStreamSynchronize) synchronize_stream = library["cuStreamSynchronize"];
+  NARROWMM_ENTRY(is_capturing, cuStreamIsCapturing);
+  NARROWMM_ENTRY(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  NARROWMM_ENTRY(synchronize_stream, cuStreamSynchronize);
 
-  decltype(&cuMemAlloc_v2) allocate = library["cuMemAlloc_v2"];
-  decltype(&cuMemFree_v2) free = library["cuMemFree_v2"];
-  decltype(&cuMemsetD8Async) fill = library["cuMemsetD8Async"];
-  decltype(&cuMemcpyAsync) copy = library["cuMemcpyAsync"];
+  NARROWMM_ENTRY(allocate, cuMemAlloc_v2);
+  NARROWMM_ENTRY(free, cuMemFree_v2);
+  NARROWMM_ENTRY(fill, cuMemsetD8Async);
+  NARROWMM_ENTRY(copy, cuMemcpyAsync);
 
-  decltype(&cuEventCreate) create_event = library["cuEventCreate"];
-  decltype(&cuEventDestroy_v2) destroy_event = library["cuEventDestroy_v2"];
-  decltype(&cuEventRecord) record_event = library["cuEventRecord"];
-  CUresult (*elapsed_milliseconds)(float*, CUevent, CUevent) = library["cuEventElapsedTime"];
+  NARROWMM_ENTRY(create_event, cuEventCreate);
+  NARROWMM_ENTRY(destroy_event, cuEventDestroy_v2);
+  NARROWMM_ENTRY(record_event, cuEventRecord);
+  NARROWMM_ENTRY(elapsed_milliseconds, cuEventElapsedTime);
 };
 
 // Loaded and initialised. Throws std::runtime_error, with the remedy, if that fails.

@@ -1,25 +1,27 @@
 #include "cuda/runtime/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <system_error>
 
 namespace narrowmm::cuda {
 namespace {
 
-struct FileCloser {
-  void operator()(std::FILE* file) const { std::fclose(file); }
-};
-using File = std::unique_ptr<std::FILE, FileCloser>;
-
 File adopt(int descriptor, const char* mode) {
-  return File(descriptor < 0 ? nullptr : fdopen(descriptor, mode));
+  return {descriptor < 0 ? nullptr : fdopen(descriptor, mode), std::fclose};
+}
+
+// Private to this user.
+void create_parent_folders(const std::string& path) {
+  // A failure shows, with its cause, when the file is created.
+  for (size_t end = path.find('/', 1); end != std::string::npos; end = path.find('/', end + 1)) {
+    mkdir(path.substr(0, end).c_str(), S_IRWXU);
+  }
 }
 
 }  // namespace
@@ -36,11 +38,12 @@ std::optional<std::string> read_file(const std::string& path, Trust trust) {
   return bytes;
 }
 
-void create_parent_folders(const std::string& path) {
-  // A failure shows, with its cause, when the file is created.
-  for (size_t end = path.find('/', 1); end != std::string::npos; end = path.find('/', end + 1)) {
-    mkdir(path.substr(0, end).c_str(), S_IRWXU);
+File lock_file(const std::string& path) {
+  create_parent_folders(path);
+  File file(std::fopen(path.c_str(), "a+e"), std::fclose);
+  while (file && flock(fileno(file.get()), LOCK_EX) != 0 && errno == EINTR) {
   }
+  return file;
 }
 
 void replace_file(const std::string& path, std::string_view bytes, Trust trust) {

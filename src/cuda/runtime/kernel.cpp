@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <chrono>
 #include <future>
-#include <shared_mutex>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -23,27 +22,6 @@ std::atomic<int64_t> compiled_count;
 std::atomic<int64_t> disk_count;
 std::atomic<int64_t> loaded_count;
 
-struct Registry {
-  std::shared_mutex mutex;
-  std::unordered_map<std::string, Kernel> kernels;
-};
-
-Registry& registry_of(const Device& device) {
-  static Registry* const registries = new Registry[kMaxDevices + 1];
-  return registries[device.index - kOfflineDevice];
-}
-
-Kernel& registered(const Device& device, const KernelName& name, size_t params_bytes) {
-  Registry& registry = registry_of(device);
-  {
-    const std::shared_lock lock(registry.mutex);
-    const auto found = registry.kernels.find(name.expression);
-    if (found != registry.kernels.end()) return found->second;
-  }
-  const std::lock_guard lock(registry.mutex);
-  return registry.kernels.try_emplace(name.expression, device, name, params_bytes).first->second;
-}
-
 // The assertion catches a parameter struct that host and device lay out differently.
 std::string source_of(const KernelName& name, size_t params_bytes) {
   return fmt::format(R"(#include "{}"
@@ -52,13 +30,6 @@ template <class Params> constexpr unsigned long kParamsBytes<void (*)(Params)> =
 static_assert(kParamsBytes<decltype(&{})> == {}, "the host passes a different parameter");
 )",
                      name.header, name.expression, params_bytes);
-}
-
-void export_binary(const std::string& directory, const std::string& key, const CompileJob& job,
-                   const Binary& binary) {
-  const std::string stem = directory + "/" + short_digest(key);
-  replace_file(stem + ".cubin", binary.cubin, Trust::kAnyFile);
-  replace_file(stem + ".txt", job.expression + "\n" + binary.log, Trust::kAnyFile);
 }
 
 Binary obtain_binary(const CompileJob& job) {
@@ -77,7 +48,9 @@ Binary obtain_binary(const CompileJob& job) {
                            short_digest(key), time.count(), job.expression));
   }
   if (!settings().export_directory.empty()) {
-    export_binary(settings().export_directory, key, job, *binary);
+    const std::string stem = settings().export_directory + "/" + short_digest(key);
+    replace_file(stem + ".cubin", binary->cubin, Trust::kAnyFile);
+    replace_file(stem + ".txt", job.expression + "\n" + binary->log, Trust::kAnyFile);
   }
   if (settings().strict && has_slow_code(*binary)) {
     throw std::runtime_error(fmt::format(
@@ -97,9 +70,12 @@ size_t compiler_threads() {
 }
 
 Kernel& Kernel::find(const Device& device, const KernelName& name, size_t params_bytes) {
-  if (name.found == nullptr || &name.found->device_ != &device) {
-    name.found = &registered(device, name, params_bytes);
-  }
+  if (name.found != nullptr && &name.found->device_ == &device) return *name.found;
+  static std::mutex mutex;
+  static auto* const by_device = new std::unordered_map<std::string, Kernel>[kMaxDevices + 1];
+  const std::lock_guard lock(mutex);
+  auto& kernels = by_device[device.index - kOfflineDevice];
+  name.found = &kernels.try_emplace(name.expression, device, name, params_bytes).first->second;
   return *name.found;
 }
 

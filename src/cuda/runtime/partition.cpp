@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <shared_mutex>
 
 #include "cuda/runtime/device.h"
 
@@ -77,22 +76,17 @@ const Card& query_part(const Device& device, CUstream stream, CUgreenCtx green) 
 }
 
 const Card& card_of_part(const Device& device, CUstream stream) {
-  static std::shared_mutex mutex;
+  static std::mutex mutex;
   static auto* const by_context = new std::map<uint64_t, const Card*>;
   const ContextGuard guard(device.index);  // which sets aside a green context on another device
   CUcontext context = guard.current();
   CUgreenCtx green = green_context_of(stream);
   if (green != nullptr)
     check(driver().context_of_green(&context, green), "reading a green context");
-  const uint64_t id = id_of(context);
-  {
-    const std::shared_lock lock(mutex);
-    if (const auto found = by_context->find(id); found != by_context->end()) return *found->second;
-  }
   const std::lock_guard lock(mutex);
-  const Card& card = query_part(device, stream, green);
-  by_context->emplace(id, &card);
-  return card;
+  const Card*& card = (*by_context)[id_of(context)];
+  if (card == nullptr) card = &query_part(device, stream, green);
+  return *card;
 }
 
 }  // namespace

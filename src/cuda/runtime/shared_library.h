@@ -19,23 +19,22 @@ class SharedLibrary {
   // Loads a library from this one's folder, if it is there.
   void preload_neighbour(const std::string& name) const;
 
-  // Converts to any function pointer. Throws if the library lacks `name`.
-  auto operator[](const char* name) const { return Symbol{address_of(name)}; }
+  // Throws if the library lacks `name`.
+  template <class Function>
+  Function* find(const char* name) const {
+    return reinterpret_cast<Function*>(address_of(name));
+  }
 
  private:
-  struct Symbol {
-    void* address;
-    template <class Function>
-    operator Function*() const {  // NOLINT(google-explicit-constructor)
-      return reinterpret_cast<Function*>(address);
-    }
-  };
-
   void* address_of(const char* name) const;
 
   void* handle_ = nullptr;
   std::string remedy_;
   std::string path_;
 };
+
+// In a struct that begins with a SharedLibrary named `library`: a member that points to `symbol`.
+#define NARROWMM_ENTRY(member, symbol) \
+  decltype(&symbol) member = library.find<decltype(symbol)>(#symbol)
 
 }  // namespace narrowmm::cuda

@@ -6,7 +6,6 @@
 #include <random>
 
 #include "cuda/runtime/disk_cache.h"
-#include "cuda/runtime/embedded.h"
 #include "cuda/runtime/files.h"
 #include "support/temporary_folder.h"
 
