@@ -9,17 +9,17 @@
 #include <fmt/ranges.h>
 #pragma pop_macro("TORCH_TARGET_VERSION")
 
+#include <stdexcept>
 #include <string>
 
 namespace narrowmm {
-
-[[noreturn]] void throw_invalid(const char* function, const std::string& message);
 
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* function,
                                                    fmt::format_string<Args...> message,
                                                    Args&&... args) {
-  throw_invalid(function, fmt::format(message, std::forward<Args>(args)...));
+  throw std::invalid_argument(
+      fmt::format("{}: {}", function, fmt::format(message, std::forward<Args>(args)...)));
 }
 
 }  // namespace narrowmm

@@ -1,9 +1,8 @@
-#include "ops/activation.h"
-
+// Activations by name, and the check of one against what its kind takes.
 #include <string_view>
 
 #include "numerics/activations/activation_list.h"
-#include "ops/views.h"
+#include "ops/checks.h"
 
 namespace narrowmm {
 

@@ -1,15 +1,12 @@
 #include "narrowmm/blas.h"
 
-#include <fmt/format.h>
-
-#include <stdexcept>
-
 #include "cuda/blas/classic.h"
 #include "cuda/blas/common.h"
 #include "cuda/blas/lt.h"
 #include "cuda/runtime/plan.h"
 #include "cuda/runtime/stream.h"
 #include "narrowmm/gemm.h"
+#include "ops/views.h"
 
 namespace narrowmm::blas {
 namespace {
@@ -17,14 +14,11 @@ namespace {
 constexpr int kFirstFp4Capability = 100;
 
 void require(bool holds, const char* rule) {
-  if (!holds) throw std::invalid_argument(std::string("blas: ") + rule);
+  if (!holds) refuse("blas", "{}", rule);
 }
 
 void check_range(const char* name, int64_t value, int64_t least, int64_t most = INT32_MAX) {
-  if (value < least || value > most) {
-    throw std::invalid_argument(
-        fmt::format("blas: {} is {}, expected {} to {}", name, value, least, most));
-  }
+  ops::check_range({"blas", name}, value, least, most);
 }
 
 void check_types(const Types& types) {

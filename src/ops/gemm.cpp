@@ -6,9 +6,9 @@
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
 #include "cuda/plan/gemm/kernel_name.h"
+#include "ops/checks.h"
 #include "ops/options.h"
 #include "ops/plans.h"
-#include "ops/projection.h"
 #include "ops/variants.h"
 #include "tuning/backend.h"
 

@@ -1,9 +1,7 @@
-#include "ops/layer_extras.h"
-
+// Checks of what a layer takes and gives besides its tokens, experts and routing.
 #include <algorithm>
 
-#include "ops/experts.h"
-#include "ops/views.h"
+#include "ops/checks.h"
 
 namespace narrowmm::ops {
 namespace {

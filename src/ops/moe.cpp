@@ -6,27 +6,13 @@
 #include "cuda/plan/backend.h"
 #include "numerics/between_stages.h"
 #include "numerics/formats/format_list.h"
-#include "ops/buckets.h"
-#include "ops/experts.h"
-#include "ops/layer_extras.h"
+#include "ops/checks.h"
 #include "ops/options.h"
 #include "ops/plans.h"
-#include "ops/projection.h"
 #include "ops/variants.h"
 #include "tuning/backend.h"
 
 namespace narrowmm {
-
-std::vector<int64_t> ops::covering_row_counts(int64_t max_rows) {
-  std::vector<int64_t> counts;
-  for (int64_t first = 1; first <= max_rows; first = counts.back() + 1) {
-    const int64_t last = std::min(cuda::row_bucket(first), max_rows);
-    counts.push_back(first);
-    if (last > first) counts.push_back(last);
-  }
-  return counts;
-}
-
 namespace {
 
 using namespace ops;

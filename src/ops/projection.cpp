@@ -1,9 +1,8 @@
-#include "ops/projection.h"
-
+// What a GEMM and a layer check alike: format pairs, weights, activation and options.
 #include "core/limits.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
-#include "ops/activation.h"
+#include "ops/checks.h"
 
 namespace narrowmm::ops {
 namespace {

@@ -4,7 +4,7 @@
 #include "cuda/plan/backend.h"
 #include "numerics/addressing.h"
 #include "numerics/formats/format_list.h"
-#include "ops/projection.h"
+#include "ops/checks.h"
 
 namespace narrowmm {
 namespace {
@@ -50,8 +50,12 @@ bool runs_in_place(const Matrix& weights) {
   if (weights.layout == Layout::kSparse && !formats::format_info(weights.format).has_sparse_mma()) {
     return false;
   }
-  return is_aligned(weights) && weights.row_stride_bytes > 0 &&
-         (weights.batches <= 1 || weights.batch_stride_bytes > 0);
+  // Bulk copies need an address and strides in multiples of 16 bytes.
+  const auto suits = [](int64_t stride_bytes) {
+    return stride_bytes > 0 && stride_bytes % 16 == 0;
+  };
+  return reinterpret_cast<uintptr_t>(weights.data) % 16 == 0 && suits(weights.row_stride_bytes) &&
+         (weights.batches <= 1 || suits(weights.batch_stride_bytes));
 }
 
 }  // namespace

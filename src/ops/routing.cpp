@@ -8,9 +8,8 @@
 #include "cpu/backend.h"
 #include "cuda/plan/backend.h"
 #include "numerics/routing/methods.h"
-#include "ops/experts.h"
+#include "ops/checks.h"
 #include "ops/options.h"
-#include "ops/views.h"
 
 namespace narrowmm {
 

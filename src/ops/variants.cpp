@@ -1,8 +1,10 @@
 #include "ops/variants.h"
 
+#include <algorithm>
+
+#include "cuda/plan/backend.h"
 #include "narrowmm/quantize.h"
-#include "ops/layer_extras.h"
-#include "ops/views.h"
+#include "ops/checks.h"
 
 namespace narrowmm::ops {
 namespace {
@@ -53,6 +55,16 @@ std::vector<MoeArgs> with_any_routing(const MoeArgs& args) {
 }
 
 }  // namespace
+
+std::vector<int64_t> covering_row_counts(int64_t max_rows) {
+  std::vector<int64_t> counts;
+  for (int64_t first = 1; first <= max_rows; first = counts.back() + 1) {
+    const int64_t last = std::min(cuda::row_bucket(first), max_rows);
+    counts.push_back(first);
+    if (last > first) counts.push_back(last);
+  }
+  return counts;
+}
 
 std::vector<MoeArgs> variants_of(const MoeArgs& args) {
   const std::vector<MoeArgs> calls =

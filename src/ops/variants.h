@@ -8,6 +8,10 @@
 
 namespace narrowmm::ops {
 
+// The first and the last count of each bucket of rows, from 1 to `max_rows`. Between them they need
+// every kernel that any smaller count needs.
+std::vector<int64_t> covering_row_counts(int64_t max_rows);
+
 // With each source of routing that the layer can take, and with the views that a caller brings to
 // each call both aligned and not.
 std::vector<MoeArgs> variants_of(const MoeArgs& args);

@@ -193,12 +193,6 @@ int64_t packed_matrix_bytes(const Matrix& matrix) {
                               format_info(matrix.format).packed_scale_bytes);
 }
 
-bool is_aligned(const Matrix& matrix) {
-  const int64_t strides =
-      matrix.row_stride_bytes | (matrix.batches > 1 ? matrix.batch_stride_bytes : 0);
-  return strides % 16 == 0 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
-}
-
 void check_view(Name name, const Matrix& matrix) {
   if (!formats::is_known(matrix.format)) {
     refuse(name.function, "{} has the unknown format {}", name.argument,

@@ -29,8 +29,6 @@ bool is_empty(const Matrix& matrix);
 bool is_float(Format format);
 int64_t row_bytes(const Matrix& matrix);
 int64_t packed_matrix_bytes(const Matrix& matrix);
-// Whether the pointer and the strides are multiples of 16 bytes, as bulk copies need.
-bool is_aligned(const Matrix& matrix);
 
 // Everything but the pointers.
 void check_view(Name name, const Matrix& matrix);

@@ -1,9 +1,8 @@
 // The backwards of a GEMM, of its activation, and of routing.
-#include "ops/activation.h"
 #include "ops/backward/checks.h"
 #include "ops/backward/slabs.h"
 #include "ops/backward/tables.h"
-#include "ops/experts.h"
+#include "ops/checks.h"
 
 namespace narrowmm {
 namespace {

@@ -5,11 +5,10 @@
 // A routing weight's gradient is the dot product of what it multiplied and that value's gradient.
 #include <algorithm>
 
-#include "ops/activation.h"
 #include "ops/backward/checks.h"
 #include "ops/backward/slabs.h"
 #include "ops/backward/tables.h"
-#include "ops/experts.h"
+#include "ops/checks.h"
 
 namespace narrowmm {
 namespace {
