@@ -3,7 +3,6 @@
 With the traffic "routed" there are no logits: the layer has a BF16 router.
 """
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -65,22 +64,17 @@ class MoeProblem:
             # Tokens are standard normal; the activation multiplies two such numbers.
             largest = 448 if recipe.act_format == "fp8" else 2688
             options.update(input_scale=6 / largest, intermediate_scale=36 / largest)
-        self._make_layer: Callable[..., MoE] = partial(
-            MoE,
-            routing=_routing(shape, device),
-            act_format=recipe.act_format,
-            num_experts=shape.experts,
-            **options,
+        options.update(
+            routing=_routing(shape, device), act_format=recipe.act_format, num_experts=shape.experts
         )
+        self._options = options
         first, down = self.weights
-        self.layer = self._make_layer(
-            first.narrow(1, 0, width), first.narrow(1, width, width), down
-        )
+        self.layer = MoE(first.narrow(1, 0, width), first.narrow(1, width, width), down, **options)
         self.router = random_tensor(shape.experts, hidden, device=device, seed=3, std=hidden**-0.5)
 
     @cached_property
     def _routed_layer(self) -> MoE:
-        return self._make_layer(*self.layer.weights(), router=self.router)
+        return MoE(*self.layer.weights(), router=self.router, **self._options)
 
     def layer_for(self, traffic: str) -> MoE:
         return self._routed_layer if traffic == "routed" else self.layer

@@ -9,7 +9,8 @@
 
 namespace narrowmm::cuda {
 
-// Everything that decides a job's result: its source and headers, flags, compiler and library version.
+// Everything that decides a job's result: its source and headers, flags, compiler and library
+// version.
 std::string cache_key(const CompileJob& job);
 // 16 hexadecimal digits.
 std::string short_digest(std::string_view bytes);
