@@ -1,6 +1,6 @@
 // A GEMM, and the questions about one.
-#include "ops/buckets.h"
 #include "ops/plans.h"
+#include "ops/variants.h"
 #include "torch/function.h"
 #include "torch/sizes.h"
 
