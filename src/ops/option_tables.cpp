@@ -37,10 +37,6 @@ void walk_ids(Choices& choices, int64_t count, Options& options) {
   options.items("ids", choices.ids, choices.wide_ids ? Item::kInt64 : Item::kInt32, count, kRead);
 }
 
-}  // namespace
-
-const Names kFormatNames = kAllFormatNames;
-
 // They are indexed by stored row.
 void walk_row_vector(const char* name, Vector& vector, const Matrix& weights, Options& options) {
   options.vector(name, vector, weights.batches, formats::stored_rows(weights));
@@ -55,6 +51,18 @@ void walk_activation(Activation& activation, int64_t batches, Options& options) 
   options.numbers("limit", activation.limit, batches);
   options.numbers("activation_input_scale", activation.input_scale, batches);
 }
+
+void walk_routing(Routing& routing, Options& options) {
+  options.choice("method", routing.method, kMethodNames);
+  options.count("top_k", routing.top_k, {1, kMaxTopK});
+  options.count("groups", routing.groups, {1, kMaxExperts});
+  options.count("top_groups", routing.top_groups, {1, kMaxExperts});
+  options.number("routing_scale", routing.scale);
+}
+
+}  // namespace
+
+const Names kFormatNames = kAllFormatNames;
 
 void walk_sizes(GemmArgs& args, Options& options) {
   options.matrix("w", args.up.weights, kWeights, kRead);
@@ -156,7 +164,7 @@ void walk_options(MoeArgs& args, Options& options) {
   options.matrix("saved_intermediate", args.saved_intermediate, kRows, kWritten);
 
   options.scope = Scope::kInternal;
-  walk_routing_bias(args.routing, args.placement.num_experts, options);
+  options.vector("routing_bias", args.routing.bias, 1, args.placement.num_experts);
   options.flag("packed_ids", args.choices.packed);
   options.values("token_scale", args.token_scale, tokens);
   options.flag("quantize_intermediate", args.quantize_intermediate);
@@ -168,16 +176,12 @@ void walk_options(MoeArgs& args, Options& options) {
   options.array("slot_weights", args.slot_weights, slots);
 }
 
-void walk_routing(Routing& routing, Options& options) {
-  options.choice("method", routing.method, kMethodNames);
-  options.count("top_k", routing.top_k, {1, kMaxTopK});
-  options.count("groups", routing.groups, {1, kMaxExperts});
-  options.count("top_groups", routing.top_groups, {1, kMaxExperts});
-  options.number("routing_scale", routing.scale);
-}
-
-void walk_routing_bias(Routing& routing, int64_t experts, Options& options) {
-  options.vector("routing_bias", routing.bias, 1, experts);
+void walk_options(RouteArgs& args, Options& options) {
+  options.matrix("logits", args.logits, kRows, kRead);
+  walk_routing(args.routing, options);
+  options.vector("routing_bias", args.routing.bias, 1, args.logits.columns);
+  options.array("ids", args.ids, args.logits.rows * args.routing.top_k);
+  options.array("weights", args.weights, args.logits.rows * args.routing.top_k);
 }
 
 void walk_sizes(SortArgs& args, Options& options) {
@@ -214,6 +218,47 @@ void walk_options(FinalizeArgs& args, Options& options) {
   options.matrix("out", args.out, kRows, kWritten);
   options.array("slot_to_row", args.slot_to_row, args.out.rows * args.slots_per_token);
   options.values("weights", args.weights, args.out.rows * args.slots_per_token);
+}
+
+void walk_options(GemmBackwardArgs& args, Options& options) {
+  options.matrix("w", args.up.weights, kWeights, kRead);
+  walk_row_vector("channel_scale", args.up.channel_scale, args.up.weights, options);
+  options.matrix("gradient", args.gradient, kBatches, kRead);
+  options.matrix("out", args.out, kBatches, kWritten);
+  options.flag("batch_invariant", args.batch_invariant);
+  options.count("slab_bytes", args.slab_bytes, {0, INT32_MAX});
+}
+
+void walk_options(ActivationBackwardArgs& args, Options& options) {
+  options.matrix("gate_values", args.gate, kBatches, kRead);
+  options.matrix("up_values", args.up, kBatches, kRead);
+  options.matrix("gradient", args.gradient, kBatches, kRead);
+  options.matrix("out", args.out, kBatches, kWritten);
+  walk_activation(args.activation, args.up.batches, options);
+  options.numbers("output_scale", args.output_scale, args.up.batches);
+}
+
+void walk_options(RouteBackwardArgs& args, Options& options) {
+  options.matrix("logits", args.logits, kRows, kRead);
+  walk_routing(args.routing, options);
+  const int64_t tokens = args.logits.rows;
+  options.array("ids", args.ids, tokens * args.routing.top_k);
+  options.array("gradient", args.gradient, tokens * args.routing.top_k);
+  options.array("out", args.out, tokens * args.logits.columns);
+}
+
+void walk_sizes(MoeBackwardArgs& args, Options& options) { table_of(args.layer)(options); }
+
+void walk_options(MoeBackwardArgs& args, Options& options) {
+  const int64_t slots = args.layer.x.rows * args.layer.slots_per_token();
+  options.matrix("gradient", args.gradient, kRows, kRead);
+  options.matrix("intermediate_gradient", args.intermediate_gradient, kRows, kRead);
+  options.array("input_weights", args.input_weights, slots);
+  options.count("slab_bytes", args.slab_bytes, {0, INT32_MAX});
+  options.matrix("sums_gradient", args.sums_gradient, kRows, kWritten);
+  options.matrix("x_gradient", args.x_gradient, kRows, kWritten);
+  options.array("input_weights_gradient", args.input_weights_gradient, slots);
+  options.array("slot_weights_gradient", args.slot_weights_gradient, slots);
 }
 
 }  // namespace narrowmm::ops

@@ -8,7 +8,7 @@
 #include <span>
 #include <type_traits>
 
-#include "narrowmm/moe.h"
+#include "narrowmm/backward.h"
 
 namespace narrowmm::ops {
 
@@ -92,19 +92,28 @@ class Options {
 
 extern const Names kFormatNames;
 
+// The parameters of route().
+struct RouteArgs {
+  Routing routing;
+  Matrix logits;
+  int32_t* ids = nullptr;
+  float* weights = nullptr;
+};
+
 // Most tables have two parts: what decides the sizes, and all the rest.
 void walk_sizes(GemmArgs& args, Options& options);
 void walk_options(GemmArgs& args, Options& options);
 void walk_sizes(MoeArgs& args, Options& options);
 void walk_options(MoeArgs& args, Options& options);
-
-void walk_row_vector(const char* name, Vector& vector, const Matrix& weights, Options& options);
-void walk_activation(Activation& activation, int64_t batches, Options& options);
-void walk_routing(Routing& routing, Options& options);
-void walk_routing_bias(Routing& routing, int64_t experts, Options& options);
+void walk_options(RouteArgs& args, Options& options);
 void walk_sizes(SortArgs& args, Options& options);
 void walk_options(SortArgs& args, Options& options);
 void walk_options(FinalizeArgs& args, Options& options);
+void walk_options(GemmBackwardArgs& args, Options& options);
+void walk_options(ActivationBackwardArgs& args, Options& options);
+void walk_options(RouteBackwardArgs& args, Options& options);
+void walk_sizes(MoeBackwardArgs& args, Options& options);  // the layer's own
+void walk_options(MoeBackwardArgs& args, Options& options);
 
 using Table = std::function<void(Options&)>;
 

@@ -119,13 +119,7 @@ void route(const Context& context, const Routing& routing, const Matrix& logits,
   if (logits.rows == 0) return;
   check_pointer({kFunction, "ids"}, ids, 4);
   check_pointer({kFunction, "weights"}, weights, 4);
-  check_memory(kFunction, [&](Options& options) {
-    auto [own_routing, own_logits] = std::pair(routing, logits);
-    options.matrix("logits", own_logits, Leading::kRows, Access::kRead);
-    walk_routing_bias(own_routing, logits.columns, options);
-    options.array("ids", ids, logits.rows * routing.top_k);
-    options.array("weights", weights, logits.rows * routing.top_k);
-  });
+  check_memory(kFunction, table_of(RouteArgs{routing, logits, ids, weights}));
   (context.backend == Backend::kCpu ? cpu::route : cuda::route)(context, routing, logits, ids,
                                                                 weights);
 }

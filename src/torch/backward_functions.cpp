@@ -1,5 +1,4 @@
 // The backwards. They are few beside their work, so no plan of theirs is kept.
-#include "ops/backward/tables.h"
 #include "torch/function.h"
 #include "torch/sizes.h"
 
@@ -11,7 +10,7 @@ Args read(Call& call) {
   Args args;
   call.require({"gradient", "out"});
   call.read_context();
-  ops::walk_backward(args, call);
+  ops::walk_options(args, call);
   return args;
 }
 
@@ -42,7 +41,7 @@ MoeBackwardArgs read_layer(Call& call) {
   }
   ops::walk_options(layer, call);
   read_saved(call, layer);
-  ops::walk_backward(args, call);
+  ops::walk_options(args, call);
   return args;
 }
 

@@ -86,7 +86,9 @@ PyObject* run_directly(PyObject* /*module*/, PyObject* const* arguments, Py_ssiz
     }
     const Described described{text_of(arguments[2]), inputs, outputs};
     const Function& function = Functions::named(text_of(arguments[3]), false);
-    auto unlocked = unlock_python();
+    // Lets other Python threads run.
+    std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)> unlocked(PyEval_SaveThread(),
+                                                                             PyEval_RestoreThread);
     const std::optional<Tensor> result = run(function, described);
     unlocked.reset();
     return result ? wrap(result->handle()) : Py_NewRef(Py_None);

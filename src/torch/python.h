@@ -13,12 +13,6 @@ namespace narrowmm::pytorch {
 
 using Reference = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DecRef(object); })>;
 
-// Lets other Python threads run.
-inline auto unlock_python() {
-  return std::unique_ptr<PyThreadState, decltype(&PyEval_RestoreThread)>(PyEval_SaveThread(),
-                                                                         PyEval_RestoreThread);
-}
-
 // An exception of Python's, on its way through C++. The thread keeps it until raise() takes it.
 struct PythonError : std::runtime_error {
   PythonError() : runtime_error("narrowmm: the call was interrupted") {

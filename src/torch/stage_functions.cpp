@@ -5,25 +5,14 @@
 namespace narrowmm::pytorch {
 namespace {
 
-struct Route {
-  Routing routing;
-  Matrix logits;
-  int32_t* ids = nullptr;
-  float* weights = nullptr;
-};
-
-Route read_route(Call& call) {
-  Route args;
+ops::RouteArgs read_route(Call& call) {
+  ops::RouteArgs args;
   call.require({"logits", "ids", "weights"});
-  call.matrix("logits", args.logits, Leading::kRows, Access::kRead);
-  ops::walk_routing(args.routing, call);
-  ops::walk_routing_bias(args.routing, args.logits.columns, call);
-  call.array("ids", args.ids, args.logits.rows * args.routing.top_k);
-  call.array("weights", args.weights, args.logits.rows * args.routing.top_k);
+  ops::walk_options(args, call);
   return args;
 }
 
-void run_route(const Context& context, const Route& args) {
+void run_route(const Context& context, const ops::RouteArgs& args) {
   route(context, args.routing, args.logits, args.ids, args.weights);
 }
 

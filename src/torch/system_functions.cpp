@@ -35,8 +35,7 @@ Json json_of(const formats::FormatInfo& info) {
   constexpr std::array kScalings = {"", "tensor", "row", "group", "block"};
   Json tokens = Json::array();
   for (int index = 0; index < formats::kFormatCount; ++index) {
-    const auto format = static_cast<Format>(index);
-    if (info.tokens.has(format)) tokens.push_back(formats::format_info(format).name);
+    if (info.tokens.has(Format{index})) tokens.push_back(ops::kFormatNames[index]);
   }
   return {
       {"name", info.name},

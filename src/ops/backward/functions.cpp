@@ -1,8 +1,8 @@
 // The backwards of a GEMM, of its activation, and of routing.
 #include "ops/backward/checks.h"
 #include "ops/backward/slabs.h"
-#include "ops/backward/tables.h"
 #include "ops/checks.h"
+#include "ops/options.h"
 
 namespace narrowmm {
 namespace {
@@ -14,7 +14,7 @@ constexpr const char* kGemm = "gemm_backward";
 // Returns whether there is anything to do.
 bool check_gemm(const Context& context, const GemmBackwardArgs& args) {
   check_context(kGemm, context);
-  check_values(kGemm, backward_table_of(args));
+  check_values(kGemm, table_of(args));
   check_not_flat({kGemm, "w"}, args.up.weights);
   const Matrix& weights = args.up.weights;
   const int64_t rows = args.gradient.rows;
@@ -42,7 +42,7 @@ int64_t gemm_backward_workspace_bytes(const Context& context, const GemmBackward
 void gemm_backward(const Context& context, const GemmBackwardArgs& args, Workspace workspace) {
   check_runnable(kGemm, context);
   if (!check_gemm(context, args)) return;
-  check_memory(kGemm, backward_table_of(args), workspace);
+  check_memory(kGemm, table_of(args), workspace);
   const Slabs slabs = slabs_of(context, args);
   check_workspace_size(kGemm, workspace, slabs.workspace_bytes());
   slabs.multiply(workspace);
@@ -51,7 +51,7 @@ void gemm_backward(const Context& context, const GemmBackwardArgs& args, Workspa
 void activation_backward(const Context& context, const ActivationBackwardArgs& args) {
   constexpr const char* kFunction = "activation_backward";
   check_runnable(kFunction, context);
-  check_values(kFunction, backward_table_of(args));
+  check_values(kFunction, table_of(args));
   check_activation(kFunction, args.activation);
   const Matrix& up = args.up;
   const bool gated = is_gated(args.activation.kind);
@@ -64,7 +64,7 @@ void activation_backward(const Context& context, const ActivationBackwardArgs& a
   check("out", args.out, gated ? 2 : 1);
   if (gated) check("gate", args.gate, 1);
   if (is_empty(up)) return;
-  check_memory(kFunction, backward_table_of(args));
+  check_memory(kFunction, table_of(args));
   run_step(context,
            formats::ActivationGradient{args.activation, args.output_scale,
                                        gated ? args.gate : Matrix{}, up, args.gradient, args.out});
@@ -78,7 +78,7 @@ void route_backward(const Context& context, const RouteBackwardArgs& args) {
   check_pointer({kFunction, "ids"}, args.ids, sizeof(int32_t));
   check_pointer({kFunction, "gradient"}, args.gradient, sizeof(float));
   check_pointer({kFunction, "out"}, args.out, sizeof(float));
-  check_memory(kFunction, backward_table_of(args));
+  check_memory(kFunction, table_of(args));
   const Routing& routing = args.routing;
   run_step(context,
            formats::LogitGradient{formats::routing_rule(routing), routing.top_k, routing.scale,

@@ -7,8 +7,8 @@
 
 #include "ops/backward/checks.h"
 #include "ops/backward/slabs.h"
-#include "ops/backward/tables.h"
 #include "ops/checks.h"
+#include "ops/options.h"
 
 namespace narrowmm {
 namespace {
@@ -44,7 +44,7 @@ void check_layer(const MoeArgs& layer) {
 bool check_backward(const Context& context, const MoeBackwardArgs& args) {
   const MoeArgs& layer = args.layer;
   check_context(kFunction, context);
-  check_values(kFunction, backward_table_of(args));
+  check_values(kFunction, table_of(args));
   check_layer(layer);
   const int64_t tokens = layer.x.rows;
   const int64_t hidden = layer.up.weights.columns;
@@ -180,7 +180,7 @@ void moe_backward(const Context& context, const MoeBackwardArgs& args, Workspace
   const MoeArgs& layer = args.layer;
   check_pointer({kFunction, "slot_to_row"}, layer.slot_to_row, sizeof(int32_t));
   check_pointer({kFunction, "slot_weights"}, layer.slot_weights, sizeof(float));
-  check_memory(kFunction, backward_table_of(args), workspace);
+  check_memory(kFunction, table_of(args), workspace);
   check_workspace_size(kFunction, workspace, chain_bytes(context, args));
   if (args.sums_gradient.columns != 0) {
     cpu::Arena arena(workspace);
