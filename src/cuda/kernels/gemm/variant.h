@@ -254,7 +254,7 @@ struct GemmGeometry {
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
     if (!promotes) return;
     if (!kind.hopper) held += 16;
-    if (chunk_scales > 2) held += 8;
+    if (chunk_scales > 2) held += is_packed && !kind.hopper ? 12 : 8;
     // One set, and the widest partial sum that fits.
     for (int width = formats::at_most(tile.tokens, kind.hopper ? 80 : 56);
          width >= formats::at_most(tile.tokens, 32); width -= 8) {
