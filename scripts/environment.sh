@@ -19,4 +19,5 @@ has_gpu() {
 if command -v ccache >/dev/null; then
   # Relative paths let checkouts and build folders share their objects.
   export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1 CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export CCACHE_SLOPPINESS=locale # Python sets one for the compilers that pip starts
 fi

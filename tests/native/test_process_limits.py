@@ -92,6 +92,7 @@ def test_ctrl_c_ends_a_warmup(tmp_path):
 
     def two_cores():
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
 
     command = [sys.executable, "-c", WARMUP]
     with subprocess.Popen(command, env=environment, preexec_fn=two_cores, **pipes) as process:
