@@ -25,6 +25,10 @@ def adapted(model, **options):
 def quantized(family, dtype=torch.bfloat16, **changes):
     """A model with NVFP4 experts and linear layers, and the stock one with their values."""
     ours, stock = (build(family, **changes).to(dtype) for _ in range(2))
+    # A clamp's slope jumps, so one value that rounds across it would change a whole gradient.
+    for module in (*ours.modules(), *stock.modules()):
+        if hasattr(module, "limit"):
+            module.limit = 1e3
     nm.convert(ours, quantize="nvfp4", linear=True, search=False)
     for name, module in ours.named_modules():
         if isinstance(module, nm.transformers.ModelLinear):
