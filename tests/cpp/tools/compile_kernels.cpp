@@ -176,7 +176,7 @@ Jobs covering_jobs() {
     add_layer(
         jobs,
         {Format::kBf16, placed(packed_view(kOffline, weights_in(Format::kNvfp4), Format::kBf16))},
-        512);
+        8);
   if (hopper)
     add_configs(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kBf16)}, kEpilogues[1], 1024),
                 true);
