@@ -1,4 +1,4 @@
-"""Reading experts from the parameters that an engine's loaders have filled.
+"""Reading an engine's tensors: the parameters that its loaders fill, and the tokens that it sends.
 
 Each parameter's name starts with "w13_", for gate and up together, or with "w2_", for down. The
 names here leave that start out.
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowmm._layers.moe import MoE
 from narrowmm._tensor.qtensor import Operand, QTensor
 
 Parameters = Mapping[str, Tensor]
@@ -123,6 +124,15 @@ def nvfp4_outline(rows: int, columns: int) -> QTensor:
     codes = torch.empty((rows, columns // 2), dtype=torch.uint8, device="meta")
     scales = codes.new_empty((rows, columns // 16), dtype=torch.float8_e4m3fn)
     return nvfp4_matrix(codes, scales, codes.new_empty((), dtype=torch.float32))
+
+
+def takes_sent_fp8(moe: MoE) -> bool:
+    """Whether the layer would quantise its tokens as a dispatch can, which halves them."""
+    return moe.act_format == "fp8_group" and moe.hidden_size % 128 == 0
+
+
+def sent_tokens(values: Tensor, scales: Tensor | None) -> Operand:
+    return values if scales is None else QTensor("fp8_group", values, scales)
 
 
 def _scaled(format: str, rows: Rows, codes: Tensor, scales: Tensor, **options: Any) -> Operand:

@@ -10,9 +10,10 @@ from sglang.srt.layers.moe import token_dispatcher
 from sglang.srt.layers.moe.utils import get_deepep_mode
 
 from narrowmm._layers.moe import MoE
+from narrowmm._serving.schemes import sent_tokens, takes_sent_fp8
 from narrowmm._serving.storage import parameters_of
 from narrowmm.sglang._choice import experts_for, routed_scale
-from narrowmm.sglang._names import dispatch_settings, layout_of, sent_tokens, takes_sent_fp8
+from narrowmm.sglang._names import dispatch_settings, layout_of
 from narrowmm.sglang._unpacking import replace_parameter, unpack
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.activation import Activation
-from narrowmm._layers.moe import MoE
 from narrowmm._serving import schemes
+from narrowmm._serving.needs import require
 from narrowmm._serving.schemes import Rows, Scheme
 from narrowmm._tensor.qtensor import Operand, QTensor
 
@@ -25,22 +25,17 @@ class Layout:
     write: Write = lambda *parts: parts
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
-
-
 def _fp8_blocks(layer: Any, name: str, shape: list[int]) -> Layout:
     scheme = schemes.fp8_by_block(name, tuple(shape))
     is_whole = layer.intermediate_size_per_partition % shape[0] == 0
-    _require(is_whole, "its gate and up share a block of scales")
+    require(is_whole, "its gate and up share a block of scales")
     return Layout(scheme)
 
 
 def _fp8(method: Any, layer: Any) -> Layout:
-    _require(method.quant_config.is_checkpoint_fp8_serialized, "it is quantised while it loads")
+    require(method.quant_config.is_checkpoint_fp8_serialized, "it is quantised while it loads")
     if method.is_fp4_expert:
-        _require(not method.dequant_fp4_to_fp8, "it is widened to FP8 while it loads")
+        require(not method.dequant_fp4_to_fp8, "it is widened to FP8 while it loads")
         return _mxfp4_with_float_scales()
     if method.use_mxfp8:
         return Layout(replace(schemes.mxfp8(), blocks=("weight_scale_inv",)))
@@ -84,9 +79,9 @@ def _write_gptq(codes: Tensor, scales: Tensor) -> tuple[Tensor, ...]:
 
 def _compressed_integers(method: Any, layer: Any) -> Layout:
     """SGLang's loader turns these over, which gives GPTQ's layout."""
-    _require(method.num_bits == 4, f"its integers have {method.num_bits} bits, and not 4")
-    _require(method.sym, "it has compressed-tensors' zero points")
-    _require(method.actorder not in ("group", "dynamic"), "its groups are reordered")
+    require(method.num_bits == 4, f"its integers have {method.num_bits} bits, and not 4")
+    require(method.sym, "it has compressed-tensors' zero points")
+    require(method.actorder not in ("group", "dynamic"), "its groups are reordered")
     scheme = replace(
         schemes.symmetric_gptq(method.group_size),
         codes="weight_packed",
@@ -98,9 +93,9 @@ def _compressed_integers(method: Any, layer: Any) -> Layout:
 
 def _gptq(method: Any, layer: Any) -> Layout:
     config = method.quant_config
-    _require(config.weight_bits == 4, f"its integers have {config.weight_bits} bits, and not 4")
-    _require(config.is_sym, "it has GPTQ's zero points")
-    _require(not config.desc_act, "its groups are reordered")
+    require(config.weight_bits == 4, f"its integers have {config.weight_bits} bits, and not 4")
+    require(config.is_sym, "it has GPTQ's zero points")
+    require(not config.desc_act, "its groups are reordered")
     scheme = schemes.symmetric_gptq(config.group_size)
 
     def read(rows: Rows, codes: Tensor, scales: Tensor) -> Operand:
@@ -114,7 +109,7 @@ def _gptq(method: Any, layer: Any) -> Layout:
 
 
 def _awq(method: Any, layer: Any) -> Layout:
-    _require(method.quant_config.zero_point, "it is AWQ without zero points")
+    require(method.quant_config.zero_point, "it is AWQ without zero points")
 
     def words(numbers: Tensor) -> Tensor:
         ordered = numbers.mT.unflatten(-1, (-1, 4, 2)).mT.flatten(-3)
@@ -194,14 +189,5 @@ def is_interleaved(config: Any) -> bool:
     return is_gpt_oss and config.gate_up_interleaved
 
 
-def takes_sent_fp8(moe: MoE) -> bool:
-    """Whether its first GEMM reads tokens as DeepEP quantises them."""
-    return moe.act_format == "fp8_group" and moe.hidden_size % 128 == 0
-
-
 def dispatch_settings(is_fp8: bool) -> dict[str, str]:
     return {"dispatcher_output_dtype": "fp8" if is_fp8 else "bf16"}
-
-
-def sent_tokens(values: Tensor, scales: Tensor | None) -> Operand:
-    return values if scales is None else QTensor("fp8_group", values, scales)

@@ -1,8 +1,9 @@
 """What the plug-in needs of SGLang, which promises none of it from one version to the next."""
 
 import inspect
-import pkgutil
 from importlib import import_module
+
+from narrowmm._serving.needs import find
 
 TESTED = ("0.5.17", "1.0.1")
 
@@ -58,10 +59,7 @@ def differs(how: str) -> RuntimeError:
 
 def check_seams() -> None:
     for name, parameters in _NEEDED.items():
-        try:
-            found = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise differs(f"it has no {name}") from error
+        found = find(name, differs)
         for parameter in parameters.split():
             if parameter not in inspect.signature(found).parameters:
                 raise differs(f"its {name} takes no {parameter}")

@@ -18,9 +18,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 
 from narrowmm._layers.moe import MoE
 from narrowmm._serving.experts import Experts
-from narrowmm._tensor.qtensor import Operand
+from narrowmm._serving.schemes import sent_tokens, takes_sent_fp8
 from narrowmm.vllm._adapters import adapter_tensors, run_with_adapters
-from narrowmm.vllm._names import sent_as_fp8, sent_tokens
 
 _Format = modular_kernel.FusedMoEActivationFormat
 
@@ -87,7 +86,12 @@ class NarrowmmExperts(LoRAExpertsMixin, _Modular):  # type: ignore[misc]
         if apply_router_weight_on_input:  # which the dispatch has done
             topk_weights = torch.ones_like(topk_weights)
         if self._lora_context is None:
-            moe(_tokens(hidden_states, a1q_scale), ids=topk_ids, weights=topk_weights, out=output)
+            moe(
+                sent_tokens(hidden_states, a1q_scale),
+                ids=topk_ids,
+                weights=topk_weights,
+                out=output,
+            )
         else:
             run_with_adapters(self, moe, hidden_states, topk_ids, topk_weights, expert_map, output)
 
@@ -117,21 +121,17 @@ class NarrowmmBatchedExperts(_Modular):
         **unused: Any,
     ) -> None:
         rows = expert_tokens_meta.expert_num_tokens[: len(hidden_states)]
-        self._moe()(_tokens(hidden_states, a1q_scale), rows=rows, out=output)
+        self._moe()(sent_tokens(hidden_states, a1q_scale), rows=rows, out=output)
 
     def _moe(self) -> MoE:
         return self.experts.on(self.layer, self.layer.expert_map)
-
-
-def _tokens(values: Tensor, scales: Tensor | None) -> Operand:
-    return values if scales is None else sent_tokens(values, scales)
 
 
 def new_kernel(layer: Any, experts: Experts) -> Any:
     """Joins the experts to the dispatch and combine that vLLM's settings ask for."""
     moe = experts.on(layer, layer.expert_map)
     # Adapters need the tokens' 16 bits.
-    if sent_as_fp8(moe) and not layer.moe_config.is_lora_enabled:
+    if takes_sent_fp8(moe) and not layer.moe_config.is_lora_enabled:
         quant_config = FusedMoEQuantConfig.make(torch.float8_e4m3fn, block_shape=[128, 128])
     else:
         quant_config = FusedMoEQuantConfig.make()

@@ -3,19 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from narrowmm._functions.activation import Activation
 from narrowmm._functions.routing import Routing
-from narrowmm._layers.moe import MoE
 from narrowmm._serving import schemes
+from narrowmm._serving.needs import require
 from narrowmm._serving.schemes import Scheme
-from narrowmm._tensor.qtensor import QTensor
-
-
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
 
 
 def _fp8(method: Any) -> Scheme:
@@ -34,32 +26,32 @@ def _compressed_fp8(method: Any) -> Scheme:
 
 def _gpt_oss_mxfp4(method: Any) -> Scheme:
     is_own = method.moe.activation.value == "swigluoai"
-    _require(is_own, "it has gpt-oss's scheme, but another activation")
+    require(is_own, "it has gpt-oss's scheme, but another activation")
     return schemes.mxfp4()
 
 
 def _modelopt_nvfp4(method: Any) -> Scheme:
-    _require(not getattr(method, "csf_scales", False), "its scales are compressed")
+    require(not getattr(method, "csf_scales", False), "its scales are compressed")
     return schemes.modelopt_nvfp4()
 
 
 def _compressed_integers(method: Any) -> Scheme:
-    _require(method.num_bits == 4, f"its integers have {method.num_bits} bits, and not 4")
-    _require(method.weight_quant.actorder != "group", "its groups are reordered")
-    _require(not method.is_transposed, "its parameters are transposed")
+    require(method.num_bits == 4, f"its integers have {method.num_bits} bits, and not 4")
+    require(method.weight_quant.actorder != "group", "its groups are reordered")
+    require(not method.is_transposed, "its parameters are transposed")
     return schemes.compressed_int4(method.group_size, method.symmetric)
 
 
 def _gptq(method: Any) -> Scheme:
     config = method.quant_config
-    _require(config.quant_type.size_bits == 4, "its integers do not have 4 bits")
-    _require(config.is_sym, "it has GPTQ's zero points")
-    _require(not config.desc_act, "its groups are reordered")
+    require(config.quant_type.size_bits == 4, "its integers do not have 4 bits")
+    require(config.is_sym, "it has GPTQ's zero points")
+    require(not config.desc_act, "its groups are reordered")
     return schemes.symmetric_gptq(config.group_size)
 
 
 def _awq(method: Any) -> Scheme:
-    _require(method.quant_config.zero_point, "it is AWQ without zero points")
+    require(method.quant_config.zero_point, "it is AWQ without zero points")
     return schemes.awq(method.quant_config.group_size)
 
 
@@ -87,15 +79,6 @@ def scheme_of(method: Any) -> Scheme:
     return read(method)
 
 
-def sent_as_fp8(moe: MoE) -> bool:
-    """Whether the layer would quantise its tokens as vLLM's dispatch can, which halves them."""
-    return moe.act_format == "fp8_group" and moe.hidden_size % 128 == 0
-
-
-def sent_tokens(codes: Tensor, scales: Tensor) -> QTensor:
-    return QTensor("fp8_group", codes, scales)
-
-
 _ALPHA, _BETA, _LIMIT = "swiglu_alpha", "swiglu_beta", "swiglu_limit"
 _SWIGLU = {_ALPHA: "alpha", _BETA: "beta", _LIMIT: "limit"}
 _SITU = {"activation_situ_beta": "alpha", "activation_situ_linear_beta": "limit"}
@@ -116,7 +99,7 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float], dict[str, str]]] = {
 
 def activation_of(moe: Any) -> Activation:
     name = moe.activation.value
-    _require(name in _ACTIVATIONS, f"narrowmm has no activation {name}")
+    require(name in _ACTIVATIONS, f"narrowmm has no activation {name}")
     kind, constants, keys = _ACTIVATIONS[name]
     given = {key: getattr(moe, key) for key in _SWIGLU | _SITU if getattr(moe, key) is not None}
     own = {keys[key]: value for key, value in given.items() if key in keys}
@@ -124,7 +107,7 @@ def activation_of(moe: Any) -> Activation:
     # Some of vLLM's kernels follow any other constant, and some do not.
     for key, value in given.items():
         is_followed = getattr(activation, (_SWIGLU | _SITU)[key]) == value
-        _require(is_followed, f"{key}={value} has no sure meaning for the activation {name}")
+        require(is_followed, f"{key}={value} has no sure meaning for the activation {name}")
     return activation
 
 
@@ -146,9 +129,9 @@ _METHODS = {
 def routing_of(router: Any) -> Routing:
     """Each class of router has only the attributes that it follows."""
     name = type(router).__name__
-    _require(name in _ROUTERS, f"its router is a {name}")
+    require(name in _ROUTERS, f"its router is a {name}")
     for key in ("custom_routing_function", "_hash_indices_table", "bias_vl"):
-        _require(getattr(router, key, None) is None, f"its router has a {key.strip('_')}")
+        require(getattr(router, key, None) is None, f"its router has a {key.strip('_')}")
     method = _METHODS.get((router.scoring_func, bool(router.renormalize)))
     if method is None:
         raise ValueError(f"narrowmm has no such routing by {router.scoring_func}")

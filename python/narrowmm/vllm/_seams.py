@@ -1,8 +1,9 @@
 """What the plug-in needs of vLLM, which promises none of it from one version to the next."""
 
 import inspect
-import pkgutil
 from importlib import import_module
+
+from narrowmm._serving.needs import find
 
 TESTED = ("0.32", "0.36")
 
@@ -76,10 +77,7 @@ def differs(how: str) -> RuntimeError:
 
 def check_seams() -> None:
     for name in (*_FUNCTIONS, *_NAMES):
-        try:
-            found = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise differs(f"it has no {name}") from error
+        found = find(name, differs)
         if name in _FUNCTIONS:
             parameters = " ".join(inspect.signature(found).parameters)
             if parameters != _FUNCTIONS[name]:
