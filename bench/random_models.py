@@ -42,6 +42,15 @@ class Model:
     def tiny(self) -> "Model":
         return Model(self.scheme, 2, 256, 256, 8, 2, (4, 2, 64), 512)
 
+    def weight_bytes(self) -> float:
+        """Roughly."""
+        experts = 3 * self.experts * self.width * {"bf16": 2, "fp8": 1}.get(self.scheme, 0.6)
+        attention = 4 * (self.heads[0] + self.heads[1]) * self.heads[2]
+        return self.hidden * (self.layers * (experts + attention) + 4 * self.vocabulary)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return 4 * tokens * self.layers * self.heads[1] * self.heads[2]
+
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = {
             "dtype": "bfloat16",
@@ -69,8 +78,8 @@ class Model:
             config["quantization_config"]["ignored_layers"] = ["lm_head", *routers]
         return config
 
-    def tensors(self, device: torch.device) -> Tensors:
-        draw = _Draw(torch.Generator(device).manual_seed(0))
+    def tensors(self, device: torch.device, seed: int = 0) -> Tensors:
+        draw = _Draw(torch.Generator(device).manual_seed(seed))
         yield "model.embed_tokens.weight", draw.normal(1, self.vocabulary, self.hidden)
         yield "lm_head.weight", draw.normal(2 / self.hidden**0.5, self.vocabulary, self.hidden)
         yield "model.norm.weight", draw.ones(self.hidden)

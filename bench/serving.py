@@ -1,185 +1,156 @@
 """Times whole models in vLLM, with and without narrowmm. docs/serving.md has the method.
 
-  python bench/serving.py time results/
-  python bench/serving.py report results/ --plot serving.png
-
-Each model and backend runs in a process of its own, with empty compile caches.
+python bench/serving.py time results/
+python bench/serving.py report results/ --plot serving.png
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from random_models import MODELS
+from quick_vllm import import_before_forking, set_up_fork
+from random_models import MODELS, Model
+from serving_report import BATCHES, CELLS, DEFAULT, OURS, report
+from side_by_side import side_by_side
 
-DEFAULT, OURS = "default", "narrowmm"
-BATCHES = (1, 8, 64)
-CELLS = (*(f"decode {batch}" for batch in BATCHES), "prefill")
-CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "NARROWMM_CACHE_DIR")
-# Tokens of context and of a prefill, the decoding steps, and the repeats of each timing.
-SIZES, TINY_SIZES = (256, 4096, 64, 5), (4, 64, 4, 1)
+OPTIONS: dict[str, dict[str, Any]] = {DEFAULT: {}, OURS: {"additional_config": {"narrowmm": True}}}
 SPARE_STEPS = 8  # keep the first sequences going while the last have their prefills
+SCRATCH_BYTES = 3 << 30  # what an engine takes beside its weights and its cache
 
 
-def start(options: argparse.Namespace, folder: Path, longest: int) -> tuple[Any, int]:
-    """The engine, and the size of its vocabulary."""
-    from vllm import LLM
-    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+@dataclass(frozen=True)
+class Sizes:
+    context: int = 256
+    prefill: int = 4096
+    steps: int = 16  # of one timing
+    repeats: int = 5
+    cached_tokens: int = 28672
 
-    model = MODELS[options.model].tiny() if options.tiny else MODELS[options.model]
 
-    @register_model_loader("random")
-    class Loader(BaseModelLoader):
-        def download_model(self, model_config: Any) -> None:
-            pass
+TINY = Sizes(context=4, prefill=64, steps=4, repeats=1)
 
-        def load_weights(self, module: Any, model_config: Any) -> None:
-            module.load_weights(model.tensors(next(module.parameters()).device))
 
-    (folder / "config.json").write_text(json.dumps(model.config()))
-    known = {DEFAULT: {}, OURS: {"additional_config": {"narrowmm": True}}}
-    llm = LLM(
-        str(folder),
-        load_format="random",
-        skip_tokenizer_init=True,
-        enable_prefix_caching=False,
-        max_model_len=2 * longest,
-        max_num_batched_tokens=2 * longest,
-        max_num_seqs=max(BATCHES),
-        enforce_eager=options.tiny,
-        **known.get(options.backend, {"moe_backend": options.backend}),
+class Engine:
+    def __init__(self, model: Model, backend: str, sizes: Sizes, scratch: Path) -> None:
+        from vllm import LLM
+        from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+
+        @register_model_loader("random")
+        class Loader(BaseModelLoader):
+            def download_model(self, model_config: Any) -> None:
+                pass
+
+            def load_weights(self, module: Any, model_config: Any) -> None:
+                module.load_weights(model.tensors(next(module.parameters()).device))
+
+        scratch.mkdir(exist_ok=True)
+        (scratch / "config.json").write_text(json.dumps(model.config()))
+        self.model, self.sizes, self.generator = model, sizes, torch.Generator().manual_seed(0)
+        self.llm = LLM(
+            str(scratch),
+            load_format="random",
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            max_model_len=sizes.prefill + 512,
+            max_num_batched_tokens=2 * sizes.prefill,
+            max_num_seqs=max(BATCHES),
+            kv_cache_memory_bytes=model.cache_bytes(sizes.cached_tokens),
+            gpu_memory_utilization=0.02,  # with the cache's size given, it only has to be free
+            enforce_eager=sizes is TINY,
+            compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
+            **OPTIONS.get(backend, {"moe_backend": backend}),
+        )
+        if backend == OURS and self.llm.apply_model(count_served) != [model.layers]:
+            sys.exit("narrowmm did not serve every layer of experts; the log above says why")
+
+    def prompt(self, length: int) -> dict[str, list[int]]:
+        ids = torch.randint(self.model.vocabulary, (length,), generator=self.generator)
+        return {"prompt_token_ids": ids.tolist()}
+
+    def log_probabilities(self) -> list[float]:
+        request, asked = self.prompt(self.sizes.prefill // 2), greedy(1, prompt_logprobs=0)
+        [answer] = self.llm.generate(request, asked, use_tqdm=False)
+        pairs = zip(answer.prompt_token_ids[1:], answer.prompt_logprobs[1:], strict=True)
+        return [row[token].logprob for token, row in pairs]
+
+    def prefill_ms(self) -> float:
+        request, began = self.prompt(self.sizes.prefill), time.perf_counter()
+        self.llm.generate(request, greedy(1), use_tqdm=False)
+        return 1e3 * (time.perf_counter() - began)
+
+    def steps_ms(self, batch: int, repeats: int) -> list[float]:
+        """The mean time of a step, in each of so many stretches of one decoding."""
+        engine, steps, times = self.llm.llm_engine, self.sizes.steps, []
+        for _ in range(batch):
+            asked = greedy(repeats * steps + SPARE_STEPS)
+            engine.add_request(uuid.uuid4().hex, self.prompt(self.sizes.context), asked)
+        while len(engine.step()) < batch:  # until all have had their prefills
+            assert engine.has_unfinished_requests(), "the cache cannot hold the whole batch"
+        for _ in range(repeats):
+            began = time.perf_counter()
+            counts = {len(engine.step()) for _ in range(steps)}
+            times.append(1e3 * (time.perf_counter() - began) / steps)
+            assert counts == {batch}, f"the steps had {counts} sequences, expected {batch}"
+        while engine.has_unfinished_requests():
+            engine.step()
+        return times
+
+    def times(self, repeats: int) -> dict[str, float]:
+        rows = [self.steps_ms(batch, repeats) for batch in BATCHES]
+        rows.append([self.prefill_ms() for _ in range(repeats)])
+        return {cell: statistics.median(row) for cell, row in zip(CELLS, rows, strict=True)}
+
+
+def greedy(tokens: int, **more: Any) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **more
     )
-    if options.backend == OURS and llm.apply_model(count_served) != [model.layers]:
-        sys.exit("narrowmm did not serve every layer of experts; the log above says why")
-    return llm, model.vocabulary
 
 
 def count_served(module: torch.nn.Module) -> int:
     return sum(hasattr(getattr(each, "quant_method", None), "experts") for each in module.modules())
 
 
-def measure(options: argparse.Namespace) -> None:
-    import vllm
+def start(model: Model, backend: str, sizes: Sizes, scratch: Path, file: Path) -> Callable[[], Any]:
+    from vllm import __version__
 
-    context, prefill, steps, repeats = TINY_SIZES if options.tiny else SIZES
+    set_up_fork(scratch)
     began = time.perf_counter()
-    llm, vocabulary = start(options, options.scratch, prefill)
-    result: dict[str, Any] = {"start_s": time.perf_counter() - began, "vllm": vllm.__version__}
+    engine = Engine(model, backend, sizes, scratch)
+    result = {"start_s": time.perf_counter() - began, "engine": f"vLLM {__version__}"}
     result["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-
-    def greedy(tokens: int, **more: Any) -> Any:
-        return vllm.SamplingParams(
-            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **more
-        )
-
-    generator, engine = torch.Generator().manual_seed(0), llm.llm_engine
-
-    def prompt(length: int) -> dict[str, list[int]]:
-        ids = torch.randint(vocabulary, (length,), generator=generator)
-        return {"prompt_token_ids": ids.tolist()}
-
-    def prefill_ms() -> float:
-        request, began = prompt(prefill), time.perf_counter()
-        llm.generate(request, greedy(1), use_tqdm=False)
-        return 1e3 * (time.perf_counter() - began)
-
-    def step_ms(batch: int) -> float:
-        for _ in range(batch):
-            engine.add_request(uuid.uuid4().hex, prompt(context), greedy(steps + SPARE_STEPS))
-        while len(engine.step()) < batch:  # until all have had their prefills
-            assert engine.has_unfinished_requests(), "the cache cannot hold the whole batch"
-        began = time.perf_counter()
-        sizes = {len(engine.step()) for _ in range(steps)}
-        elapsed = time.perf_counter() - began
-        assert sizes == {batch}, f"the steps had {sizes} sequences, expected {batch}"
-        while engine.has_unfinished_requests():
-            engine.step()
-        return 1e3 * elapsed / steps
-
-    asked = greedy(1, prompt_logprobs=0)
-    [answer] = llm.generate(prompt(min(prefill, 256)), asked, use_tqdm=False)
-    pairs = zip(answer.prompt_token_ids[1:], answer.prompt_logprobs[1:], strict=True)
-    result["logprobs"] = [row[token].logprob for token, row in pairs]
-    timings = [*(partial(step_ms, batch) for batch in BATCHES), prefill_ms]
-    for cell, timing in zip(CELLS, timings, strict=True):
-        timing()  # warms up
-        result[cell] = statistics.median(timing() for _ in range(repeats))
-    (options.folder / f"{options.model}.{options.backend}.json").write_text(json.dumps(result))
+    result["logprobs"] = engine.log_probabilities()
+    engine.times(1)  # warms up
+    return lambda: file.write_text(json.dumps(result | engine.times(sizes.repeats)))
 
 
 def time_all(options: argparse.Namespace) -> None:
+    import_before_forking()
     options.folder.mkdir(parents=True, exist_ok=True)
-    failed = []
-    for model in options.models:
-        for backend in (DEFAULT, OURS, *options.also):
-            (options.folder / f"{model}.{backend}.json").unlink(missing_ok=True)
-            with tempfile.TemporaryDirectory() as scratch:
-                settings = {name: f"{scratch}/{name.lower()}" for name in CACHES}
-                # The loader is registered in that process alone.
-                settings |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-                settings["VLLM_HOST_IP"] = "127.0.0.1"
-                command = [sys.executable, __file__, "one", options.folder, model, backend, scratch]
-                command += ["--tiny"] if options.tiny else []
-                if subprocess.run(command, env=os.environ | settings).returncode:
-                    failed.append(f"{model} on {backend}")
+    sizes, failed = TINY if options.tiny else Sizes(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.models:
+            model, jobs = MODELS[name].tiny() if options.tiny else MODELS[name], {}
+            for backend in (DEFAULT, OURS, *options.also):
+                run = f"{name}.{backend}"
+                file = options.folder / f"{run}.json"
+                file.unlink(missing_ok=True)
+                jobs[run] = partial(start, model, backend, sizes, Path(scratch, run), file)
+            failed += side_by_side(jobs, options.folder)
     if failed:
-        sys.exit(f"These failed: {', '.join(failed)}")
-
-
-def report(options: argparse.Namespace) -> None:
-    runs = {
-        tuple(file.stem.split(".", 1)): json.loads(file.read_text())
-        for file in sorted(options.folder.glob("*.*.json"))
-    }
-    gains: dict[str, list[float]] = {}
-    print(f"| model | backend | {' | '.join(CELLS)} | start, s | log-probabilities differ by |")
-    print("|---" * (len(CELLS) + 4) + "|")
-    for (model, backend), run in runs.items():
-        base = runs.get((model, DEFAULT))
-        if backend == DEFAULT or base is None:
-            continue
-        if (base["device"], base["vllm"]) != (run["device"], run["vllm"]):
-            sys.exit(f"{model} ran on different devices or versions; time it again")
-        cells = [f"{base[c]:.2f} → {run[c]:.2f} ms, {base[c] / run[c]:.2f}" for c in CELLS]
-        cells.append(f"{base['start_s']:.0f} → {run['start_s']:.0f}")
-        pairs = zip(base["logprobs"], run["logprobs"], strict=True)
-        cells.append(f"{statistics.mean(abs(first - second) for first, second in pairs):.4f}")
-        print(f"| {model} | {backend} | {' | '.join(cells)} |")
-        if backend == OURS:
-            gains[model] = [base[cell] / run[cell] for cell in CELLS]
-            title = f"vLLM {run['vllm']} on {run['device']}"
-    if not gains:
-        sys.exit(f"{options.folder} has no model with both its runs")
-    for cell, column in zip(CELLS, zip(*gains.values(), strict=True), strict=True):
-        mean = statistics.geometric_mean(column)
-        print(f"{title}, {cell}: geometric mean {mean:.2f}, least {min(column):.2f}")
-    if options.plot:
-        plot(gains, title, options.plot)
-
-
-def plot(gains: dict[str, list[float]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(9, 3.5), layout="constrained").subplots()
-    width = 0.8 / len(gains)
-    for place, (model, row) in enumerate(gains.items()):
-        lefts = [cell - 0.4 + place * width for cell in range(len(CELLS))]
-        axes.bar_label(axes.bar(lefts, row, width, align="edge", label=model), fmt="%.2f", size=7)
-    axes.axhline(1, color="gray", linestyle="--", linewidth=1)
-    axes.set_xticks(range(len(CELLS)), CELLS)
-    axes.set(title=title, ylabel="the default's time over narrowmm's")
-    axes.figure.legend(loc="outside right center")
-    axes.figure.savefig(path, dpi=130)
+        sys.exit(f"These failed, and their logs in {options.folder} say why: {', '.join(failed)}")
 
 
 def main() -> None:
@@ -187,18 +158,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    timing, one, reporting = (commands.add_parser(name) for name in ("time", "one", "report"))
-    for command, function in ((timing, time_all), (one, measure), (reporting, report)):
+    timing, reporting = (commands.add_parser(name) for name in ("time", "report"))
+    for command in (timing, reporting):
         command.add_argument("folder", type=Path, help="of the results")
-        command.set_defaults(function=function)
     timing.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     timing.add_argument("--also", nargs="+", default=[], help="names for vLLM's --moe-backend")
-    one.add_argument("model", choices=MODELS)
-    one.add_argument("backend")
-    one.add_argument("scratch", type=Path)
-    for command in (timing, one):
-        command.add_argument("--tiny", action="store_true", help="tries this script, on a CPU too")
+    timing.add_argument("--tiny", action="store_true", help="tries this script, on a CPU too")
+    timing.set_defaults(function=time_all)
     reporting.add_argument("--plot", type=Path)
+    reporting.set_defaults(function=lambda options: report(options.folder, options.plot))
     options = parser.parse_args()
     options.function(options)
 

@@ -1,0 +1,27 @@
+"""Shortens vLLM's start in forked processes, in ways that change no step of greedy decoding."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+_CACHES = "VLLM_CACHE_ROOT TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR HUMMING_CACHE_DIR"
+
+
+def import_before_forking() -> None:
+    os.environ["VLLM_NO_USAGE_STATS"], os.environ["VLLM_HOST_IP"] = "1", "127.0.0.1"
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    for name in ("vllm.entrypoints.llm", "torch._inductor.compile_fx"):
+        import_module(name)
+
+
+def set_up_fork(caches: Path) -> None:
+    from vllm.model_executor.models import registry
+    from vllm.platforms import current_platform
+
+    for name in (*_CACHES.split(), "NARROWMM_CACHE_DIR"):
+        os.environ[name] = str(caches / name.lower())
+    registry._run_in_subprocess = lambda inspect: inspect()  # which would import it all again
+    if current_platform.is_cuda():  # the sampler for top-k and top-p takes a minute to compile
+        from vllm.v1.sample.ops import topk_topp_triton as sampler
+
+        sampler.is_supported, sampler.register_warmups = lambda size: False, lambda: None
