@@ -323,7 +323,7 @@ def test_a_wrong_result_stops_the_start(monkeypatch):
         Model(Checkpoint("gpt_oss_mxfp4"))
 
 
-def test_each_kind_is_checked_once_and_each_layer_is_compiled(monkeypatch):
+def test_each_kind_is_checked_and_compiled_once(monkeypatch):
     checks, warmed = [], []
     stock = experts.expected_output
     monkeypatch.setattr(experts, "expected_output", lambda *a: checks.append(1) or stock(*a))
@@ -331,4 +331,4 @@ def test_each_kind_is_checked_once_and_each_layer_is_compiled(monkeypatch):
     for scheme in ("bf16", "bf16", "fp8_block"):
         Model(Checkpoint(scheme))
     assert len(checks) == 2
-    assert len(set(warmed)) == 3 and {most for _, most in warmed} == {64}
+    assert len(set(warmed)) == 2 and {most for _, most in warmed} == {64}

@@ -15,7 +15,7 @@ from narrowmm._layers.moe import MoE
 from narrowmm._serving.comparison import CHECKED_TOKENS, compare
 from narrowmm._serving.reference import expected_output
 from narrowmm._serving.schemes import Parameters
-from narrowmm._serving.storage import Replace, Storage, parameters_of
+from narrowmm._serving.storage import Replace, Storage, parameters_of, plain
 from narrowmm._tensor.packing import packed
 from narrowmm._tensor.precision import Precision, format_of
 from narrowmm._tensor.qtensor import Operand, as_qtensor
@@ -36,6 +36,7 @@ class Experts:
     batch_invariant: bool = False
     output_scale: float = 1.0
     routing: Routing | None = None  # for calls with logits
+    router: Module | None = None  # the engine's linear layer that makes them, for calls without
     _moe: MoE | None = field(default=None, repr=False)
     _addresses: list[int] = field(default_factory=list, repr=False)
 
@@ -61,12 +62,16 @@ class Experts:
         if self.storage.is_packed(parameters):
             return  # nothing was written since the last time
         shapes = [(parameters[name].dtype, parameters[name].shape) for name in self._names]
-        kind = repr((self._settings(), shapes, expert_map is None))
+        device = parameters[self._names[0]].device
+        kind = repr((self._settings(), shapes, device, expert_map is None))
         check = None if kind in _checked_kinds else self._new_check(parameters, expert_map)
         del parameters
         self.storage.prepare(layer, replace)
         if self._moe is None:
-            self._warm_up(self.on(layer, expert_map))
+            moe = self.on(layer, expert_map)
+            if check:  # so, the first of its kind
+                self._warm_up(moe)
+                self._check_router(moe)
         # A reload may pass parameters that the engine then copies over the first ones, and drops.
         if check and check(self._build(*self.storage.served(parameters_of(layer)), expert_map)):
             _checked_kinds.add(kind)
@@ -75,23 +80,39 @@ class Experts:
         """The MoE on this layer's parameters. It is built anew if the engine has moved one."""
         held: Any = layer._parameters
         addresses = [held[name].data_ptr() for name in self._names]
-        for table in (expert_map, self.routing.bias if self.routing else None):
+        router = self.router._parameters.values() if self.router else ()
+        for table in (expert_map, self.routing.bias if self.routing else None, *router):
             addresses.append(0 if table is None else table.data_ptr())
         if self._moe is None or addresses != self._addresses:
             parameters = parameters_of(layer)
-            moe = self._build(*self.storage.served(parameters), expert_map)
+            moe = self._build(*self.storage.served(parameters), expert_map, **self._router())
             _refuse_copies(moe, parameters)
             self._moe, self._addresses = moe, addresses
         return self._moe
 
     def _settings(self) -> tuple[object, ...]:
-        routing = self.routing and (self.routing.method, self.routing.groups)
+        routing = self.routing and (
+            self.routing.method,
+            self.routing.groups,
+            self.routing.top_groups,
+            self.routing.bias is None,
+        )
         layout = (self.storage.names, self.storage.interleaved)
         options = (self.dtype, self.top_k, self.scale_on_input, self.batch_invariant)
-        return layout, self.activation, routing, options, self.output_scale
+        router = self.router and [each is None for each in self.router._parameters.values()]
+        return layout, self.activation, routing, router, options, self.output_scale, self.max_tokens
+
+    def _router(self) -> dict[str, Tensor]:
+        held = self.router._parameters if self.router else {}
+        parts = {"router": held.get("weight"), "router_bias": held.get("bias")}
+        return {name: plain(part) for name, part in parts.items() if part is not None}
 
     def _build(
-        self, weights: dict[str, Operand], biases: dict[str, Tensor], expert_map: Tensor | None
+        self,
+        weights: dict[str, Operand],
+        biases: dict[str, Tensor],
+        expert_map: Tensor | None,
+        **router: Tensor,
     ) -> MoE:
         options: dict[str, Any] = {
             "activation": self.activation,
@@ -101,6 +122,7 @@ class Experts:
             "scale_on_input": self.scale_on_input,
             "batch_invariant": self.batch_invariant,
             **biases,
+            **router,
         }
         if self.output_scale != 1:
             options["output_scale"] = self.output_scale
@@ -111,6 +133,16 @@ class Experts:
         if self.routing is not None:
             padding = torch.empty(self.max_tokens, dtype=torch.bool, device="meta")
             moe.warmup(self.max_tokens, dtype=self.dtype, padding=padding)
+
+    def _check_router(self, moe: MoE) -> None:
+        """By its logits, as a near tie would change the layer's output by much."""
+        if router := self._router():
+            weight, generator = router["router"], torch.Generator().manual_seed(0)
+            x = torch.randn(CHECKED_TOKENS[-1], weight.shape[1], generator=generator, device="cpu")
+            x = x.to(weight)
+            want = x.float() @ weight.float().T + router.get("router_bias", 0)
+            name = f"the router of {moe}"
+            compare(name, lambda tokens: moe.router_logits(x[:tokens]), want, self.dtype, False)
 
     def _new_check(
         self, parameters: Parameters, expert_map: Tensor | None

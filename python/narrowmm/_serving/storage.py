@@ -138,10 +138,15 @@ def empty_into(layer: Module, packed: str, start: int, names: list[str]) -> None
             start = end
 
 
+def plain(parameter: Tensor) -> Tensor:
+    """An engine's parameters have classes of their own, which slow each call on them."""
+    return parameter.data.as_subclass(Tensor)
+
+
 def parameters_of(layer: Module) -> dict[str, Tensor]:
-    """Those of its experts, as plain tensors: an engine's have classes of their own."""
+    """Those of its experts."""
     return {
-        name: parameter.data.as_subclass(Tensor)
+        name: plain(parameter)
         for name, parameter in layer.named_parameters(recurse=False)
         if name.startswith(_STEMS)
     }

@@ -15,7 +15,7 @@ from narrowmm._serving.experts import Experts
 from narrowmm._serving.schemes import Scheme
 from narrowmm._serving.storage import Storage, parameters_of
 from narrowmm.vllm._flag import read_flag
-from narrowmm.vllm._log import say_once
+from narrowmm.vllm._log import log
 from narrowmm.vllm._method import padded_sizes, take_over
 from narrowmm.vllm._names import activation_of, is_interleaved, scheme_of
 from narrowmm.vllm._seams import TESTED, differs, is_tested, version
@@ -38,16 +38,17 @@ def wrap_choice() -> None:
             return method
         if not is_tested():
             tested = " and ".join(TESTED)
-            say_once(logging.WARNING, prefix, f"vLLM is {version()}; only {tested} were tested")
+            log.once(logging.WARNING, prefix, f"vLLM is {version()}; only {tested} were tested")
         try:
             experts = _experts_for(self, method, config)
             refusal = refusal_of_routing(flag, config, moe_config)
         except ValueError as error:
-            say_once(logging.WARNING, prefix, f"left to vLLM's {type(method).__name__}, as {error}")
+            log.once(logging.WARNING, prefix, f"left to vLLM's {type(method).__name__}, as {error}")
             return method
         except AttributeError as error:
             raise differs(str(error)) from error
-        return take_over(method, experts, config.compilation_config.static_forward_context, refusal)
+        runners = config.compilation_config.static_forward_context
+        return take_over(method, experts, runners, refusal, flag.gate)
 
     RoutedExperts._get_quant_method = choose
 

@@ -9,6 +9,7 @@ from narrowmm_plugins import vllm_flag
 @dataclass(frozen=True)
 class Flag:
     route_in_kernel: bool = True
+    gate: bool = True
     linear: bool = True
 
 

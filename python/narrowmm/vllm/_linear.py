@@ -11,13 +11,12 @@ from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear import NvFp4LinearKernel
 from vllm.model_executor.utils import replace_parameter
-from vllm.platforms import current_platform
 
 from narrowmm._serving import linear
 from narrowmm.vllm._flag import read_flag
-from narrowmm.vllm._log import say_once
+from narrowmm.vllm._log import log
 from narrowmm.vllm._seams import LINEAR_CHOOSERS
-from narrowmm.vllm._settings import refusal_of_weights
+from narrowmm.vllm._settings import is_hopper, refusal_of_weights
 
 
 class NarrowmmNvFp4LinearKernel(NvFp4LinearKernel):  # type: ignore[misc]
@@ -31,8 +30,7 @@ class NarrowmmNvFp4LinearKernel(NvFp4LinearKernel):  # type: ignore[misc]
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
-        is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
-        return is_hopper, None if is_hopper else "the device is not a Hopper GPU"
+        return (True, None) if is_hopper() else (False, "the device is not a Hopper GPU")
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
@@ -55,11 +53,11 @@ class NarrowmmNvFp4LinearKernel(NvFp4LinearKernel):  # type: ignore[misc]
             weight = linear.loaded(layer, dtype)
         except ValueError as error:
             self.is_served = False
-            say_once(logging.WARNING, name, f"left to {type(self.stock).__name__}, as {error}")
+            log.once(logging.WARNING, name, f"left to {type(self.stock).__name__}, as {error}")
             self.stock.process_weights_after_loading(layer)
             return
         linear.load(layer, weight, replace_parameter, dtype, self.max_tokens, self.batch_invariant)
-        say_once(logging.INFO, name, "serving an NVFP4 linear layer")
+        log.once(logging.INFO, name, "serving an NVFP4 linear layer")
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.is_served:
@@ -87,7 +85,7 @@ def _choosing_ours(choose_stock: Any) -> Any:
         refusal = NarrowmmNvFp4LinearKernel.is_supported()[1] or refusal_of_weights(config)
         if refusal:
             text = f"left to {type(stock).__name__}, as {refusal}"
-            say_once(logging.WARNING, "an NVFP4 linear layer", text)
+            log.once(logging.WARNING, "an NVFP4 linear layer", text)
             return stock
         return NarrowmmNvFp4LinearKernel(stock, config.scheduler_config.max_num_batched_tokens)
 

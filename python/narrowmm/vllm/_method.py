@@ -16,7 +16,8 @@ from narrowmm._native.formats import round_up
 from narrowmm._serving.experts import Experts
 from narrowmm._serving.schemes import Scheme
 from narrowmm._serving.storage import parameters_of
-from narrowmm.vllm._log import say_once
+from narrowmm.vllm._gate import take_gate
+from narrowmm.vllm._log import log
 from narrowmm.vllm._modular import new_kernel
 from narrowmm.vllm._routing import checked_routing
 from narrowmm.vllm._settings import needs_modular_kernel
@@ -30,6 +31,7 @@ class OnNarrowmm:
     experts: Experts
     runners: dict[str, Any] | None  # by name, until the first weights are loaded
     routing_refusal: str | None
+    may_take_gate: bool
 
     supports_eplb = True
     skip_forward_padding = False
@@ -97,7 +99,10 @@ class OnNarrowmm:
             except ValueError as error:
                 refusal = str(error)
         routing = "routing in the kernel" if refusal is None else f"vLLM routes, as {refusal}"
-        say_once(logging.INFO, layer.layer_name, f"serving {type(self).__name__}; {routing}")
+        if refusal is None and self.may_take_gate:
+            self.experts.router = take_gate(runner)
+            routing += ", from its own logits" if self.experts.router else ""
+        log.once(logging.INFO, layer.layer_name, f"serving {type(self).__name__}; {routing}")
 
     def apply(
         self,
@@ -130,11 +135,12 @@ class OnNarrowmm:
         self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
         moe = self.experts.on(layer, layer.expert_map)
+        logits = None if self.experts.router else router_logits
         if envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available():
             padding = get_forward_context().is_padding  # the rows that only fill a CUDA graph
             if padding is not None and len(padding) >= len(x):
-                return moe(x, router_logits, padding=padding[: len(x)])
-        return moe(x, router_logits)
+                return moe(x, logits, padding=padding[: len(x)])
+        return moe(x, logits)
 
 
 def padded_sizes(
@@ -163,12 +169,17 @@ def _derived(stock: type) -> type:
 
 
 def take_over(
-    stock: Any, experts: Experts, runners: dict[str, Any], routing_refusal: str | None
+    stock: Any,
+    experts: Experts,
+    runners: dict[str, Any],
+    routing_refusal: str | None,
+    may_take_gate: bool,
 ) -> Any:
     kind: type = type(stock)
     method: Any = object.__new__(_derived(kind))
     vars(method).update(vars(stock))
     method.experts, method.runners, method.routing_refusal = experts, runners, routing_refusal
+    method.may_take_gate = may_take_gate
     method.accepts_quantized_input = method.supports_pre_processed_weights = False
     # Models that find one of vLLM's kernels here hand it work of their own.
     method.experts_cls = None

@@ -12,6 +12,10 @@ _EXCHANGES = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_l
 _LOADERS_OF_PROCESSED_WEIGHTS = ("ipc_cache", "model_share", "modelexpress")
 
 
+def is_hopper() -> bool:
+    return bool(current_platform.is_cuda() and current_platform.is_device_capability(90))
+
+
 def needs_modular_kernel(moe: Any) -> bool:
     parallel = moe.moe_parallel_config
     return moe.is_lora_enabled or parallel.dp_size > 1 or parallel.use_all2all_kernels
