@@ -2,8 +2,21 @@
 
 import json
 import sys
+import urllib.request
 
 PROMPT = [(37 * place) % 512 for place in range(48)]
+
+
+def post(port, body):
+    """Asks the server on this machine for a completion."""
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request, timeout=1200) as answer:
+        return json.load(answer)
 
 
 def log_probabilities(llm):
