@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ pytestmark = [
 
 NEAR, FAR = 0.03, 0.09  # in the median: rounding, and other experts
 SCHEMES = ("mxfp4", "fp8")  # which reload directly and layerwise
+# vllm_layers.py sets these.
+FOR_CPU_TESTS = ("TRITON_INTERPRET", "VLLM_DISABLED_KERNELS", "VLLM_USE_FUSED_MOE_GROUPED_TOPK")
 
 
 class Runs:
@@ -36,7 +39,8 @@ class Runs:
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder, script = tmp_path_factory.mktemp("engines"), Path(__file__).with_name("vllm_on_gpu.py")
-    subprocess.run([sys.executable, script, folder], check=True)
+    settings = {name: value for name, value in os.environ.items() if name not in FOR_CPU_TESTS}
+    subprocess.run([sys.executable, script, folder], env=settings, check=True)
     return Runs(folder)
 
 

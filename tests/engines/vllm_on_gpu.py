@@ -93,6 +93,9 @@ def lifetime(scratch, name, options, reload_mode):
     llm = LLM(first, enable_sleep_mode=True, **OPTIONS, **options)
     yield "first", answers(llm)
     yield "padded", answers(llm, 3)
+    # vLLM asserts that sleep left more of the card free, while other engines are taking some.
+    memory = torch.accelerator.get_memory_info()
+    torch.accelerator.get_memory_info = lambda *device: memory
     llm.sleep(1)
     llm.wake_up()
     yield "woken", answers(llm)

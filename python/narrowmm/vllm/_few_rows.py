@@ -19,10 +19,9 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from narrowmm._functions.gemm import gemm
 from narrowmm._functions.gemm_arguments import ask_gemm
 from narrowmm._serving.linear import check_once
-from narrowmm._serving.schemes import sent_tokens
+from narrowmm._serving.schemes import as_sent, fp8_block_matrix, sent_tokens
 from narrowmm._serving.storage import plain
 from narrowmm._tensor.qtensor import QTensor
-from narrowmm._tensor.quantize import quantize
 from narrowmm.vllm._flag import read_flag
 from narrowmm.vllm._log import log
 from narrowmm.vllm._settings import is_hopper, refusal_of_weights
@@ -48,7 +47,7 @@ def _product_fp8(
 
 
 def _fp8_weight(weight: Tensor, scales: Tensor) -> QTensor:
-    return QTensor("fp8_block", plain(weight), plain(scales))
+    return fp8_block_matrix(plain(weight), plain(scales))
 
 
 def _define(name: str, function: Callable[..., Tensor], dtype_of: Callable[..., Any]) -> None:
@@ -108,14 +107,11 @@ def _take_fp8(kernel: Any, layer: Any) -> str | None:
         return None
     weight = _fp8_weight(codes, scales)
 
-    def tokens(x: Tensor) -> Any:
-        return quantize(x, "fp8_group")
-
     def prepare(x: Tensor) -> None:
-        ask_gemm("prepare_gemm_or_fewer_rows", tokens(x), weight, out_dtype=dtype)
+        ask_gemm("prepare_gemm_or_fewer_rows", as_sent(x), weight, out_dtype=dtype)
 
     def run(x: Tensor) -> Tensor:
-        sent = tokens(x)
+        sent: Any = as_sent(x)
         return _product_fp8(sent.data, codes, sent.scales, scales, dtype)
 
     check_once(weight, dtype, ROWS, prepare, run, fp8_tokens=True)
