@@ -85,7 +85,7 @@ class Experts:
             addresses.append(0 if table is None else table.data_ptr())
         if self._moe is None or addresses != self._addresses:
             parameters = parameters_of(layer)
-            moe = self._build(*self.storage.served(parameters), expert_map, **self._router())
+            moe = self._build(*self.storage.served(parameters), expert_map, self._router())
             _refuse_copies(moe, parameters)
             self._moe, self._addresses = moe, addresses
         return self._moe
@@ -112,7 +112,7 @@ class Experts:
         weights: dict[str, Operand],
         biases: dict[str, Tensor],
         expert_map: Tensor | None,
-        **router: Tensor,
+        router: dict[str, Tensor] | None = None,
     ) -> MoE:
         options: dict[str, Any] = {
             "activation": self.activation,
@@ -122,7 +122,7 @@ class Experts:
             "scale_on_input": self.scale_on_input,
             "batch_invariant": self.batch_invariant,
             **biases,
-            **router,
+            **(router or {}),
         }
         if self.output_scale != 1:
             options["output_scale"] = self.output_scale

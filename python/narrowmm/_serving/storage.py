@@ -5,7 +5,7 @@ rewriting them in place. So the kernels read nothing else. 8-bit and 16-bit weig
 were loaded. 4-bit ones are packed into the parameter that held their codes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +47,15 @@ class Storage:
     @property
     def unread(self) -> list[str]:
         return [stem + name for stem in _STEMS for name in self.scheme.unread]
+
+    def check_names(
+        self, held: Collection[str], biases: Collection[str], differs: Callable[[str], Exception]
+    ) -> None:
+        """Of a layer's parameters. A ValueError leaves one that has unknown ones to the engine."""
+        if missing := set(self.names).difference(held):
+            raise differs(f"its experts have no parameter {min(missing)}")
+        if unknown := set(held).difference(self.names, self.unread, biases):
+            raise ValueError(f"narrowmm does not know its parameter {min(unknown)}")
 
     def loaded(self, parameters: Parameters, experts: slice = slice(None)) -> dict[str, Operand]:
         """The projections, while the parameters are as the loaders left them."""

@@ -65,10 +65,7 @@ def _experts_for(layer: Any, method: Any, config: Any) -> Experts:
     # The ranks' outputs are summed, so only one of them may add down's bias.
     biases = (first, second if moe.tp_rank == 0 else None)
     storage = Storage(scheme, activation.gated, is_interleaved(moe), biases)
-    for name in sorted(set(storage.names) - parameters.keys()):
-        raise differs(f"its {type(method).__name__} has no parameter {name}")
-    for name in sorted(parameters.keys() - {*storage.names, *storage.unread, *_BIASES}):
-        raise ValueError(f"narrowmm does not know its parameter {name}")
+    storage.check_names(parameters, _BIASES, differs)
     experts = Experts(
         storage,
         activation,

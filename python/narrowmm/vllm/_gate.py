@@ -41,7 +41,8 @@ def take_gate(runner: Any) -> Module | None:
     ):
         return None
     idle = copy.copy(gate)  # with the same parameters
-    idle.__class__ = _idle(type(gate))
+    kind: type = type(gate)
+    idle.__class__ = _idle(kind)
     vars(holder)[name] = idle  # the gate itself stays among the children, for the loaders
     taken: Module = gate
     return taken
