@@ -66,7 +66,7 @@ class Model:
         }
         if self.scheme == "mxfp4":
             config |= {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss"}
-            config["num_local_experts"] = self.experts
+            config |= {"num_local_experts": self.experts, "swiglu_limit": 7.0}
         else:
             config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
             config |= {"num_experts": self.experts, "moe_intermediate_size": self.width}
