@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import inspect
+import pkgutil
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,8 +25,11 @@ from sglang.srt.layers.quantization import modelopt_quant, mxfp4  # noqa: E402
 from sglang.srt.layers.quantization.awq import awq  # noqa: E402
 from sglang.srt.model_executor.model_runner_components import weight_updater  # noqa: E402
 from sglang.srt.model_loader.loader import DefaultModelLoader  # noqa: E402
+from sglang.srt.model_loader.utils import set_default_torch_dtype  # noqa: E402
 from sglang.srt.models.gpt_oss import GptOssForCausalLM  # noqa: E402
 from sglang.srt.server_args import ServerArgs  # noqa: E402
+
+from narrowmm.sglang import _router  # noqa: E402
 
 IS_OLD = sglang.__version__.startswith("0.")
 CPU = torch.device("cpu")
@@ -119,20 +124,23 @@ class Model(torch.nn.Module):
             options |= {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}
         self.config = SimpleNamespace(intermediate_size=checkpoint.width, num_local_experts=EXPERTS)
         with self.world():
-            self.experts = get_moe_impl_class(config)(
-                num_experts=EXPERTS,
-                hidden_size=HIDDEN,
-                intermediate_size=checkpoint.width,
-                layer_id=0,
-                top_k=options.pop("top_k", TOP_K),
-                params_dtype=options.pop("params_dtype", torch.bfloat16),
-                quant_config=config,
-                prefix="layers.0.experts",
-                with_bias=checkpoint.bias,
-                is_gated=checkpoint.gated,
-                **options,
-            )
+            self.experts = self.build(checkpoint, config, **options)
             DefaultModelLoader.load_weights_and_postprocess(self, named(checkpoint), CPU)
+
+    def build(self, checkpoint, config, top_k=TOP_K, params_dtype=torch.bfloat16, **options):
+        return get_moe_impl_class(config)(
+            num_experts=EXPERTS,
+            hidden_size=HIDDEN,
+            intermediate_size=checkpoint.width,
+            layer_id=0,
+            top_k=top_k,
+            params_dtype=params_dtype,
+            quant_config=config,
+            prefix="layers.0.experts",
+            with_bias=checkpoint.bias,
+            is_gated=checkpoint.gated,
+            **options,
+        )
 
     @contextlib.contextmanager
     def world(self):
@@ -187,6 +195,44 @@ class Model(torch.nn.Module):
         """This rank's part of the output."""
         with self.world():
             return self.experts(x, StandardTopKOutput(weights, ids.int(), None))
+
+
+class Block(Model):
+    """A model's own block, with its router. `name` is such as "mixtral.MixtralMoE"."""
+
+    def build(self, checkpoint, config, name, renormalize=True, **unused):
+        sizes = {"hidden_size": HIDDEN, "intermediate_size": checkpoint.width}
+        sizes |= {"num_experts": EXPERTS, "top_k": TOP_K}
+        model = SimpleNamespace(**sizes, moe_intermediate_size=checkpoint.width, hidden_act="silu")
+        vars(model).update(num_local_experts=EXPERTS, num_experts_per_tok=TOP_K, swiglu_limit=7.0)
+        vars(model).update(norm_topk_prob=renormalize, shared_expert_intermediate_size=0)
+        vars(model).update(dtype=torch.bfloat16, model_type=name.split(".")[0])
+        given = sizes | {"config": model, "quant_config": config, "layer_id": 0, "prefix": "mlp"}
+        kind = pkgutil.resolve_name(f"sglang.srt.models.{name}")
+        wanted = given.keys() & inspect.signature(kind).parameters
+        with set_default_torch_dtype(torch.bfloat16):
+            vars(self)["block"] = kind(**{key: given[key] for key in wanted})
+        vars(self)["router"] = getattr(self.block, "router", None) or self.block.gate
+        self.draw_router()
+        _router.note_routers(self.block)
+        return self.block.experts
+
+    def draw_router(self):
+        for parameter in self.router.parameters():
+            parameter.data.normal_(0, HIDDEN**-0.5 if parameter.ndim == 2 else 1)
+
+    def choices(self, x):
+        """As the model defines them."""
+        bias = self.router.bias
+        logits = x.float() @ self.router.weight.float().T + (0 if bias is None else bias)
+        weights, ids = logits.softmax(-1).topk(TOP_K)
+        total = weights.sum(-1, keepdim=True) if self.block.topk.topk_config.renormalize else 1
+        return ids, weights / total
+
+    @torch.inference_mode()
+    def forward(self, x):
+        with self.world():
+            return self.block(x)
 
 
 def named(checkpoint):

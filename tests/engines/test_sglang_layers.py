@@ -10,6 +10,7 @@ from sglang_layers import (
     CPU,
     IS_OLD,
     SGLANG_SCHEMES,
+    Block,
     DefaultModelLoader,
     Model,
     checkpoint_of,
@@ -37,7 +38,7 @@ from stored_experts import (
 
 import narrowmm as nm
 from narrowmm._serving import experts, storage
-from narrowmm.sglang import _choice, _hooks, _seams
+from narrowmm.sglang import _choice, _hooks, _router, _seams
 
 # SGLang's own constructors refuse these on an H100, or narrowmm leaves them to it.
 NOT_SERVED = {"compressed_mxfp8", "compressed_int4_zeros"} | (
@@ -50,7 +51,7 @@ DEEPEP = {"moe_a2a_backend": "deepep"}
 @pytest.fixture(autouse=True)
 def log(monkeypatch, caplog):
     """The plug-in's lines, as if in a new process."""
-    monkeypatch.setattr(_hooks, "_said", set())
+    monkeypatch.setattr(_hooks._log, "said", set())
     monkeypatch.setattr(experts, "_checked_kinds", set())
     caplog.set_level(logging.INFO, "sglang.narrowmm")
     return lambda: [each.getMessage() for each in caplog.records if each.name == "sglang.narrowmm"]
@@ -253,6 +254,43 @@ def test_the_routed_scaling_factor_is_applied_once(scheme, on_a_gpu):
     assert_right(model(x, ids, weights) / 2.5, checkpoint)
 
 
+QWEN3 = "qwen3_moe.Qwen3MoeSparseMoeBlock"
+
+
+@pytest.mark.parametrize("name", _router._BLOCKS)
+def test_a_known_block_is_routed_by_narrowmm_before_and_after_its_router_changes(name, log):
+    checkpoint = checkpoint_of("gpt_oss_mxfp4" if "gpt_oss" in name else "bf16")
+    model, (x, _, _) = Block(checkpoint, name=name), inputs()
+    assert "with its router" in log()[0]
+    for _ in range(2):
+        assert_near(model(x), checkpoint.output(x, *model.choices(x)), checkpoint.scheme)
+        model.draw_router()
+
+
+def test_a_block_that_does_not_renormalize():
+    checkpoint, (x, _, _) = checkpoint_of("fp8_block"), inputs()
+    model = Block(checkpoint, name=QWEN3, renormalize=False)
+    assert model.experts.narrowmm.experts.routing.method == "softmax"
+    assert_near(model(x), checkpoint.output(x, *model.choices(x)), checkpoint.scheme)
+
+
+ROUTED_BY_SGLANG = [
+    ("on several ranks", {"share": {"moe_ep_size": 2}}),
+    ("balanced", {"arguments": {"ep_dispatch_algorithm": "static"}}),
+    ("recorded", {"arguments": {"enable_return_routed_experts": True}}),
+    ("recorded", {"arguments": {"expert_distribution_recorder_mode": "stat"}}),
+    ("LoRA is enabled", {"arguments": {"enable_lora": True}}),
+]
+
+
+@pytest.mark.parametrize(("reason", "options"), ROUTED_BY_SGLANG)
+def test_a_router_that_sglang_needs_is_left_running(reason, options, log):
+    model, (x, _, _) = Block(checkpoint_of("bf16"), name=QWEN3, **options), inputs()
+    assert reason in log()[0]
+    assert model.router(x)[0].shape == (len(x), EXPERTS)
+    assert model.block.topk.forward.__self__ is model.block.topk
+
+
 def _sent(model, x, mode):
     """Tokens and their scales, in the type that the layer's dispatcher would send."""
     dispatcher = model.experts.dispatcher._inners[0]
@@ -310,6 +348,7 @@ def test_a_call_that_goes_round_deepep_is_scaled_as_any_other(on_a_gpu):
 
 FALLBACKS = {
     "LoRA is enabled": {"arguments": {"enable_lora": True}},
+    "how many experts a token takes": {"top_k": None},
     "weights are offloaded": {"arguments": {"cpu_offload_gb": 1}},
     "rows before their sum": {"no_combine": True, "inplace": False},
     "no gated activation gelu, swiglu_limit=3": {"activation": "gelu", "swiglu_limit": 3},

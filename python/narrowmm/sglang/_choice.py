@@ -7,9 +7,11 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_parallel, get_sch
 from sglang.srt.utils import is_cuda, is_hip
 
 from narrowmm._serving.experts import Experts
+from narrowmm._serving.needs import require
 from narrowmm._serving.schemes import Scheme
 from narrowmm._serving.storage import Storage, parameters_of
 from narrowmm.sglang._names import activation_of, is_interleaved, owner_of_weights
+from narrowmm.sglang._router import Router
 from narrowmm.sglang._seams import differs
 
 # These leave their parameters to the method. Other subclasses read them too.
@@ -25,7 +27,7 @@ def routed_scale(layer: Any) -> float:
     return 1.0 if factor is None or layer.should_fuse_routed_scaling_factor_in_topk else factor
 
 
-def experts_for(layer: Any, scheme: Scheme, exchange: str) -> Experts:
+def experts_for(layer: Any, scheme: Scheme, exchange: str, router: Router | None) -> Experts:
     """A ValueError says why the layer cannot be served. Nothing has been changed then."""
     config = layer.moe_runner_config
     _check_settings(layer, exchange)
@@ -34,21 +36,22 @@ def experts_for(layer: Any, scheme: Scheme, exchange: str) -> Experts:
     # Models leave down's bias at zero on all ranks but one.
     first, second = (name if layer.with_bias and name in parameters else None for name in _BIASES)
     storage = Storage(scheme, activation.gated, is_interleaved(config), (first, second))
-    if missing := set(storage.names) - parameters.keys():
-        raise differs(f"its {type(layer.quant_method).__name__} has no parameter {min(missing)}")
-    if unknown := parameters.keys() - {*storage.names, *storage.unread, *_BIASES}:
-        raise ValueError(f"narrowmm does not know its parameter {min(unknown)}")
+    storage.check_names(parameters, _BIASES, differs)
+    top_k = router.routing.top_k if router else config.top_k
+    require(top_k, "the model does not tell it how many experts a token takes")
     schedule = get_schedule()
     experts = Experts(
         storage,
         activation,
         config.params_dtype,
-        config.top_k,
+        top_k,
         max(schedule.chunked_prefill_size or 0, schedule.max_prefill_tokens),
         scale_on_input=config.apply_router_weight_on_input,
         batch_invariant=get_exec().deterministic.enable_deterministic_inference,
         # After an exchange's combine, the model applies it.
         output_scale=routed_scale(layer) if exchange == "none" else 1.0,
+        routing=router.routing if router else None,
+        router=router.linear if router else None,
     )
     experts.try_out(parameters)
     return experts

@@ -20,23 +20,26 @@ from sglang.srt.layers.moe.utils import (
     get_moe_runner_backend,
 )
 from sglang.srt.model_executor.model_runner_components import weight_updater
+from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 from torch.nn import Module
 
+from narrowmm._serving.log import Log
 from narrowmm.sglang._method import Served
 from narrowmm.sglang._names import owner_of_weights
+from narrowmm.sglang._router import Router, note_routers
 from narrowmm.sglang._seams import TESTED, differs, version
 from narrowmm_plugins.sglang import BACKEND
 
-_logger = logging.getLogger("sglang.narrowmm")
-_said: set[str] = set()
+_log = Log("sglang.narrowmm")
 
 
 @cache
 def add_hooks() -> None:
     # One more value for a member. Enum has a method for this only from Python 3.13 on.
     MoeRunnerBackend._value2member_map_[BACKEND] = MoeRunnerBackend.AUTO
+    _wrap(loader, "_initialize_model", _build_model)
     _wrap(FusedMoE, "__init__", _build)
     _wrap(FusedMoE, "weight_loader", _load_tensor)
     _wrap(FusedMoE, "weight_loader_fused", _load_tensor)
@@ -49,6 +52,12 @@ def add_hooks() -> None:
 def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     stock = getattr(owner, name)
     setattr(owner, name, wraps(stock)(lambda *given, **named: hook(stock, *given, **named)))
+
+
+def _build_model(stock: Callable[..., Module], /, *given: Any, **named: Any) -> Module:
+    model = stock(*given, **named)
+    note_routers(model)
+    return model
 
 
 def _build(stock: Callable[..., None], layer: Any, /, *given: Any, **named: Any) -> None:
@@ -70,24 +79,32 @@ def _choose(method: Any, process: Callable[[Any], None], exchange: str, layer: A
     try:
         if layer.quant_method is not method or "apply" in vars(method):
             raise ValueError("the model has replaced its method")
-        served = Served(layer, exchange)
+        router, routing = _router_of(layer, exchange)
+        served = Served(layer, exchange, router)
     except ValueError as error:
         _say_once(logging.WARNING, layer, f"left to SGLang's {scheme}, as {error}")
     except AttributeError as error:
         raise differs(str(error)) from error
     else:
         served.take_over(layer, exchange)
+        if router:
+            router.take_over()
         layer.narrowmm = served
-        _say_once(logging.INFO, layer, f"serving {scheme}")
+        _say_once(logging.INFO, layer, f"serving {scheme}{routing}")
         return
     process(layer)
 
 
+def _router_of(layer: Any, exchange: str) -> tuple[Router | None, str]:
+    """With the words for the log."""
+    try:
+        return Router(layer, exchange), ", with its router"
+    except ValueError as error:
+        return None, f"; SGLang routes, as {error}"
+
+
 def _say_once(level: int, layer: Any, line: str) -> None:
-    if line not in _said:
-        _said.add(line)
-        name = layer.layer_name or f"layer {layer.layer_id}"
-        _logger.log(level, "narrowmm: %s, and layers like it: %s", name, line)
+    _log.once(level, layer.layer_name or f"layer {layer.layer_id}", line)
 
 
 def _open(layer: Module) -> None:

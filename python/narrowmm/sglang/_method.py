@@ -7,6 +7,7 @@ import torch
 from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe import token_dispatcher
+from sglang.srt.layers.moe.topk import BypassedTopKOutput
 from sglang.srt.layers.moe.utils import get_deepep_mode
 
 from narrowmm._layers.moe import MoE
@@ -14,15 +15,16 @@ from narrowmm._serving.schemes import sent_tokens, takes_sent_fp8
 from narrowmm._serving.storage import parameters_of
 from narrowmm.sglang._choice import experts_for, routed_scale
 from narrowmm.sglang._names import dispatch_settings, layout_of
+from narrowmm.sglang._router import Router
 from narrowmm.sglang._unpacking import replace_parameter, unpack
 
 
 class Served:
     """A layer that narrowmm runs. A ValueError from the constructor says why it cannot."""
 
-    def __init__(self, layer: Any, exchange: str) -> None:
+    def __init__(self, layer: Any, exchange: str, router: Router | None) -> None:
         self.layout = layout_of(layer)
-        self.experts = experts_for(layer, self.layout.scheme, exchange)
+        self.experts = experts_for(layer, self.layout.scheme, exchange, router)
         self.is_unpacked = False  # by an update that has not ended
         self._scale_left = routed_scale(layer) / self.experts.output_scale
         self._outlines = {name: each.to("meta") for name, each in parameters_of(layer).items()}
@@ -67,6 +69,8 @@ class Served:
                     "narrowmm: the model has quantised the tokens for another backend. Serve it "
                     "without --moe-runner-backend narrowmm"
                 )
+            if isinstance(sent.topk_output, BypassedTopKOutput):  # by a Router
+                return token_dispatcher.StandardCombineInput(hidden_states=moe(sent.hidden_states))
             ids, weights = sent.topk_output.topk_ids, sent.topk_output.topk_weights
             if self._scale_left != 1:  # the model has gone round its layer's exchange
                 weights = weights * self._scale_left

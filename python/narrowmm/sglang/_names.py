@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowmm._functions.activation import Activation
+from narrowmm._functions.routing import Routing
 from narrowmm._serving import schemes
 from narrowmm._serving.needs import require
 from narrowmm._serving.schemes import Rows, Scheme
@@ -187,6 +188,17 @@ def is_interleaved(config: Any) -> bool:
     """The setting is true by default, but SGLang follows it only for gpt-oss's formula."""
     is_gpt_oss = config.activation == "silu" and config.gemm1_alpha is not None
     return is_gpt_oss and config.gate_up_interleaved
+
+
+def routing_of(config: Any) -> Routing:
+    is_plain = (
+        config.scoring_func == "softmax"
+        and config.correction_bias is None
+        and config.custom_routing_function is None
+        and not (config.use_grouped_topk or config.apply_routed_scaling_factor_on_output)
+    )
+    require(is_plain, "its routing is more than a softmax")
+    return Routing("renormalize" if config.renormalize else "softmax", top_k=config.top_k)
 
 
 def dispatch_settings(is_fp8: bool) -> dict[str, str]:

@@ -24,6 +24,12 @@ _NEEDED = {
         "activation is_gated gate_up_interleaved gemm1_alpha gemm1_clamp_limit swiglu_limit "
         "apply_router_weight_on_input no_combine routed_scaling_factor params_dtype top_k"
     ),
+    f"{_MOE}.topk:TopKConfig": (
+        "top_k renormalize scoring_func correction_bias custom_routing_function use_grouped_topk "
+        "apply_routed_scaling_factor_on_output"
+    ),
+    f"{_MOE}.topk:BypassedTopKOutput": "hidden_states topk_config",
+    f"{_MOE}.topk:TopK": "",
     f"{_MOE}.utils:MoeRunnerBackend.AUTO": "",
     f"{_MOE}.utils:get_moe_a2a_backend": "",
     f"{_MOE}.utils:get_moe_runner_backend": "",
@@ -37,6 +43,7 @@ _NEEDED = {
     f"{_DISPATCH}:DeepEPLLCombineInput": f"hidden_states {_CHOICES}",
     f"{_UPDATES}:WeightUpdater.update_weights_from_tensor": "",
     f"{_UPDATES}:_model_load_weights_direct": "model named_tensors",
+    "sglang.srt.model_loader.loader:_initialize_model": "",
     "sglang.srt.layers.deep_gemm_wrapper:DEEPGEMM_BLACKWELL": "",
     **{
         f"sglang.srt.runtime_context:get_{group}": ""
