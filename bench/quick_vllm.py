@@ -21,7 +21,11 @@ def set_up_fork(caches: Path) -> None:
     for name in (*_CACHES.split(), "NARROWMM_CACHE_DIR"):
         os.environ[name] = str(caches / name.lower())
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import it all again
-    if current_platform.is_cuda():  # the sampler for top-k and top-p takes a minute to compile
+    if current_platform.is_cuda():
+        from vllm.compilation import compiler_interface
         from vllm.v1.sample.ops import topk_topp_triton as sampler
 
+        # The sampler for top-k and top-p takes a minute to compile.
         sampler.is_supported, sampler.register_warmups = lambda size: False, lambda: None
+        # vLLM would keep one of Inductor's caches for each count of layers.
+        compiler_interface.initialize_inductor_cache = lambda folder: None

@@ -5,6 +5,7 @@ python bench/serving.py report results/ --plot serving.png
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import sys
@@ -12,7 +13,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from side_by_side import side_by_side
 
 OPTIONS: dict[str, dict[str, Any]] = {DEFAULT: {}, OURS: {"additional_config": {"narrowmm": True}}}
 SPARE_STEPS = 8  # keep the first sequences going while the last have their prefills
+COLD_LAYERS = 2
 SCRATCH_BYTES = 3 << 30  # what an engine takes beside its weights and its cache
 
 
@@ -53,7 +55,7 @@ class Engine:
             def load_weights(self, module: Any, model_config: Any) -> None:
                 module.load_weights(model.tensors(next(module.parameters()).device))
 
-        scratch.mkdir(exist_ok=True)
+        scratch.mkdir(parents=True, exist_ok=True)
         (scratch / "config.json").write_text(json.dumps(model.config()))
         self.model, self.sizes, self.generator = model, sizes, torch.Generator().manual_seed(0)
         self.llm = LLM(
@@ -66,7 +68,7 @@ class Engine:
             max_num_seqs=max(BATCHES),
             kv_cache_memory_bytes=model.cache_bytes(sizes.cached_tokens),
             gpu_memory_utilization=0.02,  # with the cache's size given, it only has to be free
-            enforce_eager=sizes is TINY,
+            enforce_eager=not torch.cuda.is_available(),
             compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
             **OPTIONS.get(backend, {"moe_backend": backend}),
         )
@@ -123,34 +125,81 @@ def count_served(module: torch.nn.Module) -> int:
     return sum(hasattr(getattr(each, "quant_method", None), "experts") for each in module.modules())
 
 
-def start(model: Model, backend: str, sizes: Sizes, scratch: Path, file: Path) -> Callable[[], Any]:
-    from vllm import __version__
+@dataclass(frozen=True)
+class Run:
+    name: str
+    model: Model
+    backend: str
+    sizes: Sizes
 
-    set_up_fork(scratch)
-    began = time.perf_counter()
-    engine = Engine(model, backend, sizes, scratch)
-    result = {"start_s": time.perf_counter() - began, "engine": f"vLLM {__version__}"}
-    result["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    result["logprobs"] = engine.log_probabilities()
-    engine.times(1)  # warms up
-    return lambda: file.write_text(json.dumps(result | engine.times(sizes.repeats)))
+    def memory_bytes(self) -> float:
+        cache = self.model.cache_bytes(self.sizes.cached_tokens)
+        return self.model.weight_bytes() + cache + SCRATCH_BYTES
+
+    def start(self, scratch: Path, file: Path) -> Callable[[], object]:
+        from vllm import __version__
+
+        set_up_fork(scratch / f"{self.model.scheme}.{self.backend}")
+        began = time.perf_counter()
+        engine = Engine(self.model, self.backend, self.sizes, scratch / file.stem)
+        result = {"start_s": time.perf_counter() - began, "engine": f"vLLM {__version__}"}
+        result["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+        result["logprobs"] = engine.log_probabilities()
+        engine.times(1)  # warms up
+        return lambda: file.write_text(json.dumps(result | engine.times(self.sizes.repeats)))
+
+    def cold(self) -> "Run":
+        """Compiles what the whole model needs, in little memory."""
+        sizes = replace(self.sizes, repeats=1)
+        return replace(self, model=replace(self.model, layers=COLD_LAYERS), sizes=sizes)
+
+
+def waves(groups: list[list[Run]]) -> list[list[Run]]:
+    """Fills the card with as many groups at a time as it holds."""
+    from vllm.platforms import current_platform
+
+    room, filled = 0.94 * current_platform.get_device_total_memory(), []
+    for group in groups:
+        for wave in filled:
+            if sum(run.memory_bytes() for run in wave + group) <= room:
+                wave += group
+                break
+        else:
+            filled.append([*group])
+    return filled
+
+
+def time_groups(groups: list[list[Run]], folder: Path, scratch: Path, limit_s: float) -> list[str]:
+    """Returns the logs of the runs that failed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for wave in waves(groups):
+        jobs = {}
+        for run in wave:
+            file = folder / f"{run.name}.{run.backend}.json"
+            file.unlink(missing_ok=True)
+            jobs[file.stem] = partial(run.start, scratch, file)
+        print(time.strftime("%X"), folder, *jobs, flush=True)
+        failed += [str(folder / f"{name}.log") for name in side_by_side(jobs, folder, limit_s)]
+    return failed
 
 
 def time_all(options: argparse.Namespace) -> None:
     import_before_forking()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    sizes, failed = TINY if options.tiny else Sizes(), []
+    groups = []
+    for name in options.models:
+        model, sizes = (MODELS[name].tiny(), TINY) if options.tiny else (MODELS[name], Sizes())
+        others = [backend for each, backend in options.also if each == name]
+        groups.append([Run(name, model, backend, sizes) for backend in (DEFAULT, OURS, *others)])
+    cold: dict[tuple[str, str], Run] = {}
+    for run in itertools.chain(*groups):
+        cold.setdefault((run.model.scheme, run.backend), run.cold())
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.models:
-            model, jobs = MODELS[name].tiny() if options.tiny else MODELS[name], {}
-            for backend in (DEFAULT, OURS, *options.also):
-                run = f"{name}.{backend}"
-                file = options.folder / f"{run}.json"
-                file.unlink(missing_ok=True)
-                jobs[run] = partial(start, model, backend, sizes, Path(scratch, run), file)
-            failed += side_by_side(jobs, options.folder)
+        timed = partial(time_groups, scratch=Path(scratch), limit_s=options.limit)
+        failed = timed([[run] for run in cold.values()], options.folder / "cold")
+        failed += timed(groups, options.folder)
     if failed:
-        sys.exit(f"These failed, and their logs in {options.folder} say why: {', '.join(failed)}")
+        sys.exit(f"Some runs failed. See {', '.join(failed)}")
 
 
 def main() -> None:
@@ -161,13 +210,20 @@ def main() -> None:
     timing, reporting = (commands.add_parser(name) for name in ("time", "report"))
     for command in (timing, reporting):
         command.add_argument("folder", type=Path, help="of the results")
-    timing.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    timing.add_argument("--also", nargs="+", default=[], help="names for vLLM's --moe-backend")
+        command.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    also = {"metavar": ("MODEL", "BACKEND"), "help": "a name for vLLM's --moe-backend"}
+    timing.add_argument("--also", nargs=2, action="append", default=[], **also)
+    timing.add_argument("--limit", type=float, default=1800, help="seconds for engines to start")
     timing.add_argument("--tiny", action="store_true", help="tries this script, on a CPU too")
     timing.set_defaults(function=time_all)
     reporting.add_argument("--plot", type=Path)
-    reporting.set_defaults(function=lambda options: report(options.folder, options.plot))
+    reporting.set_defaults(
+        function=lambda options: report(options.folder, options.plot, options.models)
+    )
     options = parser.parse_args()
+    for name, _ in getattr(options, "also", []):
+        if name not in options.models:
+            parser.error(f"--also names {name}, which is not among the models")
     options.function(options)
 
 

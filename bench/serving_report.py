@@ -7,6 +7,7 @@ Each run is a file MODEL.BACKEND.json, with the milliseconds of each of CELLS, a
 import json
 import statistics
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 DEFAULT, OURS = "default", "narrowmm"
@@ -14,7 +15,8 @@ BATCHES = (1, 8, 64)
 CELLS = (*(f"decode {batch}" for batch in BATCHES), "prefill")
 
 
-def report(folder: Path, picture: Path | None = None) -> None:
+def report(folder: Path, picture: Path | None = None, models: Collection[str] = ()) -> None:
+    """Of all models in the folder, unless some are named."""
     runs = {
         tuple(file.stem.split(".", 1)): json.loads(file.read_text())
         for file in sorted(folder.glob("*.*.json"))
@@ -24,7 +26,7 @@ def report(folder: Path, picture: Path | None = None) -> None:
     print("|---" * (len(CELLS) + 4) + "|")
     for (model, backend), run in runs.items():
         base = runs.get((model, DEFAULT))
-        if backend == DEFAULT or base is None:
+        if backend == DEFAULT or base is None or (models and model not in models):
             continue
         if (base["device"], base["engine"]) != (run["device"], run["engine"]):
             sys.exit(f"{model} ran on different devices or versions; time it again")

@@ -10,33 +10,44 @@ from vllm_layers import RELOADS, needs_cuda_platform
 pytestmark = needs_cuda_platform
 
 
+KERNELS = ("FlashInferFp8DeepGemmDynamicBlock", "DeepGemmFp8Block", "CutlassFp8Block")
+
+
+def block_product(x, x_scales, weight, scales):
+    scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    x = x.float() if x_scales is None else x.float() * x_scales.repeat_interleave(128, 1)
+    return (x @ (weight.float() * scales).T).bfloat16()
+
+
 @pytest.fixture(autouse=True)
-def _without_deep_gemm(monkeypatch):
-    """It needs the driver."""
-    monkeypatch.setenv(
-        "VLLM_DISABLED_KERNELS",
-        "FlashInferFp8DeepGemmDynamicBlockLinearKernel,DeepGemmFp8BlockLinearKernel",
-    )
-
-
-@pytest.fixture
 def rows(monkeypatch):
-    """Of each call that reaches narrowmm."""
+    """Of each call that reaches narrowmm. PyTorch stands in for vLLM's CUDA kernels."""
     from narrowmm.vllm import _few_rows
 
-    seen, stock = [], _few_rows.gemm
+    seen, stock, fp8 = [], _few_rows.gemm, "vllm.model_executor.kernels.linear.fp8"
 
     def gemm(x, *rest, **named):
         seen.append(x.shape[0])
         return stock(x, *rest, **named)
 
-    def cutlass(x, weight, x_scales, scales, dtype):
-        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-        x = x.float() * x_scales.repeat_interleave(128, 1)
-        return (x @ (weight.float() * scales)).to(dtype)
+    def cutlass(x, weight, out_dtype, scale_a, scale_b):
+        return block_product(x, scale_a, weight.T, scale_b.T)
+
+    def deep_gemm(x, weight, out, **named):
+        out.copy_(block_product(*x, *weight))
+
+    def dynamic(x, weight, scales, *settings):
+        return block_product(x, None, weight, scales)
 
     monkeypatch.setattr(_few_rows, "gemm", gemm)
-    monkeypatch.setattr(_few_rows._custom_ops, "cutlass_scaled_mm", cutlass)  # a CUDA kernel
+    monkeypatch.setattr("vllm._custom_ops.cutlass_scaled_mm", cutlass)
+    monkeypatch.setattr(f"{fp8}.deep_gemm.fp8_gemm_nt", deep_gemm)
+    monkeypatch.setattr(
+        f"{fp8}.flashinfer._dynamic_flashinfer_deepgemm_blockscale_gemm_op", dynamic
+    )
+    monkeypatch.setattr(
+        f"{fp8}.deep_gemm.deepgemm_post_process_fp8_weight_block", lambda wq, ws, **_: (wq, ws)
+    )
     return seen
 
 
@@ -46,6 +57,7 @@ def projection(scheme, flag=True, edit=None):
     def prepare(config):
         config.compilation_config.custom_ops = ["none"]  # quantises in PyTorch
         config.model_config = SimpleNamespace(dtype=torch.bfloat16, is_moe=False)
+        config.model_config.hf_text_config = None
         if edit:
             edit(config)
 
@@ -56,9 +68,12 @@ def projection(scheme, flag=True, edit=None):
 
 
 @pytest.mark.parametrize("mode", RELOADS)
-@pytest.mark.parametrize("scheme", ["bf16", "fp8_block"])
-def test_one_traced_graph_chooses_by_rows_also_after_a_reload(scheme, mode, rows):
-    model, graphs = projection(scheme), []
+@pytest.mark.parametrize("kernel", [None, *KERNELS])
+def test_one_traced_graph_chooses_by_rows_also_after_a_reload(kernel, mode, rows, monkeypatch):
+    others = [f"{name}LinearKernel" for name in KERNELS if name != kernel]
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", ",".join(others))
+    model, graphs = projection("fp8_block" if kernel else "bf16"), []
+    assert not kernel or type(model.layer.quant_method.fp8_linear).__name__.startswith(kernel)
     rows.clear()
     torch._dynamo.reset()
     with torch._dynamo.config.patch(disable=False), torch.no_grad():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops, envs
+from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -30,6 +30,10 @@ ROWS = 16
 _MOST_BYTES = 48 << 20  # of a weight: the gain is a fixed time, and vLLM streams as fast
 _LAYERS = ("QKV", "MergedColumn", "Column", "Row")
 _16_BITS = (torch.bfloat16, torch.float16)
+_FP8_KERNELS = ("CutlassFp8Block", "DeepGemmFp8Block", "FlashInferFp8DeepGemmDynamicBlock")
+
+# By the class of kernel and its output's type, which is all that its layers differ in.
+_stock_fp8: dict[tuple[str, torch.dtype], Callable[..., Tensor]] = {}
 
 
 def _product_16_bits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -39,11 +43,13 @@ def _product_16_bits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _product_fp8(
-    x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor, dtype: torch.dtype
+    x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor, dtype: torch.dtype, kernel: str
 ) -> Tensor:
+    """One of vLLM's kernels takes 16-bit tokens, and then their scales mean nothing."""
     if len(x) > ROWS:
-        return _custom_ops.cutlass_scaled_mm(x, weight.T, x_scales, scales.T, dtype)
-    return gemm(sent_tokens(x, x_scales), _fp8_weight(weight, scales), out_dtype=dtype)
+        return _stock_fp8[kernel, dtype](x, weight, x_scales, scales)
+    tokens = x.contiguous() if x.dtype in _16_BITS else sent_tokens(x, x_scales)
+    return gemm(tokens, _fp8_weight(weight, scales), out_dtype=dtype)
 
 
 def _fp8_weight(weight: Tensor, scales: Tensor) -> QTensor:
@@ -63,7 +69,7 @@ def _define(name: str, function: Callable[..., Tensor], dtype_of: Callable[..., 
 
 
 _define("narrowmm::few_rows_16_bits", _product_16_bits, lambda x, bias: x.dtype)
-_define("narrowmm::few_rows_fp8", _product_fp8, lambda x, x_scales, scales, dtype: dtype)
+_define("narrowmm::few_rows_fp8", _product_fp8, lambda x, x_scales, scales, dtype, _: dtype)
 
 
 def _is_wanted(layer: Any) -> bool:
@@ -107,14 +113,18 @@ def _take_fp8(kernel: Any, layer: Any) -> str | None:
         return None
     weight = _fp8_weight(codes, scales)
 
+    name, quantises = type(kernel).__name__, kernel.apply_input_quant
+
     def prepare(x: Tensor) -> None:
-        ask_gemm("prepare_gemm_or_fewer_rows", as_sent(x), weight, out_dtype=dtype)
+        tokens = as_sent(x) if quantises else x
+        ask_gemm("prepare_gemm_or_fewer_rows", tokens, weight, out_dtype=dtype)
 
     def run(x: Tensor) -> Tensor:
         sent: Any = as_sent(x)
-        return _product_fp8(sent.data, codes, sent.scales, scales, dtype)
+        return _product_fp8(sent.data if quantises else x, codes, sent.scales, scales, dtype, name)
 
-    check_once(weight, dtype, ROWS, prepare, run, fp8_tokens=True)
+    check_once(weight, dtype, ROWS, prepare, run, quantises, fp8_tokens=quantises)
+    _stock_fp8[name, dtype] = partial(type(kernel).apply_block_scaled_mm.__wrapped__, kernel)
     kernel.has_few_rows_on_narrowmm = True
     return "block-FP8"
 
@@ -135,7 +145,8 @@ def _after_loading(kind: Any, take: Callable[[Any, Any], str | None]) -> None:
 def wrap_few_rows() -> None:
     if hasattr(kernels, "CutlassFp8BlockLinearKernel"):  # 0.32 has other kernels, not timed
         _wrap_16_bits(UnquantizedLinearMethod)
-        _wrap_fp8(kernels.CutlassFp8BlockLinearKernel)
+        for name in _FP8_KERNELS:
+            _wrap_fp8(getattr(kernels, f"{name}LinearKernel"))
 
 
 def _wrap_16_bits(method: Any) -> None:
@@ -151,11 +162,12 @@ def _wrap_16_bits(method: Any) -> None:
 
 
 def _wrap_fp8(kernel: Any) -> None:
-    stock = kernel.apply_block_scaled_mm
+    stock, name = kernel.apply_block_scaled_mm, kernel.__name__
 
+    @wraps(stock)
     def apply_block_scaled_mm(self: Any, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Any:
         if getattr(self, "has_few_rows_on_narrowmm", False):
-            return torch.ops.narrowmm.few_rows_fp8(A, B, As, Bs, self.config.out_dtype)
+            return torch.ops.narrowmm.few_rows_fp8(A, B, As, Bs, self.config.out_dtype, name)
         return stock(self, A, B, As, Bs)
 
     kernel.apply_block_scaled_mm = apply_block_scaled_mm
