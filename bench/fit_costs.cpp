@@ -1,5 +1,5 @@
 // Fits the cost model's constants to the timings that bench/sweep_configs.py writes, and prints
-// them for src/cuda/plan/gemm/config_cost.h. It needs no GPU. After scripts/build:
+// them for src/cuda/plan/gemm/config_cost.*. It needs no GPU. After scripts/build:
 //
 //   g++ -std=c++20 -O2 -Iinclude -Isrc bench/fit_costs.cpp -Lpython/narrowmm/lib -lnarrowmm -o fit
 //   LD_LIBRARY_PATH=python/narrowmm/lib ./fit < timings.tsv
@@ -22,13 +22,14 @@ using namespace narrowmm::cuda;
 
 #define COST(name) std::pair(#name, &Costs::name)
 constexpr std::array kConstants{
-    COST(issue_cycles),        COST(decode_cycles),        COST(promotion_issue_cycles),
-    COST(chain_cycles),        COST(chain_token_cycles),   COST(promotion_chain_cycles),
-    COST(stage_issue_cycles),  COST(stage_chain_cycles),   COST(tile_issue_cycles),
-    COST(tile_chain_cycles),   COST(output_cycles),        COST(split_cycles),
-    COST(split_block_cycles),  COST(flipped_half_cycles),  COST(flipped_full_cycles),
-    COST(flipped_tile_cycles), COST(latency_microseconds), COST(short_row_cost),
-    COST(token_byte_cost),     COST(few_tiles_split_share)};
+    COST(issue_cycles),        COST(decode_cycles),         COST(promotion_issue_cycles),
+    COST(chain_cycles),        COST(chain_token_cycles),    COST(promotion_chain_cycles),
+    COST(stage_issue_cycles),  COST(stage_chain_cycles),    COST(tile_issue_cycles),
+    COST(tile_chain_cycles),   COST(output_cycles),         COST(split_cycles),
+    COST(split_block_cycles),  COST(flipped_half_cycles),   COST(flipped_full_cycles),
+    COST(flipped_tile_cycles), COST(latency_microseconds),  COST(short_row_cost),
+    COST(token_byte_cost),     COST(few_tiles_split_share), COST(overlap_order),
+    COST(exchange_cycles),     COST(half_full_microseconds)};
 
 const Context kH100{Backend::kCuda, kOfflineDevice};
 
@@ -72,8 +73,11 @@ GemmProblem read_problem(std::istream& fields) {
   return problem;
 }
 
-std::map<GemmProblem, Sweep> read_sweeps(std::istream& lines) {
-  std::map<GemmProblem, Sweep> sweeps;
+using Sweeps = std::map<GemmProblem, Sweep>;
+
+// By the constants that they use.
+std::map<const Costs*, Sweeps> read_sweeps(std::istream& lines) {
+  std::map<const Costs*, Sweeps> groups;
   for (std::string line; std::getline(lines, line);) {
     std::istringstream fields(line);
     const GemmProblem problem = read_problem(fields);
@@ -81,10 +85,11 @@ std::map<GemmProblem, Sweep> read_sweeps(std::istream& lines) {
     double microseconds = 0;
     if (!(fields >> name >> microseconds)) throw std::invalid_argument("cannot read: " + line);
     if (!name.starts_with('t')) continue;  // another strategy's
-    sweeps[problem].problem = problem;
-    sweeps[problem].timings.push_back({parse_config(name, card_of(kH100), problem), microseconds});
+    Sweep& sweep = groups[&costs_for(problem)][problem];
+    sweep.problem = problem;
+    sweep.timings.push_back({parse_config(name, card_of(kH100), problem), microseconds});
   }
-  return sweeps;
+  return groups;
 }
 
 struct Quality {
@@ -92,7 +97,7 @@ struct Quality {
   double loss = 0;           // the mean logarithm of the chosen config's time over the best one's
 };
 
-Quality judge(const std::map<GemmProblem, Sweep>& sweeps, const Costs& costs) {
+Quality judge(const Sweeps& sweeps, const Costs& costs) {
   Quality quality;
   for (const auto& [problem, sweep] : sweeps) {
     const double best = std::ranges::min(sweep.timings, {}, &Timing::microseconds).microseconds;
@@ -118,16 +123,16 @@ Quality judge(const std::map<GemmProblem, Sweep>& sweeps, const Costs& costs) {
 }
 
 // One constant at a time, in ever smaller steps.
-Costs fit(const std::map<GemmProblem, Sweep>& sweeps) {
+Costs fit(const Sweeps& sweeps, const Costs& now) {
   const auto objective = [&](const Costs& costs) {
     double drift = 0;
     for (const auto& [name, constant] : kConstants) {
-      drift += std::pow(std::log(costs.*constant / Costs{}.*constant), 2);
+      if (now.*constant != 0) drift += std::pow(std::log(costs.*constant / now.*constant), 2);
     }
     const Quality quality = judge(sweeps, costs);
     return quality.squared_error + 0.1 * quality.loss + 2e-4 * drift;
   };
-  Costs best;
+  Costs best = now;
   double least = objective(best);
   for (double step = 1.5; step > 1.01; step = std::pow(step, 0.9)) {
     for (const auto& [name, constant] : kConstants) {
@@ -142,18 +147,21 @@ Costs fit(const std::map<GemmProblem, Sweep>& sweeps) {
   return best;
 }
 
-}  // namespace
-
-int main() {
-  const std::map<GemmProblem, Sweep> sweeps = read_sweeps(std::cin);
-  const Costs fitted = fit(sweeps);
+void report(const Sweeps& sweeps, const Costs& now) {
+  const Costs fitted = fit(sweeps, now);
   for (const auto& [name, constant] : kConstants) {
-    std::printf("%-24s %8.3g  (now %.3g)\n", name, fitted.*constant, Costs{}.*constant);
+    std::printf("%-24s %8.3g  (now %.3g)\n", name, fitted.*constant, now.*constant);
   }
-  for (const auto& [label, costs] : {std::pair{"now", Costs{}}, {"fitted", fitted}}) {
+  for (const auto& [label, costs] : {std::pair{"now", now}, {"fitted", fitted}}) {
     const Quality quality = judge(sweeps, costs);
     std::printf("%-6s  error %.1f%%; its choices take %.3f times the best, over %zu problems\n",
                 label, 100 * std::sqrt(quality.squared_error), std::exp(quality.loss),
                 sweeps.size());
   }
+}
+
+}  // namespace
+
+int main() {
+  for (const auto& [now, sweeps] : read_sweeps(std::cin)) report(sweeps, *now);
 }

@@ -142,7 +142,8 @@ std::vector<RankedConfig> rank_configs(const Plan& plan, const GemmProblem& prob
       TileConfig& config = candidate.config;
       config = with_stages(config, problem.kind, card.sm_shared_bytes / candidate.sm_shares);
       if (fault_of(config, card, problem) != nullptr) continue;
-      ranked.push_back({config, estimate_microseconds(candidate, problem, plan.sms())});
+      ranked.push_back(
+          {config, estimate_microseconds(candidate, problem, plan.sms(), costs_for(problem))});
     }
   }
   std::ranges::sort(ranked, {},

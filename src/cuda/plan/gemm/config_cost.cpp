@@ -159,6 +159,30 @@ double memory_microseconds(const Costs& costs, const TileConfig& config, const G
 
 }  // namespace
 
+const Costs& costs_for(const GemmProblem& problem) {
+  static constexpr Costs kUsual;
+  static constexpr Costs kOneMediumTile{.issue_cycles = 47.8,
+                                        .decode_cycles = 45.9,
+                                        .promotion_issue_cycles = 2.38,
+                                        .chain_cycles = 125,
+                                        .chain_token_cycles = 1.68,
+                                        .promotion_chain_cycles = 2.73,
+                                        .stage_issue_cycles = 136,
+                                        .stage_chain_cycles = 107,
+                                        .split_cycles = 1610,
+                                        .split_block_cycles = 1300,
+                                        .few_tiles_split_share = 0.101,
+                                        .latency_microseconds = 0.502,
+                                        .short_row_cost = 0.0807,
+                                        .token_byte_cost = 0.0123,
+                                        .overlap_order = 2.49,
+                                        .exchange_cycles = 0.526,
+                                        .half_full_microseconds = 0.514};
+  const bool one_medium_tile =
+      problem.uniform && problem.kind.hopper && problem.rows > 16 && problem.rows <= 64;
+  return one_medium_tile ? kOneMediumTile : kUsual;
+}
+
 double expected_token_tiles(const GemmProblem& problem, int tokens) {
   return expected_load(problem, tokens).token_tiles;
 }
@@ -189,10 +213,11 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
     const double rounds =
         drawn ? std::max(2.0, tiles / clusters + 0.5) : ceil_ratio(tiles, clusters);
     const double blocks = drawn ? clusters : ceil_ratio(tiles, rounds) * config.split;
-    time += blend(2.1, {memory_microseconds(costs, config, problem, geometry, load, blocks) *
-                            token_tiles / load.token_tiles,
-                        rounds * tile_microseconds(costs, config, problem, geometry, load.width,
-                                                   ceil_ratio(blocks, sms), few_tiles)}) /
+    time += blend(costs.overlap_order,
+                  {memory_microseconds(costs, config, problem, geometry, load, blocks) *
+                       token_tiles / load.token_tiles,
+                   rounds * tile_microseconds(costs, config, problem, geometry, load.width,
+                                              ceil_ratio(blocks, sms), few_tiles)}) /
             3;
   }
   if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
@@ -201,7 +226,16 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
             3 * problem.rows * static_cast<double>(problem.channels) / kBytesPerMicrosecond;
   }
   const bool leaves_room = candidate.sm_shares > 1;
-  if (problem.uniform) return time - (leaves_room ? 0.84 : 0);
+  if (problem.uniform) {
+    const double blocks = load.token_tiles * config.split *
+                          ceil_ratio(static_cast<double>(problem.channels), geometry.channels);
+    // Wider clusters crowd onto some SMs instead.
+    const bool half_full =
+        config.blocks_per_sm > 1 && config.split <= 2 && 2 * blocks <= sms * config.blocks_per_sm;
+    const double exchanged = config.split > 1 ? load.width * geometry.rows : 0;
+    return time + exchanged * costs.exchange_cycles / kCyclesPerMicrosecond -
+           (leaves_room ? 0.84 : 0) - (half_full ? costs.half_full_microseconds : 0);
+  }
   // Room for the second GEMM repays its shallower ring where each block has few, long tiles.
   const bool few_long_tiles = problem.chunks >= 32 && load.token_tiles <= 8;
   return time + costs.block_microseconds * config.blocks_per_sm +

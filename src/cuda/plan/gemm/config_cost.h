@@ -39,7 +39,16 @@ struct Costs {
   double short_row_cost = 0.095;     // in DRAM, of reading one chunk of a strided row at a time
   double token_byte_cost = 0.017;    // from L2, against a weight's byte from DRAM
   double block_microseconds = 0.18;  // per block of an SM, in a layer
+  double overlap_order = 2.1;        // of the blend of loading and multiplying
+  // In a dense GEMM: the part of a split that no load hides, for each sum; and the gain
+  // if the blocks fill only half of their places, so that the next kernel can start beside them.
+  double exchange_cycles = 0;
+  double half_full_microseconds = 0;
 };
+
+// Dense GEMMs of one medium tile of tokens have constants of their own. Their few tiles run in
+// step, so what a split of K or an idle SM costs is not averaged out.
+const Costs& costs_for(const GemmProblem& problem);
 
 struct Candidate {
   TileConfig config;  // with as many stages as fit
@@ -53,6 +62,6 @@ double expected_token_tiles(const GemmProblem& problem, int tokens);
 int resident_clusters(const TileConfig& config, int sms);
 
 double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms,
-                             const Costs& costs = {});
+                             const Costs& costs);
 
 }  // namespace narrowmm::cuda
