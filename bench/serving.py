@@ -27,6 +27,7 @@ from side_by_side import side_by_side
 OPTIONS: dict[str, dict[str, Any]] = {DEFAULT: {}, OURS: {"additional_config": {"narrowmm": True}}}
 SPARE_STEPS = 8  # keep the first sequences going while the last have their prefills
 COLD_LAYERS = 2
+PROMPTS = 16  # for log-probabilities, whose logits would take gigabytes at once
 SCRATCH_BYTES = 3 << 30  # what an engine takes beside its weights and its cache
 
 
@@ -54,6 +55,7 @@ class Engine:
 
             def load_weights(self, module: Any, model_config: Any) -> None:
                 module.load_weights(model.tensors(next(module.parameters()).device))
+                torch.cuda.empty_cache()  # for the other engines
 
         scratch.mkdir(parents=True, exist_ok=True)
         (scratch / "config.json").write_text(json.dumps(model.config()))
@@ -80,7 +82,7 @@ class Engine:
         return {"prompt_token_ids": ids.tolist()}
 
     def log_probabilities(self) -> list[float]:
-        request, asked = self.prompt(self.sizes.prefill // 2), greedy(1, prompt_logprobs=0)
+        request, asked = self.prompt(self.sizes.context), greedy(1, prompt_logprobs=0)
         [answer] = self.llm.generate(request, asked, use_tqdm=False)
         pairs = zip(answer.prompt_token_ids[1:], answer.prompt_logprobs[1:], strict=True)
         return [row[token].logprob for token, row in pairs]
@@ -144,7 +146,7 @@ class Run:
         engine = Engine(self.model, self.backend, self.sizes, scratch / file.stem)
         result = {"start_s": time.perf_counter() - began, "engine": f"vLLM {__version__}"}
         result["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-        result["logprobs"] = engine.log_probabilities()
+        result["logprobs"] = [each for _ in range(PROMPTS) for each in engine.log_probabilities()]
         engine.times(1)  # warms up
         return lambda: file.write_text(json.dumps(result | engine.times(self.sizes.repeats)))
 
