@@ -1,4 +1,4 @@
-"""16-bit and block-FP8 linear layers, which narrowmm takes at few rows."""
+"""Block-FP8 linear layers, which narrowmm takes at few rows."""
 
 from types import SimpleNamespace
 
@@ -51,7 +51,7 @@ def rows(monkeypatch):
     return seen
 
 
-def projection(scheme, flag=True, edit=None):
+def projection(flag=True, edit=None):
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     def prepare(config):
@@ -62,18 +62,18 @@ def projection(scheme, flag=True, edit=None):
             edit(config)
 
     with set_default_torch_dtype(torch.bfloat16):
-        model = Projection(scheme, flag, prepare, rows=256)
+        model = Projection("fp8_block", flag, prepare, rows=256)
     model.config.model_config = None  # only the constructor needs it
     return model.start()
 
 
 @pytest.mark.parametrize("mode", RELOADS)
-@pytest.mark.parametrize("kernel", [None, *KERNELS])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_one_traced_graph_chooses_by_rows_also_after_a_reload(kernel, mode, rows, monkeypatch):
     others = [f"{name}LinearKernel" for name in KERNELS if name != kernel]
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", ",".join(others))
-    model, graphs = projection("fp8_block" if kernel else "bf16"), []
-    assert not kernel or type(model.layer.quant_method.fp8_linear).__name__.startswith(kernel)
+    model, graphs = projection(), []
+    assert type(model.layer.quant_method.fp8_linear).__name__.startswith(kernel)
     rows.clear()
     torch._dynamo.reset()
     with torch._dynamo.config.patch(disable=False), torch.no_grad():
@@ -97,15 +97,14 @@ def name_a_backend(config):
     [(None, None), ({"linear": False}, None), (True, name_a_backend)],
 )
 def test_settings_that_leave_them_to_vllm(flag, edit, rows):
-    projection("bf16", flag, edit).assert_right(tokens=2)
+    projection(flag, edit).assert_right(tokens=2)
     assert rows == []
 
 
-@pytest.mark.parametrize("scheme", ["bf16", "fp8_block"])
-def test_a_wrong_result_stops_the_start(scheme, monkeypatch):
+def test_a_wrong_result_stops_the_start(monkeypatch):
     from narrowmm.vllm import _few_rows
 
     stock = _few_rows.gemm
     monkeypatch.setattr(_few_rows, "gemm", lambda *given, **named: stock(*given, **named).flip(1))
     with pytest.raises(RuntimeError, match="differs from plain PyTorch"):
-        projection(scheme)
+        projection()

@@ -14,8 +14,7 @@ from narrowmm._serving.schemes import nvfp4_matrix, nvfp4_outline
 from narrowmm._serving.storage import Replace, empty_into, plain
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.packing import pack
-from narrowmm._tensor.precision import format_of
-from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._tensor.qtensor import QTensor
 
 _CHECKED_ROWS = 256  # from all over the matrix: an output layer's would be large in FP32
 
@@ -57,7 +56,7 @@ def load(
 
 
 def check_once(
-    weight: Operand,
+    weight: QTensor,
     dtype: torch.dtype,
     max_tokens: int,
     prepare: Callable[[Tensor], None],
@@ -67,7 +66,7 @@ def check_once(
 ) -> None:
     """For the first layer of a kind, compiles its kernels and compares run(x) with PyTorch."""
     rows, columns = weight.shape
-    kind = (format_of(weight), rows, columns, dtype, max_tokens, settings, weight.device)
+    kind = (weight.format, rows, columns, dtype, max_tokens, settings, weight.device)
     if kind in _checked_kinds:
         return
     count, generator = min(CHECKED_TOKENS[-1], max_tokens), torch.Generator().manual_seed(0)
@@ -75,12 +74,10 @@ def check_once(
     x = x.to(weight.device)
     prepare(x)
     step = max(1, rows // _CHECKED_ROWS)
-    if not isinstance(weight, QTensor):
-        sample = weight[::step].float()
-    elif weight._info.is_packable:
-        sample = weight[::step].dequantize()
-    else:  # its scales may span rows
-        sample = weight.dequantize()[::step]
+    # The scales of 8-bit weights may span rows.
+    sample = (
+        weight[::step].dequantize() if weight._info.is_packable else weight.dequantize()[::step]
+    )
     name, want = f"a linear layer of {[rows, columns]}", x.float() @ sample.T
     if compare(name, lambda tokens: run(x[:tokens])[:, ::step], want, dtype, fp8_tokens):
         _checked_kinds.add(kind)
