@@ -153,7 +153,8 @@ def serve(model, log, *options):
     # The command asks for the version of a package of this name, which the CPU build does not have.
     (log.parent / "vllm-0.dist-info").mkdir(exist_ok=True)
     (log.parent / "vllm-0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
-    settings = os.environ | SETTINGS | {"PYTHONPATH": str(log.parent)}
+    paths = os.pathsep.join([str(log.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    settings = os.environ | SETTINGS | {"PYTHONPATH": paths}
     with log.open("w") as file:
         server = subprocess.Popen(
             command, env=settings, stdout=file, stderr=file, start_new_session=True
