@@ -60,7 +60,6 @@ def test_log_probabilities_are_stock_vllms(runs, scheme):
     ours, stock = runs(scheme, "first"), runs(f"{scheme}.stock", "first")
     for line in ("from its own logits", "Graph capturing finished"):
         assert line in runs.log(scheme)
-    assert ("serving block-FP8 weights" in runs.log(scheme)) == (scheme == "fp8")
     assert distance(ours["prompt"], stock["prompt"]) < NEAR
     assert_decodes_as_it_prefills(ours)
     assert_decodes_as_it_prefills(runs(scheme, "padded"))

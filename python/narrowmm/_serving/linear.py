@@ -1,6 +1,5 @@
-"""An engine's linear layers. An NVFP4 one is packed into the parameter that held its codes."""
+"""An engine's NVFP4 linear layer, packed into the parameter that held its codes."""
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -11,7 +10,7 @@ from narrowmm._functions.gemm import gemm
 from narrowmm._layers.linear import Linear
 from narrowmm._serving.comparison import CHECKED_TOKENS, compare
 from narrowmm._serving.schemes import nvfp4_matrix, nvfp4_outline
-from narrowmm._serving.storage import Replace, empty_into, plain
+from narrowmm._serving.storage import Replace, empty_into
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.packing import pack
 from narrowmm._tensor.qtensor import QTensor
@@ -26,7 +25,7 @@ def loaded(layer: Module, dtype: torch.dtype) -> QTensor:
     if dtype not in (torch.bfloat16, torch.float16):
         raise ValueError(f"its tokens are {dtype}, and not of 16 bits")
     names = ("weight", "weight_scale", "weight_global_scale")
-    weight = nvfp4_matrix(*(plain(layer.get_parameter(name)) for name in names))
+    weight = nvfp4_matrix(*(layer.get_parameter(name).data.as_subclass(Tensor) for name in names))
     Linear(weight.to("meta"))
     return weight
 
@@ -41,46 +40,26 @@ def load(
     batch_invariant: bool,
 ) -> None:
     """Packs what loaded() gave. The first layer of each kind is compiled and checked."""
-    packed, bias = pack(weight), getattr(layer, "bias", None)
-
-    def prepare(x: Tensor) -> None:
-        for each in [None] if bias is None else [None, plain(bias)]:
+    packed, (rows, columns) = pack(weight), weight.shape
+    bias = getattr(layer, "bias", None)
+    kind = (rows, columns, dtype, max_tokens, batch_invariant, bias is None, weight.device)
+    if kind not in _checked_kinds:
+        for each in [None] if bias is None else [None, bias.data.as_subclass(Tensor)]:
             Linear(packed, each, batch_invariant=batch_invariant)._prepare(max_tokens, dtype, dtype)
+        count, step = min(CHECKED_TOKENS[-1], max_tokens), max(1, rows // _CHECKED_ROWS)
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(count, columns, generator=generator, dtype=dtype, device="cpu")
+        x = x.to(weight.device)
 
-    def run(x: Tensor) -> Tensor:
-        return product(x, packed.data, packed.global_scale, None, len(weight.data), batch_invariant)
+        def run(tokens: int) -> Tensor:
+            parts = (packed.data, packed.global_scale)
+            return product(x[:tokens], *parts, None, rows, batch_invariant)[:, ::step]
 
-    check_once(weight, dtype, max_tokens, prepare, run, (batch_invariant, bias is None))
+        want = x.float() @ weight[::step].dequantize().T
+        if compare(f"a linear layer of {[rows, columns]}", run, want, dtype, fp8_tokens=False):
+            _checked_kinds.add(kind)
     replace(layer, "weight", packed.data)
     empty_into(layer, "weight", weight.data.nbytes, ["weight_scale"])
-
-
-def check_once(
-    weight: QTensor,
-    dtype: torch.dtype,
-    max_tokens: int,
-    prepare: Callable[[Tensor], None],
-    run: Callable[[Tensor], Tensor],
-    settings: object = None,
-    fp8_tokens: bool = False,
-) -> None:
-    """For the first layer of a kind, compiles its kernels and compares run(x) with PyTorch."""
-    rows, columns = weight.shape
-    kind = (weight.format, rows, columns, dtype, max_tokens, settings, weight.device)
-    if kind in _checked_kinds:
-        return
-    count, generator = min(CHECKED_TOKENS[-1], max_tokens), torch.Generator().manual_seed(0)
-    x = torch.randn(count, columns, generator=generator, dtype=dtype, device="cpu")
-    x = x.to(weight.device)
-    prepare(x)
-    step = max(1, rows // _CHECKED_ROWS)
-    # The scales of 8-bit weights may span rows.
-    sample = (
-        weight[::step].dequantize() if weight._info.is_packable else weight.dequantize()[::step]
-    )
-    name, want = f"a linear layer of {[rows, columns]}", x.float() @ sample.T
-    if compare(name, lambda tokens: run(x[:tokens])[:, ::step], want, dtype, fp8_tokens):
-        _checked_kinds.add(kind)
 
 
 # An op of its own, because engines trace linear layers once and then drop the compiler's guards.
