@@ -10,7 +10,7 @@ from narrowmm._functions.gemm import gemm
 from narrowmm._layers.linear import Linear
 from narrowmm._serving.comparison import CHECKED_TOKENS, compare
 from narrowmm._serving.schemes import nvfp4_matrix, nvfp4_outline
-from narrowmm._serving.storage import Replace, empty_into
+from narrowmm._serving.storage import Replace, empty_into, plain
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.packing import pack
 from narrowmm._tensor.qtensor import QTensor
@@ -25,7 +25,7 @@ def loaded(layer: Module, dtype: torch.dtype) -> QTensor:
     if dtype not in (torch.bfloat16, torch.float16):
         raise ValueError(f"its tokens are {dtype}, and not of 16 bits")
     names = ("weight", "weight_scale", "weight_global_scale")
-    weight = nvfp4_matrix(*(layer.get_parameter(name).data.as_subclass(Tensor) for name in names))
+    weight = nvfp4_matrix(*(plain(layer.get_parameter(name)) for name in names))
     Linear(weight.to("meta"))
     return weight
 
@@ -44,7 +44,7 @@ def load(
     bias = getattr(layer, "bias", None)
     kind = (rows, columns, dtype, max_tokens, batch_invariant, bias is None, weight.device)
     if kind not in _checked_kinds:
-        for each in [None] if bias is None else [None, bias.data.as_subclass(Tensor)]:
+        for each in [None] if bias is None else [None, plain(bias)]:
             Linear(packed, each, batch_invariant=batch_invariant)._prepare(max_tokens, dtype, dtype)
         count, step = min(CHECKED_TOKENS[-1], max_tokens), max(1, rows // _CHECKED_ROWS)
         generator = torch.Generator().manual_seed(0)
