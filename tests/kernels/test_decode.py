@@ -18,6 +18,7 @@ PAIRS = [
     NVFP4,
     INT4,
     FP8_BLOCK,
+    Pair("fp8_row", "mxfp4"),
     Pair("fp8", "fp8"),
     Pair("bf16", "fp8_row"),
     Pair("bf16", "fp8_group"),
@@ -82,9 +83,9 @@ def test_sizes_that_fill_no_panel_or_block(pair, hidden, intermediate):
 
 @pytest.mark.parametrize("pair", [NVFP4, FP8_BLOCK], ids=str)
 @pytest.mark.parametrize(
-    ("hidden", "intermediate", "max_sms"), [(7168, 256, None), (512, 4096, None), (1024, 768, 3)]
+    ("hidden", "intermediate", "max_sms"), [(7168, 256, None), (512, 4096, None), (384, 768, 3)]
 )
-def test_more_vectors_and_tiles_than_one_window_holds(pair, hidden, intermediate, max_sms):
+def test_more_vectors_than_one_window_holds(pair, hidden, intermediate, max_sms):
     sizes = {"hidden": hidden, "intermediate": intermediate}
     check_counts(Layer("cuda", pair, top_k=6, max_sms=max_sms, biases=True, **sizes), 1, 3, 8)
 
@@ -101,18 +102,36 @@ def test_given_ids_may_repeat_or_be_out_of_range(pair):
     check(layer, x, ids=ids.long(), weights=weights)
 
 
+def test_as_many_slots_as_it_takes_all_of_a_few_experts():
+    layer = Layer("cuda", NVFP4, experts=20, hidden=256, intermediate=64, top_k=16)
+    check_counts(layer, 1, 4, 8)
+
+
 @pytest.mark.parametrize(
-    ("experts", "method", "groups"),
-    [(256, "deepseek_v3", 8), (384, "deepseek_v3", 1), (896, "deepseek_v3", 1), (60, "softmax", 1)],
+    ("experts", "method", "groups", "biased"),
+    [
+        (256, "deepseek_v3", 8, True),
+        (896, "deepseek_v3", 1, True),
+        (60, "softmax", 1, False),
+        (160, "softmax", 8, False),
+        (64, "renormalize", 1, True),
+    ],
 )
-def test_tied_logits_choose_the_experts_that_route_does(experts, method, groups):
-    options = {"bias": torch.zeros(experts, device="cuda")} if method == "deepseek_v3" else {}
+def test_ties_and_near_ties_choose_the_experts_that_route_does(experts, method, groups, biased):
+    options = {"bias": torch.zeros(experts, device="cuda")} if biased else {}
     if groups > 1:
         options.update(groups=groups, top_groups=groups // 2)
     sizes = {"experts": experts, "hidden": 64, "intermediate": 32}
     layer = Layer("cuda", top_k=8, method=method, routing_options=options, **sizes)
     for count in (1, 8):
-        check(layer, layer.tokens(count), layer.logits(count).round())
+        x, logits = layer.tokens(count), layer.logits(count)
+        near = logits.round() + logits * 1e-5
+        holed = logits.where(logits > 1.9, torch.nan)
+        ids = torch.empty(count, 8, dtype=torch.int32, device="cuda")
+        for each in (logits, logits.round(), near, logits.bfloat16(), logits.round().half(), holed):
+            layer.run(x, each, config=decode_configs(layer, count)[0], chosen_ids=ids)
+            assert ids.tolist() == nm.route(each, layer.moe.routing)[0].tolist()
+        check(layer, x, logits.round())
 
 
 @pytest.mark.parametrize(
@@ -142,6 +161,13 @@ def test_shared_experts_and_an_expert_map():
         ids = torch.cat([local.where(local < 6, -1), shared], 1)
         weights = torch.cat([choices["weights"], torch.ones_like(shared)], 1)
         layer.assert_right(got, x, ids, weights)
+
+        logits, padding = layer.logits(count), torch.arange(count, device="cuda") % 3 == 1
+        config = decode_configs(layer, count)[0]
+        ids, weights = nm.route(logits, layer.moe.routing)
+        want = layer.run(x, ids=ids, weights=weights, padding=padding, config=config)
+        got = layer.run(x, logits, padding=padding, config=config)
+        assert_same_bits(got, want.masked_fill(padding[:, None], 0))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

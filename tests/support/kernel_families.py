@@ -69,7 +69,7 @@ def whole_layer_call(device, pair, tokens, router_dtype):
 
 
 def decoding_layer_call(device, pair, tokens, **options):
-    """With its own router. On Hopper, three SMs need several windows of tiles each."""
+    """With its own router. On Hopper, three SMs each take the rows of several experts."""
     source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=INTERMEDIATE, biases=True)
     layer = nm.MoE(
         *(matrix.to(device) for matrix in source.matrices),

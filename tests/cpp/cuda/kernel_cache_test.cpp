@@ -62,7 +62,7 @@ TEST(KernelCache, TheKeyHoldsEveryHeaderThatIsReachedAndNoOther) {
   EXPECT_TRUE(holds("cuda/kernels/gemm/gemm.cuh"));
   EXPECT_TRUE(holds("numerics/formats/nvfp4.h"));
   EXPECT_TRUE(holds("narrowmm/matrix.h"));
-  EXPECT_FALSE(holds("cuda/kernels/decode/decode.cuh"));
+  EXPECT_FALSE(holds("cuda/kernels/decode/down.cuh"));
 }
 
 const Binary kBinary{"symbol", "log", std::string("cu\0bin", 6) + std::string(200, 'x')};

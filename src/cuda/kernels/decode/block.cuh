@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/common/collectives.cuh"
+#include "cuda/kernels/decode/params.h"
 
 namespace narrowmm::stages::decode {
 
@@ -16,6 +17,20 @@ inline unsigned thread_again() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
 }
+
+// This block's part of `count` things, which differs from the others' by at most one.
+struct Share {
+  static Share of(const Params& params, int count) {
+    const int each = params.blocks.divide(count);
+    const int rest = count - each * params.blocks.value;
+    const int block = blockIdx.x;
+    const int begin = block * each + at_most(block, rest);
+    return {begin, begin + each + (block < rest ? 1 : 0)};
+  }
+
+  int begin;
+  int end;
+};
 
 template <class T>
 T* shared_at(int offset_bytes) {

@@ -6,80 +6,109 @@
 
 namespace narrowmm::stages::decode {
 
-// A position is a slot's place in the order of experts.
-struct Sorted {
-  static constexpr uint32_t kNoExpert = 0xFFFF;
-
-  uint32_t slot : 7;
-  uint32_t token : 4;
-  uint32_t member : 2;  // of its group
-  uint32_t count : 3;   // in a group's first member, of the group
-  uint32_t expert : 16;
-};
+// A set of tokens has a bit for each. This is the place in it of the one token in `token`.
+inline int place_among(uint32_t tokens, uint32_t token) { return __popc(tokens & (token - 1)); }
 
 struct Group {
-  static Group of(uint32_t expert, uint32_t first, uint32_t count) {
-    return {expert << 16 | count << 8 | first};
+  static Group of(uint32_t expert, uint32_t tokens, uint32_t first) {
+    return {expert << 16 | tokens << 8 | first};
   }
 
   uint32_t expert() const { return bits >> 16; }
+  uint32_t tokens() const { return bits >> 8 & 255; }
   int first() const { return bits & 255; }  // position
-  int count() const { return bits >> 8 & 255; }
-  int end() const { return first() + count(); }
+  int end() const { return first() + __popc(tokens()); }
+
+  // A set of one token, or of none.
+  uint32_t token_of(int member) const { return tokens() & (1 + (1 << kGroupSlots)) << member; }
+  // Lanes of an absent member multiply the first one's vector, and drop the result.
+  uint32_t token_read_by(int member) const {
+    return token_of(member) != 0 ? token_of(member) : tokens() & -tokens();
+  }
+  int position_of(uint32_t token) const { return first() + place_among(tokens(), token); }
 
   uint32_t bits;
 };
 
-struct alignas(8) SlotUse {
-  static constexpr int kNowhere = kMostSlots * kGroupSlots;
-
-  int place;  // group * kGroupSlots + member
-  float factor;
-};
-
 struct SlotTable {
-  alignas(16) uint32_t keys[kMostSlots];  // expert << 8 | slot, so that slots with none come last
-  Sorted sorted[kMostSlots];
+  struct {
+    uint32_t expert;  // all ones if it has none
+    float factor;
+  } slots[kMostSlots];
+  Group starting_at[kMostSlots];  // each position; 0 if none does
+  float factors[kMostSlots];      // by position
   Group groups[kMostSlots];
-  SlotUse uses[kMostSlots];
   int group_count;
 };
-static_assert(sizeof(SlotTable) <= kTableBytes);
+static_assert(sizeof(SlotTable) + 64 <= kTableBytes);
 
 inline SlotTable& slot_table() {
   __shared__ SlotTable table;
   return table;
 }
 
-// A block's barrier must come between this and route_into_groups().
-inline void clear_keys() {
-  if (threadIdx.x < kMostSlots) slot_table().keys[threadIdx.x] = ~0U;
+inline int group_count() { return __shfl_sync(kAllLanes, slot_table().group_count, 0); }
+
+// Brings a kernel's arguments close, all at once, and clears the table.
+template <class KernelParams>
+void warm_up(const KernelParams& params, int warp) {
+  constexpr int kLineBytes = 64;
+  SlotTable& table = slot_table();
+#pragma unroll 1
+  for (int line = warp; line * kLineBytes < sizeof(params); line += block_warps()) {
+    table.factors[line] = reinterpret_cast<const float*>(&params)[line * kLineBytes / 4];
+  }
+  if (threadIdx.x < kMostSlots) table.starting_at[threadIdx.x] = {};
+  __syncthreads();
 }
 
-// Thread s finds the position of slot s by counting.
-inline void sort_by_expert(const Params& params, int slots) {
+// One token's slots, which its own warp wrote, are a group each.
+inline void group_singly(int slots) {
   SlotTable& table = slot_table();
-  const uint32_t own = table.keys[threadIdx.x];
-  uint32_t position = 0;
-  uint32_t expert_begin = 0;
-  uint32_t expert_end = 0;
-#pragma unroll 2
-  for (int i = 0; i < slots; i += 4) {
-    const uint4 four = *reinterpret_cast<const uint4*>(table.keys + i);
-    const uint32_t keys[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (const uint32_t key : keys) {
-      position += key < own;
-      expert_begin += key < (own & ~255U);
-      expert_end += key < (own | 255U);
-    }
+  __syncwarp();
+  const auto own = table.slots[at_most(lane_index(), slots - 1)];
+  const bool live = lane_index() < slots && own.expert != ~0U;
+  const unsigned lanes = __ballot_sync(kAllLanes, live);
+  const int position = __popc(lanes & earlier_lanes());
+  if (live) {
+    table.groups[position] = Group::of(own.expert, 1, position);
+    table.factors[position] = own.factor;
   }
-  const uint32_t rank = position - expert_begin;
-  const uint32_t group_slots = params.group_slots.value;
-  table.sorted[position] = {threadIdx.x,
-                            static_cast<uint32_t>(params.slots_per_token.divide(threadIdx.x)),
-                            rank - params.group_slots.divide(rank) * group_slots,
-                            at_most(expert_end - position, group_slots), own >> 8};
+  if (lane_index() == 0) table.group_count = __popc(lanes);
+}
+
+// Groups are in the order of their experts. Of an expert's slots that can be member m, the n-th
+// joins its n-th group. Four lanes find a slot's position by counting, one for each member.
+inline void find_position(const Params& params, int slot, int slots) {
+  SlotTable& table = slot_table();
+  const int per_token = params.slots_per_token.value;
+  const int member = threadIdx.x % kGroupSlots;
+  const auto own = table.slots[at_most(slot, slots - 1)];
+  const int token = params.slots_per_token.divide(slot);
+  int smaller = 0;
+  int equal = 0;
+  int earlier = 0;
+  int equal_in_first = 0;
+#pragma unroll 1
+  for (int other = member; other < params.source.tokens; other += kGroupSlots) {
+#pragma unroll 4
+    for (int i = other * per_token; i < (other + 1) * per_token; ++i) {
+      const uint32_t expert = table.slots[i].expert;
+      smaller += expert < own.expert;
+      equal += expert == own.expert;
+      earlier += expert == own.expert && i < slot;
+    }
+    if (other == member) equal_in_first = equal;
+  }
+  const int rank = __shfl_sync(kAllLanes, earlier, token % kGroupSlots, kGroupSlots);
+  const uint32_t peer = rank < equal_in_first ? 1 : rank < equal ? 1 << kGroupSlots : 0;
+  Group group = Group::of(0, peer << member, smaller + at_most(equal, rank));
+  group.bits += __shfl_xor_sync(kAllLanes, group.bits, 1);
+  group.bits += __shfl_xor_sync(kAllLanes, group.bits, 2);
+  if (member != 0 || slot >= slots || own.expert == ~0U) return;
+  const int position = group.position_of(1U << token);
+  table.factors[position] = own.factor;
+  if (position == group.first()) table.starting_at[position] = {group.bits | own.expert << 16};
 }
 
 // One warp numbers the groups.
@@ -88,35 +117,35 @@ inline void list_groups(int slots) {
   int count = 0;
 #pragma unroll 1
   for (int first = 0; first < slots; first += kWarpLanes) {
-    const int position = first + lane_index();
-    const Sorted own = table.sorted[at_most(position, slots - 1)];
-    const bool live = position < slots && own.expert != Sorted::kNoExpert;
-    const bool leads = live && own.member == 0;
-    const unsigned leaders = __ballot_sync(kAllLanes, leads);
-    const int group = count + __popc(leaders & earlier_lanes()) - (leads ? 0 : 1);
-    if (leads) table.groups[group] = Group::of(own.expert, position, own.count);
-    if (position < slots) {
-      table.uses[own.slot].place = live ? group * kGroupSlots + own.member : SlotUse::kNowhere;
-    }
-    count += __popc(leaders);
+    const Group group = table.starting_at[first + lane_index()];
+    const unsigned lanes = __ballot_sync(kAllLanes, group.bits != 0);
+    if (group.bits != 0) table.groups[count + __popc(lanes & earlier_lanes())] = group;
+    count += __popc(lanes);
   }
   if (lane_index() == 0) table.group_count = count;
 }
 
-// Fills slot_table(), where a slot's factor is factor_of(Slot). The whole block calls this,
-// after Slots::prepare().
+// Fills slot_table(), where a slot's factor is factor_of(Slot). The whole block calls this, after
+// warm_up().
 template <class Slots, class FactorOf>
-void route_into_groups(const Params& params, FactorOf factor_of) {
-  SlotTable& table = slot_table();
+void route_into_groups(const Params& params, int warp, FactorOf factor_of) {
+  constexpr int kWarpSlots = kWarpLanes / kGroupSlots;
   const int slots = params.source.tokens * params.slots_per_token.value;
-  for_each_local_slot<Slots>(params.source, 0, params.source.tokens, [&](int index, Slot slot) {
-    table.keys[index] = static_cast<uint32_t>(slot.expert) << 8 | index;
-    table.uses[index].factor = factor_of(slot);
+  const SlotSource source = Slots::prepare(params);
+  for_each_local_slot<Slots>(source, 0, params.source.tokens, [&](int index, Slot slot) {
+    slot_table().slots[index] = {static_cast<uint32_t>(slot.expert), factor_of(slot)};
   });
-  __syncthreads();
-  if (threadIdx.x < slots) sort_by_expert(params, slots);
-  __syncthreads();
-  if (threadIdx.x < kWarpLanes) list_groups(slots);
+  if (params.source.tokens == 1 && slots <= kWarpLanes) {
+    if (warp == 0) group_singly(slots);
+  } else {
+    __syncthreads();
+#pragma unroll 1
+    for (int first = warp * kWarpSlots; first < slots; first += block_warps() * kWarpSlots) {
+      find_position(params, first + lane_index() / kGroupSlots, slots);
+    }
+    __syncthreads();
+    if (warp == 0) list_groups(slots);
+  }
   __syncthreads();
 }
 

@@ -7,15 +7,18 @@
 // lie in other banks.
 #pragma once
 
+#include "cuda/kernels/decode/block.cuh"
 #include "cuda/kernels/decode/products.cuh"
-#include "cuda/kernels/decode/schedule.cuh"
 #include "cuda/kernels/gemm/weights/chunk_scales.cuh"
 
 namespace narrowmm::stages::decode {
 
-template <class F, Format kElement>
+template <class F, Layout kLayout, Format kElement>
 struct PackedUnits {
-  static_assert(!F::template kDecodeReadsExponent<kElement>);
+  // Codes that are packed for FP8 decode to that, and are then widened.
+  static constexpr bool kThroughFp8 = kLayout == Layout::kPacked8;
+  static constexpr Format kDecoded = kThroughFp8 ? Format::kFp8 : kElement;
+  static_assert(!F::template kDecodeReadsExponent<kDecoded>);
 
   static constexpr int kChunks = 4;
   static constexpr int kBlockBytes = formats::PackedRow<F>::kBlockBytes;
@@ -29,8 +32,8 @@ struct PackedUnits {
     const unsigned chunk = column / 64;
     const unsigned line = column / 16 % 2;
     const unsigned half = column / 32 % 2;
-    const unsigned lane = chunk % 2 * 2 + column / 4 % 2;
-    const unsigned quad = column / 8 % 2;
+    const unsigned lane = chunk % 2 * 2 + column / (kThroughFp8 ? 8 : 4) % 2;
+    const unsigned quad = column / (kThroughFp8 ? 4 : 8) % 2;
     return (chunk / 2 * 2 + line) * kVectorLineBytes + (half * 4 + lane) * 16 + quad * 8;
   }
 
@@ -38,59 +41,62 @@ struct PackedUnits {
     return static_cast<const uint8_t*>(
         matrix.data)[expert * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
-  static float row_scale(uint32_t stored) { return F::template row_factor<kElement>(stored); }
+  static float row_scale(uint32_t stored) { return F::template row_factor<kDecoded>(stored); }
 
+  // Where this lane copies a tile of expert 0 from.
   class Source {
    public:
-    void open(const Params& params, const Tile& tile, int step) {
-      const Matrix& matrix = params.weights[tile.matrix].matrix;
+    Source() = default;
+    Source(const Params& params, const Matrix& matrix, unsigned first_row) {
       const unsigned lane = thread_again() % kWarpLanes;
-      const unsigned chunks = (params.columns + packed::kChunkColumns - 1U) / packed::kChunkColumns;
-      const unsigned panel = static_cast<unsigned>(tile.first_row) / packed::kPanelRows;
-      const int row = static_cast<unsigned>(tile.first_row) % packed::kPanelRows;
-      const char* data =
-          static_cast<const char*>(matrix.data) + tile.group.expert() * matrix.batch_stride_bytes;
-      const unsigned block = (panel * chunks + step * kChunks) * kBlockBytes;
+      const int row = first_row % packed::kPanelRows;
+      const unsigned panel = first_row / packed::kPanelRows * chunks_of(params) * kBlockBytes;
+      const char* data = static_cast<const char*>(matrix.data);
       codes_ = data +
-               (block + lane / 16 * kBlockBytes + packed::word_offset(row, 0, 0) + lane % 16 * 16);
-      scales_ = data + (block + lane / kScaleLanes * kBlockBytes +
+               (panel + lane / 16 * kBlockBytes + packed::word_offset(row, 0, 0) + lane % 16 * 16);
+      scales_ = data + (panel + lane / kScaleLanes * kBlockBytes +
                         packed::scales_offset(row, kScaleBytes) + lane % kScaleLanes * 16);
-      if constexpr (F::kHasZeroPoints) {
-        zero_points_ =
-            data + (block + lane / 2 * kBlockBytes +
-                    packed::zero_points_offset(row, F::kPackedScaleBytes) + lane % 2 * 4);
-      }
-      chunks_left_ = chunks - step * kChunks;
+      zero_points_ = data + (panel + lane / 2 * kBlockBytes +
+                             packed::zero_points_offset(row, F::kPackedScaleBytes) + lane % 2 * 4);
+    }
+
+    Source of_expert(const Matrix& matrix, uint32_t expert) const {
+      Source moved = *this;
+      moved.codes_ += expert * matrix.batch_stride_bytes;
+      moved.scales_ += expert * matrix.batch_stride_bytes;
+      moved.zero_points_ += expert * matrix.batch_stride_bytes;
+      return moved;
     }
 
     // Chunks past the row's end become zeros, which every format decodes to zeros.
-    void copy_next(const Params& /*params*/, uint32_t unit) {
+    void copy(const Params& params, const Matrix& /*matrix*/, unsigned step, uint32_t unit) const {
       const int lane = lane_index();
+      const int left = chunks_of(params) - step * kChunks;
+      const uint64_t offset = uint64_t{step} * (kChunks * kBlockBytes);
       const uint32_t to = (unit + lane * 16) ^ lane / 16 * 64;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; chunk += 2) {
-        ptx::copy_async_once(to + chunk * kChunkBytes, codes_ + chunk * kBlockBytes,
-                             chunk + lane / 16 < chunks_left_);
+        ptx::copy_async_once(to + chunk * kChunkBytes, codes_ + offset + chunk * kBlockBytes,
+                             chunk + lane / 16 < left);
       }
-      ptx::copy_async_if<16>(unit + kScalesAt + lane * 16, scales_, lane < kChunks * kScaleLanes,
-                             lane / kScaleLanes < chunks_left_);
+      ptx::copy_async_if<16>(unit + kScalesAt + lane * 16, scales_ + offset,
+                             lane < kChunks * kScaleLanes, lane / kScaleLanes < left);
       if constexpr (F::kHasZeroPoints) {
-        ptx::copy_async_if<4>(unit + kZeroPointsAt + lane * 4, zero_points_, lane < kChunks * 2,
-                              lane / 2 < chunks_left_);
-        zero_points_ += kChunks * kBlockBytes;
+        ptx::copy_async_if<4>(unit + kZeroPointsAt + lane * 4, zero_points_ + offset,
+                              lane < kChunks * 2, lane / 2 < left);
       }
-      codes_ += kChunks * kBlockBytes;
-      scales_ += kChunks * kBlockBytes;
-      chunks_left_ -= kChunks;
     }
 
    private:
     static constexpr int kScaleLanes = kTileRows * kScaleBytes / 16;  // for each chunk
 
+    static unsigned chunks_of(const Params& params) {
+      return (params.columns + packed::kChunkColumns - 1U) / packed::kChunkColumns;
+    }
+
     const char* codes_;
     const char* scales_;
     const char* zero_points_;
-    int chunks_left_;
   };
 
   // The product of row lane / 4 and vector lane % 4. `vector` is where this lane reads.
@@ -112,8 +118,8 @@ struct PackedUnits {
     for (int i = 0; i < 2; ++i) {
       uint32_t a[8];
       uint32_t b[8];
-      F::template decode_chunk<kElement>({words[i].x, words[i].y}, scales[i], 0, a);
-      F::template decode_chunk<kElement>({words[i].z, words[i].w}, scales[i], 0, b);
+      F::template decode_chunk<kDecoded>({words[i].x, words[i].y}, scales[i], 0, a);
+      F::template decode_chunk<kDecoded>({words[i].z, words[i].w}, scales[i], 0, b);
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
         uint32_t halves[2][4];
@@ -127,7 +133,12 @@ struct PackedUnits {
 
   // The inverse of vector_offset(), from the decoded registers of two lanes of the layout.
   static uint32_t pair_of(const uint32_t* a, const uint32_t* b, int line, int half, int pair) {
-    return (pair % 2 == 0 ? a : b)[4 * half + 2 * line + pair / 2];
+    if constexpr (kThroughFp8) {
+      const uint32_t four = (pair < 2 ? a : b)[2 * half + line];
+      return formats::widen_pair<kElement>(formats::E4M3{}, half_of(four, pair % 2));
+    } else {
+      return (pair % 2 == 0 ? a : b)[4 * half + 2 * line + pair / 2];
+    }
   }
 };
 

@@ -1,11 +1,13 @@
 // The arguments of the decode kernels, and the sizes that host and device must agree on.
 //
 //   slot     one choice of one token
-//   group    up to kGroupSlots slots of one expert, which share one pass over its weights
+//   group    slots of one expert, which share one pass over its weights
+//   member   a group's slot. Member m belongs to token m or m + kGroupSlots, and may be absent.
+//   position a slot's number in the order of the groups
 //   vector   what a slot multiplies: its token in the first kernel, its intermediate in the second
 //   tile     8 rows of one of a group's matrices
 //   unit     the columns of a tile that a warp loads and multiplies in one step
-//   window   the tiles that a block works on between two barriers
+//   window   the groups whose vectors a block holds at one time
 #pragma once
 
 #include "cuda/kernels/route/dispatch_params.h"
@@ -19,8 +21,6 @@ inline constexpr int kMostSlots = 128;
 inline constexpr int kMostSize = 32760;  // of H and I, under which every Divisor here is exact
 inline constexpr int kGroupSlots = 4;
 inline constexpr int kTileRows = 8;
-inline constexpr int kWindowTiles = 64;
-inline constexpr int kTileSumBytes = kTileRows * kGroupSlots * 4;
 inline constexpr int kSpanColumns = 256;  // vectors are padded to spans, and scaled span by span
 inline constexpr int kSpanBytes = 2 * kSpanColumns;
 inline constexpr int kTableBytes = 3072;  // static shared memory
@@ -51,17 +51,18 @@ constexpr int unit_bytes(Format format) {
   return kTileRows * unit_columns(format) * info.bits / 8 + (scale_bytes + 127) / 128 * 128;
 }
 
-// Dynamic shared memory is [ each warp's ring | sums | row factors | vectors | their scales |
-// totals ].
-constexpr int sums_offset(Format format, int warps, int depth) {
+// Dynamic shared memory is [ each warp's ring | vectors | their scales | the kernel's own part ].
+constexpr int ring_bytes(Format format, int warps, int depth) {
   return warps * depth * unit_bytes(format);
 }
-constexpr int factors_offset(Format format, int warps, int depth) {
-  return sums_offset(format, warps, depth) + (kWindowTiles + warps) * kTileSumBytes;
+// Routing borrows it first; see choices.cuh.
+constexpr int64_t routing_bytes(int64_t tokens, int64_t experts) {
+  return (8 * tokens + 4) * experts + kMostTokens;
 }
-constexpr int vectors_offset(Format format, int warps, int depth) {
-  return factors_offset(format, warps, depth) + kWindowTiles * kTileRows * 8;
-}
+// The first kernel's own part: two sums for each thread.
+constexpr int pieces_bytes(int warps) { return warps * 32 * 8; }
+// The second's is a record for each place: two words for each member, and for each row.
+constexpr int record_bytes(int octets) { return 8 * (kGroupSlots + octets * kTileRows); }
 
 struct Operand {
   Matrix matrix;
@@ -69,34 +70,55 @@ struct Operand {
   Vector channel_scale;
 };
 
+// What both kernels take.
 struct Params {
   SlotSource source;
   Divisor experts;
   Divisor slots_per_token;
-  Divisor group_slots;  // fewer than kGroupSlots if their vectors would not fit
   Divisor blocks;
-  Divisor octets;           // runs of kTileRows rows in one matrix
-  Divisor block_octets[2];  // second kernel: what most blocks take of them, and one more
-  Divisor steps;            // units in a tile
-  Divisor spans;            // in a vector
+  Divisor octets;  // runs of kTileRows rows in one matrix
+  Divisor steps;   // units in a tile
+  Divisor spans;   // in a vector
   int32_t columns = 0;
   int32_t places = 0;         // vectors that shared memory holds
   int32_t scales_offset = 0;  // in shared memory
-  int32_t totals_offset = 0;
-  bool holds_all_tokens = false;  // first kernel: token t has place t, whichever slots use it
+  int32_t own_offset = 0;
   bool scale_on_input = false;
+  bool one_token = false;
 
   const void* vectors = nullptr;
   int64_t vector_stride_bytes = 0;
-  void* out = nullptr;  // of the first kernel: the second's vectors, sorted by expert
+  void* out = nullptr;  // of the first kernel: the second's vectors, by position
   int64_t out_stride_bytes = 0;
-  int32_t out_columns = 0;
   Format out_format = Format::kBf16;
-  Activation activation;
   PerBatch output_scale;
-  float routed_scale = 1;
   int64_t exponents_offset = 0;  // of packed weights
-  Operand weights[2];            // gate and up, or one matrix
+};
+
+// The down weights of the groups, in order, as pieces that a warp brings to L2.
+struct NextWeights {
+  const void* weights = nullptr;  // null for none
+  int64_t batch_stride_bytes = 0;
+  Divisor pieces;  // in an expert
+  int32_t piece_bytes = 0;
+  int32_t first_piece = 0;  // after those that the second kernel's rings hold
+};
+
+struct GateUpParams {
+  Params common;
+  int32_t release_units = 0;  // that a warp has left to load when the second kernel may start
+  Operand weights[2];         // gate and up, or one matrix
+  Activation activation;
+  NextWeights next;
+};
+
+struct DownParams {
+  Params common;
+  Divisor octet_warps;  // that share an octet's units
+  Divisor block_rows;   // the most that a block takes
+  int32_t out_columns = 0;
+  float routed_scale = 1;
+  Operand weights;
 };
 
 inline constexpr int kRouterWarps = 16;

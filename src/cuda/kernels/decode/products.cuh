@@ -11,6 +11,13 @@ namespace narrowmm::stages::decode {
 
 inline constexpr int kVectorLineBytes = 128;
 
+// One half of a word, in a form that costs a conversion no shift.
+inline uint16_t half_of(uint32_t word, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[half];
+}
+
 template <Format kElement>
 class Products {
  public:

@@ -6,8 +6,9 @@
 // sums, or four narrow ones, which multiply weights.
 #pragma once
 
+#include "cuda/kernels/decode/block.cuh"
 #include "cuda/kernels/decode/products.cuh"
-#include "cuda/kernels/decode/schedule.cuh"
+#include "cuda/kernels/ptx/memory.cuh"
 #include "numerics/pairs.h"
 
 namespace narrowmm::stages::decode {
@@ -52,66 +53,64 @@ struct RowUnits {
            column / F::kGroupSize * matrix.scale_column_stride;
   }
 
-  // Both matrices of a kernel have the same strides along rows and columns.
+  // Where this lane copies a tile of expert 0 from.
   class Source {
    public:
-    void open(const Params& params, const Tile& tile, int step) {
-      const Matrix& matrix = params.weights[tile.matrix].matrix;
+    Source() = default;
+    Source(const Params& /*params*/, const Matrix& matrix, unsigned first_row) {
       const unsigned lane = thread_again() % kWarpLanes;
       codes_ = static_cast<const char*>(matrix.data) +
-               tile.group.expert() * matrix.batch_stride_bytes +
-               stored_row(matrix, tile.first_row + lane / 16) * matrix.row_stride_bytes +
-               (step * kRowBytes + lane % 16 * 16);
+               stored_row(matrix, first_row + lane / 16) * matrix.row_stride_bytes + lane % 16 * 16;
       if constexpr (kScalesChange) {
-        scales_ = reinterpret_cast<const char*>(scale_at(matrix, tile.group.expert(),
-                                                         tile.first_row + lane / 2 % kTileRows,
-                                                         step * kRowBytes + lane % 2 * 128));
+        scales_ = scale_at(matrix, 0, first_row + lane / 2 % kTileRows, lane % 2 * 128);
       }
-      bytes_left_ = params.columns * (F::kBits / 8) - step * kRowBytes;
     }
 
-    // What lies past the row's end becomes zeros.
-    void copy_next(const Params& params, uint32_t unit) {
-      const Matrix& matrix = params.weights[0].matrix;
+    Source of_expert(const Matrix& matrix, uint32_t expert) const {
+      Source moved = *this;
+      moved.codes_ += expert * matrix.batch_stride_bytes;
+      if constexpr (kScalesChange) moved.scales_ += expert * matrix.scale_batch_stride;
+      return moved;
+    }
+
+    // Of `matrix`, only the strides along rows and columns are read. What lies past the row's end
+    // becomes zeros.
+    void copy(const Params& params, const Matrix& matrix, unsigned step, uint32_t unit) const {
       const int lane = lane_index();
+      const int left = params.columns * (F::kBits / 8) - step * kRowBytes;
       const uint32_t to = (unit + lane * 16) ^ lane / 16 * 64;
       const int64_t stride_bytes = matrix.row_map.step * matrix.row_stride_bytes;
 #pragma unroll
       for (int row = 0; row < kTileRows; row += 2) {
-        ptx::copy_async_once(to + row * kRowBytes, codes_ + row * stride_bytes,
-                             lane % 16 * 16 < bytes_left_);
+        ptx::copy_async_once(to + row * kRowBytes, codes_ + step * kRowBytes + row * stride_bytes,
+                             lane % 16 * 16 < left);
       }
       if constexpr (kScalesChange) {
-        ptx::copy_async_if<4>(unit + kScalesAt + lane * 4, scales_, lane < 2 * kTileRows,
-                              lane % 2 * 128 < bytes_left_);
-        scales_ += 8 * matrix.scale_column_stride;
+        ptx::copy_async_if<4>(
+            unit + kScalesAt + lane * 4,
+            scales_ + step * (kRowBytes / F::kGroupSize) * matrix.scale_column_stride,
+            lane < 2 * kTileRows, lane % 2 * 128 < left);
       }
-      codes_ += kRowBytes;
-      bytes_left_ -= kRowBytes;
     }
 
    private:
     const char* codes_;
-    const char* scales_;
-    int bytes_left_;
+    const typename F::Scale::Storage* scales_;
   };
 
   // The product of row lane / 4 and vector lane % 4. `vector` is where this lane reads.
   static float multiply(uint32_t unit, uint32_t vector) {
-    const unsigned lane = lane_index();
-    uint4 codes[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      codes[i] = ptx::load_shared16(unit + lane / 4 * kRowBytes + lane % 4 * 16 +
-                                    (i % 2 ^ lane / 4 % 2) * 64 + i / 2 * 128);
-    }
-    uint2 scales{};
-    if constexpr (kScalesChange) scales = ptx::load_shared8(unit + kScalesAt + lane / 4 * 8);
-    const float first = multiply_128_bytes(codes, scales.x, vector);
-    return first + multiply_128_bytes(codes + 2, scales.y, vector + 2048 / F::kBits);
+    const float first = multiply_128_bytes(unit, 0, vector);
+    return first + multiply_128_bytes(unit, 1, vector + 2048 / F::kBits);
   }
 
-  static float multiply_128_bytes(const uint4* codes, uint32_t scales, uint32_t vector) {
+  static float multiply_128_bytes(uint32_t unit, int half, uint32_t vector) {
+    const unsigned lane = lane_index();
+    const uint32_t own = unit + lane / 4 * kRowBytes + lane % 4 * 16 + lane / 4 % 2 * 64;
+    const uint4 codes[] = {ptx::load_shared16(own + half * 128),
+                           ptx::load_shared16((own ^ 64) + half * 128)};
+    const uint32_t scales =
+        kScalesChange ? ptx::load_shared<4>(unit + kScalesAt + lane / 4 * 8 + half * 4) : 0;
     Products<kElement> products;
     if constexpr (F::kBits == 16) {
       products.add({codes[0].x, codes[0].y, codes[0].z, codes[0].w},
@@ -123,7 +122,7 @@ struct RowUnits {
         uint32_t halves[2][4];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          halves[i / 4][i % 4] = widen(words[i / 2] >> i % 2 * 16, scales >> line * 16);
+          halves[i / 4][i % 4] = widen(half_of(words[i / 2], i % 2), scales >> line * 16);
         }
         products.add(halves[0], halves[1], vector + line * kVectorLineBytes);
       }

@@ -9,7 +9,7 @@ namespace narrowmm::stages::decode {
 template <Format kWeights, Layout kLayout, Format kElement>
 constexpr auto units_of() {
   if constexpr (formats::is_packed(kLayout)) {
-    return PackedUnits<formats::TraitOf<kWeights>, kElement>{};
+    return PackedUnits<formats::TraitOf<kWeights>, kLayout, kElement>{};
   } else {
     return RowUnits<formats::TraitOf<kWeights>, kElement>{};
   }
@@ -17,7 +17,7 @@ constexpr auto units_of() {
 
 // Vectors arrive in kInputFormat, and meet the weights in kElementFormat.
 template <Format kWeights, int kLayout, int kMatrixCount, Format kInputFormat,
-          Format kElementFormat, int kWarpCount, int kRingDepth, int kTeamSize>
+          Format kElementFormat, int kWarpCount, int kRingDepth, int kRegisterCount>
 struct Variant {
   using Units = decltype(units_of<kWeights, static_cast<Layout>(kLayout), kElementFormat>());
 
@@ -28,14 +28,11 @@ struct Variant {
 
   static constexpr int kWarps = kWarpCount;
   static constexpr int kThreads = kWarps * kWarpLanes;
-  static constexpr int kTeamWarps = kTeamSize;
-  static constexpr int kTeams = kWarps / kTeamWarps;
+  static constexpr int kRegisters = kRegisterCount;
   static constexpr int kDepth = kRingDepth;
   static constexpr int kUnitColumns = unit_columns(kWeights);
   static constexpr int kUnitBytes = unit_bytes(kWeights);
-  static constexpr int kSumsOffset = sums_offset(kWeights, kWarps, kDepth);
-  static constexpr int kFactorsOffset = factors_offset(kWeights, kWarps, kDepth);
-  static constexpr int kVectorsOffset = vectors_offset(kWeights, kWarps, kDepth);
+  static constexpr int kRingBytes = ring_bytes(kWeights, kWarps, kDepth);
 };
 
 }  // namespace narrowmm::stages::decode

@@ -4,82 +4,69 @@
 // of which is multiplied by the power of two that puts its largest value just under 2^15.
 #pragma once
 
+#include "cuda/kernels/common/float_access.cuh"
 #include "cuda/kernels/decode/variant.cuh"
 
 namespace narrowmm::stages::decode {
 
-// kOfTokens: a position's vector is its token's row of Params::vectors, and not its own.
-template <class V, bool kOfTokens>
+template <class V>
 class Vectors {
  public:
-  explicit Vectors(const Params& params) : params_(params) {}
-
-  // With holds_all_tokens. The warps that route no token do this meanwhile.
-  void load_all_tokens(int warp) const {
-    const int tokens = params_.source.tokens;
-    if (warp < tokens) return;
-    load(tokens, warp - tokens, V::kWarps - tokens, [](int place) { return place; });
+  // Puts row row_of(place) of Params::vectors in each of the first `count` places. The whole block
+  // calls this, and runs meanwhile() while its first loads are in flight.
+  template <class RowOf, class Meanwhile>
+  static void load(const Params& params, int count, int warp, RowOf row_of, Meanwhile meanwhile) {
+    const unsigned lane = thread_again() % kWarpLanes;
+    const int spans = count * params.spans.value;
+    int first = warp;
+#pragma unroll 1
+    do {
+      Raw raws[kSpansAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kSpansAtOnce; ++i) {
+        const int span = first + i * V::kWarps;
+        if (span >= spans) break;
+        const int place = params.spans.divide(span);
+        const char* row =
+            static_cast<const char*>(params.vectors) + row_of(place) * params.vector_stride_bytes;
+        const int column = (span - place * params.spans.value) * kSpanColumns + lane * kLaneColumns;
+        if (column < params.columns) {
+          load_words<false>(raws[i].words, row + column * float_bytes(V::kInput));
+        }
+      }
+      if (first == warp) meanwhile();
+#pragma unroll
+      for (int i = 0; i < kSpansAtOnce; ++i) {
+        if (first + i * V::kWarps >= spans) break;
+        store(params, raws[i], first + i * V::kWarps, lane);
+      }
+      first += kSpansAtOnce * V::kWarps;
+    } while (first < spans);
   }
 
-  // Loads what the window lacks, and as much of the rest of the share's as fits.
-  void cover(const Share& share, const Window<V>& window, int warp) {
-    const SlotTable& table = slot_table();
-    if (holds_all_tokens() || window.items() == 0) return;
-    if (table.groups[share.group_of(window.end - 1)].end() <= end_) return;
-    begin_ = table.groups[share.group_of(window.begin)].first();
-    end_ = at_most(begin_ + params_.places, table.groups[share.group_of(share.end - 1)].end());
-    load(end_ - begin_, warp, V::kWarps, [&](int place) -> int {
-      return kOfTokens ? table.sorted[begin_ + place].token : begin_ + place;
-    });
-  }
+  // The member whose vector this lane reads, and that whose products it gets.
+  static int read_member() { return lane_index() / 8; }
+  static int own_member() { return lane_index() % kGroupSlots; }
 
-  // A group's spare members repeat its last one.
-  int first_span(Group group, int member) const {
-    const int position = group.first() + at_most<int>(member, group.count() - 1);
-    const int place = holds_all_tokens() ? slot_table().sorted[position].token : position - begin_;
-    return place * params_.spans.value;
+  // The product of a ring's oldest unit, which is step `step` of its tile. The vectors of those two
+  // members start at these spans.
+  template <class Ring>
+  static float multiply(const Params& params, Ring& ring, unsigned step, int read_span,
+                        int own_span) {
+    const unsigned column = step * V::kUnitColumns;
+    const float scale =
+        V::kScalesVectors ? shared_at<float>(params.scales_offset)[own_span + column / kSpanColumns]
+                          : 1;
+    return scale * ring.multiply(shared_address(V::kRingBytes) + lane_index() % 8 * 16 +
+                                 read_span * kSpanBytes + 2 * column);
   }
-  float scale(int span) const { return shared_at<float>(params_.scales_offset)[span]; }
 
  private:
   static constexpr int kLaneColumns = kSpanColumns / kWarpLanes;
-  static constexpr int kSpansAtOnce = 4;
+  static constexpr int kSpansAtOnce = 8 / float_bytes(V::kInput);
   using Raw = RawFloats<V::kInput, kLaneColumns>;
 
-  bool holds_all_tokens() const { return kOfTokens && params_.holds_all_tokens; }
-
-  template <class RowOf>
-  void load(int count, int warp, int warps, RowOf row_of) const {
-    const unsigned lane = thread_again() % kWarpLanes;
-    const int spans = count * params_.spans.value;
-#pragma unroll 1
-    for (int first = warp; first < spans; first += kSpansAtOnce * warps) {
-      Raw raws[kSpansAtOnce];
-#pragma unroll
-      for (int i = 0; i < kSpansAtOnce; ++i) {
-        const int span = first + i * warps;
-        if (span >= spans) break;
-        const int place = params_.spans.divide(span);
-        const char* row =
-            static_cast<const char*>(params_.vectors) + row_of(place) * params_.vector_stride_bytes;
-        const int column = (span - place * params_.spans.value) * kSpanColumns;
-        load_lane(raws[i], row, column + lane * kLaneColumns);
-      }
-#pragma unroll
-      for (int i = 0; i < kSpansAtOnce; ++i) {
-        if (first + i * warps >= spans) break;
-        store(raws[i], first + i * warps, lane);
-      }
-    }
-  }
-
-  void load_lane(Raw& raw, const char* row, int column) const {
-    raw = {};
-    if (column < params_.columns)
-      load_words<false>(raw.words, row + column * float_bytes(V::kInput));
-  }
-
-  void store(Raw raw, int span, unsigned lane) const {
+  static void store(const Params& params, Raw raw, int span, unsigned lane) {
     if constexpr (V::kScalesVectors) {
       float largest = 0;
 #pragma unroll
@@ -91,23 +78,17 @@ class Vectors {
       for (int i = 0; i < kLaneColumns; i += 2) {
         raw.words[i / 2] = round_to_fp16_pair(raw[i] * factor, raw[i + 1] * factor);
       }
-      if (lane == 0) {
-        shared_at<float>(params_.scales_offset)[span] = formats::power_of_two(exponent);
-      }
+      if (lane == 0) shared_at<float>(params.scales_offset)[span] = formats::power_of_two(exponent);
     } else {
       static_assert(V::kInput == V::kElement);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int offset = V::Units::vector_offset(lane * kLaneColumns + 4 * i);
-      *shared_at<uint2>(V::kVectorsOffset + span * kSpanBytes + offset) = {raw.words[2 * i],
-                                                                           raw.words[2 * i + 1]};
+      *shared_at<uint2>(V::kRingBytes + span * kSpanBytes + offset) = {raw.words[2 * i],
+                                                                       raw.words[2 * i + 1]};
     }
   }
-
-  const Params& params_;
-  int begin_ = 0;  // the positions that are here
-  int end_ = 0;
 };
 
 }  // namespace narrowmm::stages::decode

@@ -2,6 +2,7 @@
 //
 // The first kernel of a call reads no value before it waits, and releases its successor only
 // afterwards. So a later kernel of the call may read the caller's weights before its own wait.
+// The router of the decode kernels releases at once, so their first one keeps that rule too.
 // Every kernel waits before it exits, which makes completion transitive along the chain.
 #pragma once
 

@@ -77,6 +77,15 @@ inline uint32_t load_acquiring(const uint32_t* counter) {
   return count;
 }
 
+// Later loads see what has reached L2, and no older copy in this SM's L1.
+inline void drop_stale_copies() {
+#if NARROWMM_HOPPER && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else  // the whole fence also waits for a trip to L2
+  __threadfence();
+#endif
+}
+
 // Orders ordinary accesses to shared memory with those of the copy engine and the tensor cores.
 inline void fence_async_proxy() {
 #if NARROWMM_HOPPER

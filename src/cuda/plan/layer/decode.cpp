@@ -1,10 +1,12 @@
-// A layer for a few tokens: [router], gate and up, down. See kernels/decode/decode.cuh.
+// A layer for a few tokens: [router], gate and up, down. See kernels/decode/.
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <set>
+#include <type_traits>
 
 #include "core/error.h"
-#include "cuda/kernels/decode/params.h"
+#include "cuda/kernels/decode/constants.h"
 #include "cuda/plan/layer/decode_config.h"
 #include "cuda/plan/steps/support.h"
 #include "cuda/plan/strategy.h"
@@ -16,7 +18,6 @@ namespace {
 using namespace stages::decode;
 using namespace support;
 
-constexpr const char* kHeader = "cuda/kernels/decode/decode.cuh";
 constexpr int kLanes = 32;
 
 Divisor divisor(int64_t value) { return Divisor::of(static_cast<int32_t>(value)); }
@@ -45,7 +46,7 @@ void add_logits(Plan& plan, const MoeArgs& args, const Matrix& logits) {
   const auto block_rows = static_cast<unsigned>(divide_up(weights.rows, plan.sms()));
   plan.add(stage_kernel("cuda/kernels/decode/logits.cuh", "decode::logits_kernel", args.x.format,
                         weights.format),
-           {plan.sms(), kRouterWarps * kLanes},
+           {plan.sms(), kRouterWarps * kLanes, plan.card().sm_shared_bytes / 3},
            LogitsParams{args.x, weights, args.router.bias, logits,
                         static_cast<int32_t>(kRouterWarps / std::bit_ceil(block_rows))});
 }
@@ -56,7 +57,6 @@ Params params_of(const Plan& plan, const MoeArgs& args, const Matrix& logits, co
   return {.source = slot_source(args, logits),
           .experts = divisor(std::max(args.placement.num_experts, 1)),
           .slots_per_token = divisor(args.slots_per_token()),
-          .group_slots = divisor(std::min(room.places, kGroupSlots)),
           .blocks = divisor(plan.sms()),
           .octets = divisor(divide_up(out.columns, kTileRows)),
           .steps = divisor(divide_up(weights.columns, unit_columns(weights.format))),
@@ -64,67 +64,97 @@ Params params_of(const Plan& plan, const MoeArgs& args, const Matrix& logits, co
           .columns = static_cast<int32_t>(weights.columns),
           .places = room.places,
           .scales_offset = room.scales_offset,
-          .totals_offset = room.totals_offset,
+          .own_offset = room.own_offset,
           .scale_on_input = args.scale_on_input,
+          .one_token = args.x.rows == 1,
           .vectors = vectors.data,
           .vector_stride_bytes = vectors.row_stride_bytes,
           .out = out.data,
           .out_stride_bytes = out.row_stride_bytes,
-          .out_columns = static_cast<int32_t>(out.columns),
           .out_format = out.format,
           .exponents_offset = packed::exponents_offset(
               packed::panels(weights.rows), packed::chunks(weights.columns, 0),
               formats::format_info(weights.format).packed_scale_bytes)};
 }
 
-StageType variant_of(const MoeArgs& args, const DecodeConfig& config, const Matrix& weights,
-                     int matrices, Format vectors) {
+StageType variant_of(const MoeArgs& args, const DecodeConfig& config, DecodeRings rings,
+                     const Matrix& weights, int matrices, Format vectors) {
   return stage_type("decode::Variant", weights.format, static_cast<int>(weights.layout), matrices,
-                    vectors, decode_element(args, weights), config.warps, config.depth,
-                    config.team_warps);
+                    vectors, decode_element(args, weights), rings.warps, rings.depth,
+                    thread_registers(config));
 }
 
-// A block on every SM, and too large for a third: the next kernel's blocks must spread as evenly.
-LaunchShape shape_of(const Plan& plan, const DecodeConfig& config, const DecodeRoom& room) {
-  return {plan.sms(), config.warps * kLanes, std::max(room.bytes, plan.card().sm_shared_bytes / 3)};
+// The kernels read logits one by one, so their alignment makes no other kernel.
+StageType slots_of(stages::SlotSource source, bool weighs) {
+  source.logits = source.routing.bias.data = nullptr;
+  source.logit_stride_bytes = 0;
+  return stage_type("decode::QuickSlots", slots_type(source), weighs);
 }
 
-void add_gate_up(Plan& plan, const MoeArgs& args, const DecodeConfig& config, const Matrix& logits,
-                 const Matrix& intermediate) {
-  const DecodeRoom room = gate_up_room(plan, args, config);
+StageType constants_of(auto params) {
+  std::string list;
+  auto append = [&list]<class T>(const T& field) {
+    using Number = std::conditional_t<std::is_pointer_v<T>, bool, int64_t>;
+    list += (list.empty() ? "" : ",") + std::to_string(static_cast<Number>(field));
+  };
+  visit_constants(append, params);
+  thread_local std::set<std::string> lists;  // stage_type() knows a text by its address
+  return stage_type("decode::Constants", lists.insert(list).first->c_str());
+}
+
+// Packed weights take longer to multiply than to load, and gain nothing.
+NextWeights next_weights(const Plan& plan, const Matrix& down, const DecodeConfig& config) {
+  constexpr int kBlockBytes = 48 << 10;
+  const int piece_bytes = kBlockBytes / config.gate_up.warps / 128 * 128;
+  const int64_t pieces = down.rows * down.row_stride_bytes / piece_bytes;
+  if (formats::is_packed(down.layout) || pieces == 0 ||
+      down.row_stride_bytes * 8 != down.columns * formats::format_info(down.format).bits) {
+    return {};
+  }
+  return {down.data, down.batch_stride_bytes, divisor(pieces), piece_bytes,
+          ring_bytes(down.format, config.down.warps, config.down.depth) * plan.sms() / piece_bytes};
+}
+
+void add_gate_up(Plan& plan, const MoeArgs& args, const DecodeConfig& config,
+                 const DecodeRoom& room, const Matrix& logits, const Scratch& scratch) {
+  // The second kernel takes some 4 us to route and fill its rings, and slows the first meanwhile.
+  constexpr int kReleaseBytes = 130 << 10;
+  const DecodeRings rings = config.gate_up;
+  const Matrix& up = args.up.weights;
   const bool gated = is_gated(args.activation.kind);
-  Params params = params_of(plan, args, logits, args.x, args.up.weights, intermediate, room);
-  params.source.chosen_ids = nullptr;
-  params.source.chosen_weights = nullptr;
-  // If the warps that do not route can load them all meanwhile, in two rounds.
-  params.holds_all_tokens = room.places == args.x.rows && args.x.rows <= config.warps / 2 &&
-                            args.x.rows * params.spans.value <= 8 * (config.warps - args.x.rows);
-  params.activation = args.activation;
-  params.output_scale = args.up_output_scale;
-  params.weights[0] = operand_of(gated ? args.gate : args.up);
-  params.weights[1] = operand_of(args.up);
-  plan.add(
-      stage_kernel(kHeader, "decode::gate_up_kernel",
-                   variant_of(args, config, args.up.weights, gated ? 2 : 1, args.x.format),
-                   stage_type("decode::QuickSlots", slots_type(params.source), args.scale_on_input),
-                   static_cast<int>(args.activation.kind)),
-      shape_of(plan, config, room), params);
+  GateUpParams params{
+      .common = params_of(plan, args, logits, args.x, up, scratch.intermediate, room),
+      .release_units = kReleaseBytes / ring_bytes(up.format, rings.warps, 1),
+      .weights = {operand_of(gated ? args.gate : args.up), operand_of(args.up)},
+      .activation = args.activation,
+      .next = next_weights(plan, args.down.weights, config)};
+  params.common.source.chosen_ids = nullptr;
+  params.common.source.chosen_weights = nullptr;
+  params.common.output_scale = args.up_output_scale;
+  plan.add(stage_kernel("cuda/kernels/decode/gate_up.cuh", "decode::gate_up_kernel",
+                        variant_of(args, config, rings, up, gated ? 2 : 1, args.x.format),
+                        slots_of(params.common.source, args.scale_on_input),
+                        static_cast<int>(args.activation.kind), constants_of(params)),
+           {plan.sms(), rings.warps * kLanes, room.bytes}, params);
 }
 
-void add_down(Plan& plan, const MoeArgs& args, const DecodeConfig& config, const Matrix& logits,
-              const Matrix& intermediate) {
-  const DecodeRoom room = down_room(plan, args, config);
-  Params params = params_of(plan, args, logits, intermediate, args.down.weights, args.out, room);
-  const int64_t octets = std::max(params.octets.value / plan.sms(), 1);
-  params.block_octets[0] = divisor(octets);
-  params.block_octets[1] = divisor(octets + 1);
-  params.output_scale = args.down_output_scale;
-  params.routed_scale = args.output_scale;
-  params.weights[0] = operand_of(args.down);
-  plan.add(stage_kernel(kHeader, "decode::down_kernel",
-                        variant_of(args, config, args.down.weights, 1, intermediate.format),
-                        stage_type("decode::QuickSlots", slots_type(params.source), true)),
-           shape_of(plan, config, room), params);
+void add_down(Plan& plan, const MoeArgs& args, const DecodeConfig& config, const DecodeRoom& room,
+              const Matrix& logits, const Scratch& scratch) {
+  const DecodeRings rings = config.down;
+  const Matrix& down = args.down.weights;
+  const int octets = block_octets(plan, args);
+  DownParams params{
+      .common = params_of(plan, args, logits, scratch.intermediate, down, args.out, room),
+      .octet_warps = divisor(rings.warps / octets),
+      .block_rows = divisor(int64_t{octets} * kTileRows),
+      .out_columns = static_cast<int32_t>(args.out.columns),
+      .routed_scale = args.output_scale,
+      .weights = operand_of(args.down)};
+  params.common.output_scale = args.down_output_scale;
+  plan.add(stage_kernel("cuda/kernels/decode/down.cuh", "decode::down_kernel",
+                        variant_of(args, config, rings, down, 1, scratch.intermediate.format),
+                        slots_of(params.common.source, true), constants_of(params)),
+           {plan.sms(), rings.warps * kLanes, room.bytes}, params);
 }
 
 DecodeConfig config_for(const Plan& plan, const MoeArgs& args) {
@@ -140,21 +170,23 @@ DecodeConfig config_for(const Plan& plan, const MoeArgs& args) {
 // Against the chain, fitted to timings of both on an H100. Fewer launches save a fixed time, but
 // every block handles every token, and the weights stream more slowly.
 double saved_microseconds(const Plan& plan, const MoeArgs& args) {
-  constexpr double kLaunches = 3.6;
+  constexpr double kLaunches = 6;
   constexpr double kRouter = 1;
-  constexpr double kFurtherToken = 0.4;
-  constexpr double kSmByte = 3.7e-6;  // of the weights that one SM reads
+  constexpr double kFurtherToken = 0.5;
+  const Matrix& up = args.up.weights;
+  // For each unit that one SM multiplies.
+  const double unit = up.layout == Layout::kPacked8   ? 0.01
+                      : formats::is_packed(up.layout) ? 0.005
+                                                      : 0.001;
   const Placement& placement = args.placement;
   const auto tokens = static_cast<double>(args.x.rows);
   const double chance = std::min(1.0, 1.0 * args.routing.top_k / placement.num_experts);
   const double experts =
       placement.shared_experts + placement.local_experts * (1 - std::pow(1 - chance, tokens));
-  const Matrix& up = args.up.weights;
-  const double bytes = experts * (is_gated(args.activation.kind) ? 3 : 2) *
-                       static_cast<double>(up.rows * up.columns) * unit_bytes(up.format) /
-                       (kTileRows * unit_columns(up.format));
+  const auto units = (is_gated(args.activation.kind) ? 3 : 2) * up.rows / kTileRows *
+                     divide_up(up.columns, unit_columns(up.format));
   return kLaunches + (args.uses_router() ? kRouter : 0) - kFurtherToken * (tokens - 1) -
-         kSmByte * bytes / plan.sms();
+         unit * experts * static_cast<double>(units) / plan.sms();
 }
 
 class Decode final : public Strategy<MoeArgs> {
@@ -190,8 +222,9 @@ class Decode final : public Strategy<MoeArgs> {
     const Scratch scratch(plan, args);
     if (args.uses_router()) add_logits(plan, args, scratch.logits);
     const Matrix& logits = args.uses_router() ? scratch.logits : args.logits;
-    add_gate_up(plan, args, config, logits, scratch.intermediate);
-    add_down(plan, args, config, logits, scratch.intermediate);
+    const DecodeRooms rooms(plan, args, config);
+    add_gate_up(plan, args, config, rooms.gate_up, logits, scratch);
+    add_down(plan, args, config, rooms.down, logits, scratch);
     return plan;
   }
 };

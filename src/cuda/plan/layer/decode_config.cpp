@@ -20,8 +20,7 @@ namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kMostDepth = 16;
-// A lane of a router holds its experts twice over, in the 80 registers that 12 warps leave it.
-constexpr int kMostLaneExpertsOf12Warps = 12;
+constexpr int kMostWarps = 16;
 
 bool is_aligned(const Matrix& matrix) {
   return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride_bytes |
@@ -46,9 +45,9 @@ bool are_scales_readable(const Matrix& weights) {
 bool is_readable(const MoeArgs& args, const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (weights.column_phase != 0 || weights.row_map.shuffle != 0) return false;
-  // There is no decoder for whole numbers in 8 bits. Codes packed for FP8 would have to be widened
-  // twice, which makes the chain faster.
-  if (info.element == formats::NumberType::kSigned8 || weights.layout == Layout::kPacked8) {
+  // There is no decoder for whole numbers in 8 bits, nor for scales that E4M3 codes cannot take.
+  if (info.element == formats::NumberType::kSigned8 ||
+      (weights.layout == Layout::kPacked8 && info.decode_rounds)) {
     return false;
   }
   if (info.decode_rounds && formats::is_narrow(weights)) return false;
@@ -70,54 +69,81 @@ bool are_alike(const Matrix& gate, const Matrix& up) {
          gate.row_map.step * gate.row_stride_bytes == up.row_map.step * up.row_stride_bytes;
 }
 
-DecodeRoom room_for(const Plan& plan, const MoeArgs& args, const Matrix& weights,
-                    const DecodeConfig& config, int64_t vectors, int64_t totals) {
-  const int64_t keys = args.x.rows * args.placement.num_experts;  // borrow the rings
+// `own` bytes, and `own_per_place` more for each place, are the kernel's own part.
+DecodeRoom room_within(int most_bytes, const MoeArgs& args, const Matrix& weights,
+                       DecodeRings rings, int64_t vectors, int own, int own_per_place) {
   const int64_t spans = divide_up(weights.columns, kSpanColumns);
-  const int64_t first = vectors_offset(weights.format, config.warps, config.depth);
-  const int64_t most = plan.card().sm_shared_bytes / 2 - kReservedSharedBytes - kTableBytes;
-  const int64_t places =
-      std::min(vectors, (most - first - 4 * totals) / (spans * (kSpanBytes + 4)));
-  if (places <= 0 || 4 * keys > sums_offset(weights.format, config.warps, config.depth)) return {};
+  const int64_t first = ring_bytes(weights.format, rings.warps, rings.depth);
+  const int64_t scale_bytes = divide_up(spans, 2) * 8;
+  const int64_t places = std::min(
+      vectors, (most_bytes - first - own) / (spans * kSpanBytes + scale_bytes + own_per_place));
+  if (places < std::min<int64_t>(args.x.rows, kGroupSlots)) return {};
   const int64_t scales = first + places * spans * kSpanBytes;
-  const int64_t end = scales + places * spans * 4;
+  const int64_t end = scales + places * scale_bytes;
+  const int64_t bytes = std::max(end + own + places * own_per_place,
+                                 routing_bytes(args.x.rows, args.placement.num_experts));
+  if (bytes > most_bytes) return {};
   return {static_cast<int>(places), static_cast<int>(scales), static_cast<int>(end),
-          static_cast<int>(end + 4 * totals)};
+          static_cast<int>(bytes)};
+}
+
+bool is_sound(DecodeRings rings) {
+  return rings.warps >= kMostTokens && rings.warps <= kMostWarps && rings.depth >= 1 &&
+         rings.depth <= kMostDepth;
 }
 
 }  // namespace
 
 std::string config_name(const DecodeConfig& config) {
-  return fmt::format("{}w{}d{}t{}", kDecodePrefix, config.warps, config.depth, config.team_warps);
+  return fmt::format("{}w{}d{}+w{}d{}", kDecodePrefix, config.gate_up.warps, config.gate_up.depth,
+                     config.down.warps, config.down.depth);
 }
 
 DecodeConfig parse_decode_config(std::string_view name) {
   DecodeConfig config;
   // NOLINTNEXTLINE(cert-err34-c): the name is spelled again and compared
-  std::sscanf(std::string(name).c_str(), "decode-w%2dd%2dt%2d", &config.warps, &config.depth,
-              &config.team_warps);
-  if (config_name(config) != name || (config.warps != 8 && config.warps != 12) ||
-      config.depth < 1 || config.depth > kMostDepth || config.team_warps < 1 ||
-      config.warps % config.team_warps != 0) {
+  std::sscanf(std::string(name).c_str(), "decode-w%2dd%2d+w%2dd%2d", &config.gate_up.warps,
+              &config.gate_up.depth, &config.down.warps, &config.down.depth);
+  if (config_name(config) != name || !is_sound(config.gate_up) || !is_sound(config.down)) {
     refuse("moe", "config is \"{}\", expected one of the layer's configs()", name);
   }
   return config;
 }
 
-DecodeRoom gate_up_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& config) {
-  return room_for(plan, args, args.up.weights, config, args.x.rows, 0);
+int thread_registers(const DecodeConfig& config) {
+  constexpr int kSchedulers = 4;
+  constexpr int kLaneRegisters = 512;  // of one scheduler
+  const int64_t warps =
+      divide_up(config.gate_up.warps, kSchedulers) + divide_up(config.down.warps, kSchedulers);
+  return static_cast<int>(kLaneRegisters / warps / 8 * 8);
 }
 
-DecodeRoom down_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& config) {
-  const int64_t octets = divide_up(divide_up(args.out.columns, kTileRows), plan.sms());
-  return room_for(plan, args, args.down.weights, config, args.x.rows * args.slots_per_token(),
-                  args.x.rows * octets * kTileRows);
+int block_octets(const Plan& plan, const MoeArgs& args) {
+  return static_cast<int>(divide_up(divide_up(args.out.columns, kTileRows), plan.sms()));
+}
+
+// Two blocks of one kernel on an SM would take up to twice as long. The second kernel's are too
+// large for that. The first's are too large to go beside both another and one of their
+// predecessor's.
+DecodeRooms::DecodeRooms(const Plan& plan, const MoeArgs& args, const DecodeConfig& config) {
+  constexpr int kRounding = 256;
+  constexpr int kOtherBytes = kReservedSharedBytes + kTableBytes + kRounding;
+  const int sm_bytes = plan.card().sm_shared_bytes;
+  const int both = sm_bytes - 2 * kOtherBytes;
+  const int least_down = sm_bytes / 2 - kReservedSharedBytes;
+  gate_up = room_within(both - least_down, args, args.up.weights, config.gate_up, args.x.rows,
+                        pieces_bytes(config.gate_up.warps), 0);
+  gate_up.bytes = std::max(gate_up.bytes, sm_bytes / 3);
+  down =
+      room_within(both - gate_up.bytes, args, args.down.weights, config.down,
+                  args.x.rows * args.slots_per_token(), 0, record_bytes(block_octets(plan, args)));
+  down.bytes = std::max(down.bytes, least_down);
 }
 
 // E4M3 widens to FP16 in a quarter of the instructions. FP16 with a scale for each span is more
 // exact than any act_format, but has less range than BF16 tokens that are to stay as they are.
 Format decode_element(const MoeArgs& args, const Matrix& weights) {
-  if (weights.format == Format::kFp16) return Format::kFp16;
+  if (weights.format == Format::kFp16 || weights.layout == Layout::kPacked8) return Format::kFp16;
   const bool may_narrow = args.act_format || args.x.format == Format::kFp16;
   return may_narrow && format_info(weights.format).runs_in_fp8() ? Format::kFp16 : Format::kBf16;
 }
@@ -151,6 +177,9 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args) {
        (!is_readable(args, args.gate.weights) || !are_alike(args.gate.weights, up)))) {
     return "it cannot read these weights in place";
   }
+  if (!args.choices.ids && support::routes_from_memory(args)) {
+    return "there are too many experts or groups";
+  }
   const Matrix& router = args.router.weights;
   if (args.uses_router() &&
       (!support::is_plain(router) || !is_aligned(router) || args.router.channel_scale.data ||
@@ -161,18 +190,18 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args) {
 }
 
 const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConfig& config) {
-  if (gate_up_room(plan, args, config).places == 0 || down_room(plan, args, config).places == 0) {
-    return "it takes too much shared memory";
-  }
-  if (config.warps > 8 && args.placement.num_experts > 32 * kMostLaneExpertsOf12Warps) {
-    return "routing among so many experts takes too many registers";
-  }
+  if (block_octets(plan, args) > config.down.warps) return "there are too few SMs for H";
+  const DecodeRooms rooms(plan, args, config);
+  if (rooms.gate_up.places == 0 || rooms.down.places == 0) return "it takes too much shared memory";
   return nullptr;
 }
 
 std::vector<DecodeConfig> decode_configs(const Plan& plan, const MoeArgs& args) {
-  std::vector<DecodeConfig> configs{{8, 3, 1}, {8, 4, 1}, {8, 2, 1}};
-  if (formats::is_packed(args.up.weights.layout)) configs = {{12, 4, 4}, {8, 4, 4}};
+  std::vector<DecodeConfig> configs{
+      {{8, 3}, {8, 4}}, {{8, 2}, {8, 4}}, {{8, 3}, {16, 2}}, {{8, 2}, {16, 2}}, {{8, 2}, {8, 2}}};
+  if (formats::is_packed(args.up.weights.layout)) {
+    configs = {{{12, 4}, {16, 2}}, {{12, 3}, {16, 2}}, {{16, 2}, {16, 2}}, {{8, 2}, {16, 2}}};
+  }
   std::erase_if(configs, [&](const auto& config) { return decode_fault(plan, args, config); });
   return configs;
 }

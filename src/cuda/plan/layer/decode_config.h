@@ -11,11 +11,15 @@ namespace narrowmm::cuda {
 
 inline constexpr std::string_view kDecodePrefix = "decode-";
 
-// Named like decode-w12d4t4.
-struct DecodeConfig {
+struct DecodeRings {
   int warps = 8;
-  int depth = 3;       // units in each warp's ring
-  int team_warps = 1;  // that read neighbouring rows together
+  int depth = 3;  // units in each warp's ring
+};
+
+// Named like decode-w8d3+w16d2.
+struct DecodeConfig {
+  DecodeRings gate_up;
+  DecodeRings down;
 };
 
 std::string config_name(const DecodeConfig& config);
@@ -23,14 +27,25 @@ DecodeConfig parse_decode_config(std::string_view name);
 
 // How one of the two kernels divides its shared memory.
 struct DecodeRoom {
-  int places = 0;  // for vectors; 0 if not even one fits
+  int places = 0;  // for vectors; 0 if a group's do not fit
   int scales_offset = 0;
-  int totals_offset = 0;
+  int own_offset = 0;
   int bytes = 0;
 };
 
-DecodeRoom gate_up_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& config);
-DecodeRoom down_room(const Plan& plan, const MoeArgs& args, const DecodeConfig& config);
+// A block of each kernel shares an SM with one of the other.
+struct DecodeRooms {
+  DecodeRooms(const Plan& plan, const MoeArgs& args, const DecodeConfig& config);
+
+  DecodeRoom gate_up;
+  DecodeRoom down;
+};
+
+// The registers of a thread of either kernel, with which a block of each fits on an SM.
+int thread_registers(const DecodeConfig& config);
+
+// The most octets of the output that a block of the second kernel takes.
+int block_octets(const Plan& plan, const MoeArgs& args);
 
 // The type in which these weights meet the call's vectors.
 Format decode_element(const MoeArgs& args, const Matrix& weights);

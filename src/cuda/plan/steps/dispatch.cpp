@@ -49,13 +49,15 @@ SlotSource given_source(int64_t tokens, int32_t top_k, const Choices& choices,
 
 bool is_routed(const SlotSource& source) { return source.group_size > 0; }
 
+bool outgrows_registers(const SlotSource& source) {
+  return source.group_lanes == 0 || source.lane_experts > std::ranges::max(kLaneCapacities);
+}
+
 StageType router_type(const SlotSource& source) {
   const Routing& routing = source.routing;
   const int ranked = static_cast<int>(source.rule.ranked);
+  if (outgrows_registers(source)) return stage_type("StreamingRouter", ranked);
   const int* capacity = std::ranges::lower_bound(kLaneCapacities, source.lane_experts);
-  if (source.group_lanes == 0 || capacity == std::end(kLaneCapacities)) {
-    return stage_type("StreamingRouter", ranked);
-  }
   const uintptr_t address_bits = reinterpret_cast<uintptr_t>(source.logits) |
                                  reinterpret_cast<uintptr_t>(routing.bias.data) |
                                  static_cast<uintptr_t>(source.logit_stride_bytes);
@@ -162,6 +164,10 @@ void plan_sort(Plan& plan, const SortArgs& args) {
 StageType support::slots_type(const SlotSource& source) {
   return is_routed(source) ? stage_type("RoutedSlots", router_type(source))
                            : stage_type("GivenSlots");
+}
+
+bool support::routes_from_memory(const MoeArgs& args) {
+  return outgrows_registers(routed_source(args.routing, args.logits, args.placement));
 }
 
 SlotSource support::slot_source(const MoeArgs& args, const Matrix& logits) {

@@ -74,6 +74,8 @@ void add_dequantize(Plan& plan, const stages::DequantizeParams& params);
 
 // Where a layer's slots come from: `logits`, or its choices if those have no columns.
 stages::SlotSource slot_source(const MoeArgs& args, const Matrix& logits);
+// Whether a layer's router has more experts or groups than a warp's registers hold.
+bool routes_from_memory(const MoeArgs& args);
 // The device type that produces them.
 StageType slots_type(const stages::SlotSource& source);
 
