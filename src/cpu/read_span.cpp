@@ -128,11 +128,17 @@ template <class F, Layout kLayout>
 void decode_chunk(const formats::PackedRow<F>& row, int64_t chunk, float* __restrict values) {
   constexpr int kScales = formats::PackedRow<F>::kScalesPerChunk;
   const uint32_t* stored_words = row.word(2 * chunk, 0);
-  const auto* stored_scales = row.scale(kScales * chunk);
   uint32_t codes[kLanes];
 #pragma omp simd
   for (int i = 0; i < kLanes; ++i) codes[i] = F::unpack_word(stored_words[i], kLayout);
   const auto words = load_unaligned<Words>(codes);
+
+  uint32_t scales[kScales];
+  uint32_t zero_points[kScales];
+  for (int i = 0; i < kScales; ++i) {
+    scales[i] = row.scale_code(kScales * chunk + i, kLayout);
+    zero_points[i] = row.zero_point_code(kScales * chunk + i);
+  }
 
   const NibbleDecoder<F> decode;
 #pragma GCC unroll 8
@@ -145,9 +151,8 @@ void decode_chunk(const formats::PackedRow<F>& row, int64_t chunk, float* __rest
       sources[i] = packed::word_offset(0, place.lane, first / 32) / 4;
       shifts[i] = 4 * place.weight;
     }
-    const float scale = decode_scale<typename F::Scale>(
-        F::unpack_scale(stored_scales[first / F::kGroupSize], *row.exponent, kLayout));
-    const uint32_t zero_point = row.zero_point_code(kScales * chunk + first / F::kGroupSize);
+    const float scale = decode_scale<typename F::Scale>(scales[first / F::kGroupSize]);
+    const uint32_t zero_point = zero_points[first / F::kGroupSize];
     store_unaligned(values + first, decode(permute(words, sources), shifts, zero_point) * scale);
   }
 }

@@ -10,10 +10,6 @@ namespace narrowmm::formats {
 
 inline constexpr int kBlockMajorBytes = 128;
 
-constexpr bool is_packed(Layout layout) {
-  return layout == Layout::kPacked16 || layout == Layout::kPacked8;
-}
-
 constexpr int64_t stored_row(const RowMap& map, int64_t row) {
   const int64_t index = map.first + row * map.step;
   if (map.shuffle == 0) return index;
@@ -98,35 +94,36 @@ void store_code(void* base, int64_t index, uint32_t code) {
 // One row of a packed matrix. A position is a column plus packed::leading_columns().
 template <class F>
 struct PackedRow {
-  static constexpr int kBlockBytes = packed::block_bytes(F::kPackedScaleBytes);
-  static constexpr int kScaleBytes = F::kPackedScaleBytes - F::kPackedZeroPointBytes;
   static constexpr int kScalesPerChunk = packed::kChunkColumns / F::kGroupSize;
 
   PackedRow(const Matrix& matrix, int64_t batch, int64_t stored)
       : chunks(packed::chunks(matrix.columns, matrix.column_phase)),
-        row_in_panel(static_cast<int>(stored % packed::kPanelRows)) {
+        row_in_panel(static_cast<int>(stored % packed::kPanelRows)),
+        has_long_blocks(formats::has_long_blocks<F>(matrix)) {
     uint8_t* first = static_cast<uint8_t*>(matrix.data) + batch * matrix.batch_stride_bytes;
     const int64_t panels = packed::panels(stored_rows(matrix));
-    panel = first + stored / packed::kPanelRows * chunks * kBlockBytes;
-    exponent = first + packed::exponents_offset(panels, chunks, F::kPackedScaleBytes) + stored;
+    panel = first + stored / packed::kPanelRows * blocks().chunk_offset(chunks);
+    exponent = first + blocks().exponents_offset(panels, chunks) + stored;
     mark = exponent + panels * packed::kPanelRows;
   }
+
+  packed::Blocks blocks() const { return packed_blocks<F>(F::kGroupSizeVaries && has_long_blocks); }
 
   // The word of `lane` for positions 32 * run to 32 * run + 31.
   uint32_t* word(int64_t run, int lane) const {
     const int offset = packed::word_offset(row_in_panel, lane, static_cast<int>(run % 2));
-    return reinterpret_cast<uint32_t*>(panel + run / 2 * kBlockBytes + offset);
+    return reinterpret_cast<uint32_t*>(panel + blocks().chunk_offset(run / 2) + offset);
   }
   // The stored scale of the F::kGroupSize positions from group * F::kGroupSize.
   typename F::Scale::Storage* scale(int64_t group) const {
-    uint8_t* scales = panel + group / kScalesPerChunk * kBlockBytes +
-                      packed::scales_offset(row_in_panel, kScaleBytes);
-    return reinterpret_cast<typename F::Scale::Storage*>(scales) + group % kScalesPerChunk;
+    uint8_t* scales = panel + blocks().side_offset(group / kScalesPerChunk) +
+                      blocks().scales_offset(row_in_panel);
+    return reinterpret_cast<typename F::Scale::Storage*>(scales) +
+           (blocks().is_long ? 0 : group % kScalesPerChunk);
   }
-  // The zero points of all of a chunk's groups.
+  // The zero points of all of a chunk's groups. A long block repeats its one for each.
   uint8_t* zero_points(int64_t chunk) const {
-    return panel + chunk * kBlockBytes +
-           packed::zero_points_offset(row_in_panel, F::kPackedScaleBytes);
+    return panel + blocks().side_offset(chunk) + blocks().zero_points_offset(row_in_panel);
   }
 
   uint32_t scale_code(int64_t group, Layout layout) const {
@@ -143,6 +140,7 @@ struct PackedRow {
 
   int64_t chunks;
   int row_in_panel;
+  bool has_long_blocks;
   uint8_t* panel = nullptr;
   uint8_t* exponent = nullptr;
   uint8_t* mark = nullptr;

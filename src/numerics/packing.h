@@ -69,14 +69,16 @@ uint32_t row_exponent(const Matrix& in, int64_t batch, int64_t row, Layout layou
 }
 
 // Writes one chunk's scales and zero points, and returns whether they make the row spread. A row
-// past the last of `in` is padding.
+// past the last of `in` is padding. A long block takes those of its first group, which never is.
 template <class F>
 bool pack_chunk_scales(const Matrix& in, int64_t batch, int64_t row, int64_t chunk,
                        uint32_t exponent, Layout layout, const PackedRow<F>& target) {
+  const bool is_long = target.blocks().is_long;
+  if (is_long && chunk % 2 != 0) return false;
   bool spread = false;
   [[maybe_unused]] uint32_t zero_points = 0;
   for (int i = 0; i < PackedRow<F>::kScalesPerChunk; ++i) {
-    const int64_t group = chunk * PackedRow<F>::kScalesPerChunk + i;
+    const int64_t group = chunk * PackedRow<F>::kScalesPerChunk + (is_long ? 0 : i);
     const SourceGroup source = row < in.rows ? read_group<F>(in, batch, row, group) : SourceGroup{};
     store_code<typename F::Scale>(
         target.scale(group), 0,

@@ -3,7 +3,8 @@
 // A packed format decodes one row of a chunk into MMA registers, in column order, with
 //   decode_chunk<kElement>(words, scales, exponent, out)   8 registers, or 4 for FP8
 //   row_factor<kElement>(exponent)                         what the epilogue must multiply by
-// and says in kDecodeReadsExponent<kElement> if the first needs the row exponent.
+// and says in kDecodeReadsExponent<kElement> if the first needs the row exponent. A format whose
+// decoding rounds also has decode_bare<kElement>() and kBareFactor<kElement>, without its scales.
 #pragma once
 
 #include "narrowmm/matrix.h"
@@ -88,6 +89,12 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
+}
+
+// To within one unit in the last place, for a normal number.
+inline float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // An E2M1 magnitude placed across the border of exponent and mantissa reads as its value times

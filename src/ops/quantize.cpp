@@ -155,7 +155,7 @@ Matrix packed_view(const Context& context, const Matrix& weights, Format token_f
   view.layout = fp8 ? Layout::kPacked8 : Layout::kPacked16;
   view.packed_version = packed::kVersion;
   view.row_stride_bytes = 0;
-  view.batch_stride_bytes = packed_matrix_bytes(view);
+  view.batch_stride_bytes = formats::packed_matrix_bytes(view);
   return view;
 }
 

@@ -30,7 +30,7 @@ Lines lines_of(const Matrix& matrix) {
       return {(row_bytes(matrix) + kBlock - 1) / kBlock, rows * kBlock};
     case Layout::kPacked16:
     case Layout::kPacked8:
-      return {1, packed_matrix_bytes(matrix)};
+      return {1, formats::packed_matrix_bytes(matrix)};
     default:
       return {rows, row_bytes(matrix)};
   }
@@ -185,12 +185,6 @@ bool is_float(Format format) {
 int64_t row_bytes(const Matrix& matrix) {
   return matrix.columns * format_info(matrix.format).bits /
          (matrix.layout == Layout::kSparse ? 16 : 8);
-}
-
-int64_t packed_matrix_bytes(const Matrix& matrix) {
-  return packed::matrix_bytes(packed::panels(formats::stored_rows(matrix)),
-                              packed::chunks(matrix.columns, matrix.column_phase),
-                              format_info(matrix.format).packed_scale_bytes);
 }
 
 void check_view(Name name, const Matrix& matrix) {

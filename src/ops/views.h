@@ -28,7 +28,6 @@ void check_range(Name name, int64_t value, int64_t least, int64_t most);
 bool is_empty(const Matrix& matrix);
 bool is_float(Format format);
 int64_t row_bytes(const Matrix& matrix);
-int64_t packed_matrix_bytes(const Matrix& matrix);
 
 // Everything but the pointers.
 void check_view(Name name, const Matrix& matrix);

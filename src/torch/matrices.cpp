@@ -45,7 +45,7 @@ bool has_dense_lines(const Grid& grid) {
 std::pair<int64_t, int64_t> extent_of(const Matrix& matrix) {
   const int64_t rows = formats::stored_rows(matrix);
   constexpr int kBlock = formats::kBlockMajorBytes;
-  if (formats::is_packed(matrix.layout)) return {1, ops::packed_matrix_bytes(matrix)};
+  if (formats::is_packed(matrix.layout)) return {1, formats::packed_matrix_bytes(matrix)};
   if (matrix.layout == Layout::kColumnMajor) {
     return {matrix.columns, rows * formats::format_info(matrix.format).bits / 8};
   }

@@ -8,7 +8,7 @@ import torch
 
 import narrowmm as nm
 import oracle
-from checks import assert_rows_close, assert_same_bits
+from checks import LAYER_BOUND, assert_rows_close, assert_same_bits
 from problems import Layer, Pair, random_int4, random_tokens, random_weights, token_counts
 
 
@@ -77,6 +77,20 @@ def test_layer(device, scheme):
     layer = Layer(device, scheme.pair, matrices=[scheme.draw(4, *s, device=device) for s in sizes])
     for tokens in token_counts(device, cpu=(7,), cuda=(1, 700)):
         layer.check_tokens(tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    "scheme", [*IN_LAYERS, Scheme("fp16", "int8", 32), Scheme("fp16", "int4", 128)], ids=str
+)
+def test_the_decode_kernels_read_it_in_place(scheme):
+    sizes = [(192, 448), (192, 448), (448, 192)]
+    layer = Layer("cuda", scheme.pair, matrices=[scheme.draw(4, *s, device="cuda") for s in sizes])
+    x, logits = layer.tokens(3), layer.logits(3)
+    config = next(name for name in layer.moe.configs(3, dtype=x.dtype) if "decode" in name)
+    want = oracle.moe(x, *layer.matrices, **layer.route(logits), activation="swiglu")
+    assert_rows_close(layer.run(x, logits, config=config), want, LAYER_BOUND)
 
 
 @pytest.mark.parametrize("scheme", IN_LAYERS, ids=str)

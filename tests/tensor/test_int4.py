@@ -34,13 +34,22 @@ def test_every_layout_holds_the_stored_values(device, kind, group_size):
     whole = random_int4(2, 32, 330, device=device, group_size=group_size, **kind)
     shard = whole[:, 3:, 168:]
     assert torch.equal(oracle.values(whole)[:, 3:, 168:].float(), shard.dequantize())
-    for w in (whole, shard):
+    for w in (whole, shard, whole[..., 136:]):
         packed = nm.pack(w)
         assert torch.equal(packed.dequantize(), w.dequantize())
         assert_same_tensors(nm.layouts.convert(packed), w)
     tiles = "linear" if group_size == -1 else "128x4"
     shuffled = nm.layouts.convert(whole, shuffle=32, scale_layout=tiles)
     assert_same_tensors(nm.layouts.convert(nm.pack(shuffled)), whole)
+
+
+@pytest.mark.parametrize(
+    ("group_size", "start", "side_bytes"),
+    [(32, 0, 10), (64, 0, 10), (128, 0, 3), (-1, 0, 3), (128, 128, 3), (128, 64, 10)],
+)
+def test_packing_stores_a_wide_groups_scale_once_for_128_columns(group_size, start, side_bytes):
+    w = random_int4(32, start + 1280, device="cpu", group_size=group_size)[:, start:]
+    assert nm.pack(w).nbytes == 32 * (10 * (64 + side_bytes) + 2)
 
 
 @each_kind
@@ -73,6 +82,32 @@ def test_only_the_weight_is_rounded_and_never_its_scale(device, kind):
     got, want = nm.gemm(x, nm.pack(w), out_dtype=torch.float32).T, oracle.values(w)
     half_a_step = torch.exp2(want.abs().log2().floor() - 8)
     assert ((got - want).abs() <= 1.05 * half_a_step).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_bf16_tokens_meet_every_fp16_scale(group_size):
+    scales = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.float16)
+    scales = scales[:, None].repeat(1, 128 // group_size)
+    drawn = random_int4(len(scales), 128, device="cuda", group_size=group_size)
+    w = nm.QTensor("int4", drawn.data, scales, zero_points=drawn.zero_points, group_size=group_size)
+    x = torch.eye(128, dtype=torch.bfloat16, device="cuda")
+    got, want = nm.gemm(x, nm.pack(w), out_dtype=torch.float32).T, oracle.values(w)
+    finite = scales[:, 0].isfinite()
+    half_a_step = torch.exp2(want.abs().log2().floor() - 8)
+    assert ((got - want).abs() <= 1.05 * half_a_step)[finite].all()
+    assert not got[~finite].isfinite().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_stages_that_hold_half_a_scales_columns(dtype):
+    x = uneven(70, 704, device="cuda").to(dtype)
+    for rows in (40, 200):  # the first is so narrow that scales are applied to sums
+        w = random_int4(rows, 704, device="cuda")
+        for config in ("t48w2s1c1d4b1k1", "t32w1s2c1d3b1k1"):
+            got = nm.gemm(x, nm.pack(w), config=config)
+            assert_rows_close(got, oracle.gemm(x, w), GEMM_BOUND, config)
 
 
 @pytest.mark.parametrize("group_size", [128, -1])

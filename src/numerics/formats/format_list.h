@@ -75,7 +75,7 @@ struct FormatInfo {
   bool has_zero_points;
   bool has_quantizer;
   bool has_search;
-  int packed_scale_bytes;  // with the zero points; 0 if it is never packed
+  int packed_scale_bytes;  // of a row in a block that is not long; 0 if it is never packed
   bool has_packed8;
   bool decode_rounds;
   FormatSet tokens;
@@ -119,6 +119,35 @@ constexpr FormatInfo format_info(Format format) {
 constexpr int group_size(const Matrix& matrix) {
   const FormatInfo info = format_info(matrix.format);
   return info.group_size_varies ? chosen_group_size(matrix) : info.group_size;
+}
+
+constexpr packed::Blocks packed_blocks(Format format, bool is_long) {
+  return visit_format(format, [&](auto trait) { return packed_blocks<decltype(trait)>(is_long); });
+}
+
+// Those that the matrix has, or would have if it were packed.
+constexpr packed::Blocks packed_blocks(const Matrix& matrix) {
+  return visit_format(matrix.format, [&](auto trait) {
+    using F = decltype(trait);
+    return packed_blocks<F>(has_long_blocks<F>(matrix));
+  });
+}
+
+constexpr int columns_per_stored_scale(const Matrix& matrix) {
+  if (!is_packed(matrix.layout)) return group_size(matrix);
+  return packed_blocks(matrix).is_long ? packed::kLongBlockColumns
+                                       : format_info(matrix.format).group_size;
+}
+
+constexpr int64_t packed_exponents_offset(const Matrix& matrix) {
+  return packed_blocks(matrix).exponents_offset(
+      packed::panels(matrix.rows * matrix.row_map.step),
+      packed::chunks(matrix.columns, matrix.column_phase));
+}
+
+constexpr int64_t packed_matrix_bytes(const Matrix& matrix) {
+  return packed_blocks(matrix).matrix_bytes(packed::panels(matrix.rows * matrix.row_map.step),
+                                            packed::chunks(matrix.columns, matrix.column_phase));
 }
 
 // A row of results averages out the errors of a GPU's quick arithmetic: weights that are rounded to

@@ -5,11 +5,12 @@
 
 namespace narrowmm::formats {
 
-template <class ScaleType>
+template <class ScaleType, bool kWithZeroPoints = false>
 struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   static constexpr const char* kFamily = "int4";
-  static constexpr int kGroupSize = 32;  // the default, and always that of packed scales
+  static constexpr int kGroupSize = 32;  // the default, and that of packed blocks unless long
   static constexpr bool kGroupSizeVaries = true;
+  static constexpr bool kHasZeroPoints = kWithZeroPoints;
   static constexpr bool kHasQuantizer = false;
   static constexpr bool kDecodeRounds = true;
   static constexpr bool kHasPacked8 = true;
@@ -21,24 +22,24 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   //   bits    31..28  27..24  23..20  19..16 | 15..12  11..8  7..4  3..0
   //   weight     7       5       3       1   |    6      4      2     0
   //
-  // In kPacked8, byte i has weight i's sign in bit 7 and weight 4 + i's in bit 3. Weight i's other
-  // bits are the lowest three, and weight 4 + i's are bits 6 to 4. They hold the magnitude, less
-  // one if the weight is negative.
+  // In kPacked8, byte i has weight i below weight 4 + i. The lowest bit of each is its sign, and
+  // the others hold its magnitude, less one if it is negative.
   static constexpr int code_bit(int weight) { return weight % 2 * 16 + weight / 2 * 4; }
+  static constexpr int fp8_code_bit(int weight) { return weight % 4 * 8 + weight / 4 * 4; }
   static constexpr uint32_t pack_word(uint32_t codes, Layout layout) {
     uint32_t word = 0;
     for (int i = 0; i < 8; ++i) {
       const uint32_t code = (codes >> 4 * i) & 15;
-      const uint32_t byte = ((code ^ code / 8 * 7) & 7) << i / 4 * 4 | code / 8 << (7 - i / 4 * 4);
-      word |= layout == Layout::kPacked8 ? byte << i % 4 * 8 : (code ^ 8) << code_bit(i);
+      const uint32_t in_fp8 = (code << 1 & 15) ^ code / 8 * 15;
+      word |= layout == Layout::kPacked8 ? in_fp8 << fp8_code_bit(i) : (code ^ 8) << code_bit(i);
     }
     return word;
   }
   static constexpr uint32_t unpack_word(uint32_t word, Layout layout) {
     uint32_t codes = 0;
     for (int i = 0; i < 8; ++i) {
-      const uint32_t byte = word >> i % 4 * 8;
-      const uint32_t in_fp8 = ((byte >> i / 4 * 4) & 7) ^ ((byte >> (7 - i / 4 * 4)) & 1) * 15;
+      const uint32_t nibble = (word >> fp8_code_bit(i)) & 15;
+      const uint32_t in_fp8 = nibble >> 1 ^ nibble % 2 * 15;
       codes |= (layout == Layout::kPacked8 ? in_fp8 : ((word >> code_bit(i)) & 15) ^ 8) << 4 * i;
     }
     return codes;
@@ -70,39 +71,94 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   template <Format kElement>
   static constexpr bool kDecodeReadsExponent = kElement == Format::kFp16;
 
+  // FP16 scales have more bits than BF16 and little range: see decode_in_two_factors().
+  template <Format kElement>
+  static constexpr bool kTakesTwoFactors = kFp16Scales&& kElement == Format::kBf16;
+
   template <Format kElement>
   static float row_factor(uint32_t exponent) {
+    if constexpr (kTakesTwoFactors<kElement>) return 0x1p22F;
     return kDecodeReadsExponent<kElement> ? E8M0::decode(exponent) * 0x1p-11F : 1.0F;
   }
 
   template <Format kElement>
   static void decode_chunk(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
-    if constexpr (kElement == kE4m3Element) {
-      decode_fp8(words.x, out);
-      decode_fp8(words.y, out + 2);
+    if constexpr (kTakesTwoFactors<kElement>) {
+      decode_in_two_factors(words, stored, out);
     } else {
-      decode_about<kElement>(kIntegerAnchor<kElement> | 0x80088008U, words, stored, exponent, out);
+      decode_anchored<kElement>(words, stored, exponent, out);
     }
   }
 
-  // Bare codes: E4M3 cannot take a scale. Its codes up to 15 are that number over kBareFp8Factor.
-  static constexpr float kBareFp8Factor = 512;
-  static void decode_fp8(uint32_t word, uint32_t* out) {
-    out[0] = (word & 0x87878787U) + ((word >> 7) & 0x01010101U);
-    out[1] = ((word >> 4) & 0x07070707U) + ((word >> 3) & 0x01010101U) * 0x81;
+  // For scales that are applied to sums: code - zero point, over kBareFactor.
+  template <Format kElement>
+  static constexpr float kBareFactor =
+      kElement == kE4m3Element ? 256 : 1 << (Pair<kElement>::kMantissaBits - 1);
+
+  template <Format kElement>
+  static void decode_bare(uint2 words, ChunkScales stored, uint32_t* out) {
+    if constexpr (kElement == kE4m3Element) {
+      // Adding the sign to a nibble gives twice the magnitude. E4M3 reads codes up to 16 as that
+      // number over 512.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t word = (i < 2 ? words.x : words.y) >> i % 2 * 4;
+        out[i] = (word & 0x0F0F0F0FU) + (word & 0x01010101U) * 0x81;
+      }
+    } else {
+      using P = Pair<kElement>;
+      multiply_exactly<kElement>(words, stored, P::power_of_two(P::kBias),
+                                 P::power_of_two(P::kBias - 4), out);
+    }
   }
 
-  // `offsets` is minus what a nibble of zero value reads as under kIntegerAnchor, for each group.
+  // Two long blocks' scales as those of a chunk's two groups, so that both are prepared at once.
+  static ChunkScales paired(ChunkScales first, ChunkScales second) {
+    return {ScaleType::kBits == 32 ? first.low : pick_bytes(first.low, second.low, 0x5410),
+            second.low, (first.zero_points & 15) | (second.zero_points & ~15U)};
+  }
+
+ private:
+  using Halves = Pair<kFp16Scales ? Format::kFp16 : Format::kBf16>;
+
+  static float scale_of(ChunkScales stored, int group) {
+    if constexpr (ScaleType::kBits == 32) return from_bits(group == 0 ? stored.low : stored.high);
+    return Halves::half(stored.low, group);
+  }
+
+  // The nibble that stands for zero in each group, in a half each, XORed with `flip`.
+  static uint32_t zero_nibbles(ChunkScales stored, uint32_t flip) {
+    if constexpr (kHasZeroPoints)
+      return mask_and_flip(stored.zero_points * 0x1001U, 0xF000FU, flip);
+    return 0x80008U ^ flip;
+  }
+
+  // A half's low byte reads as a multiple of the type's least number. This gives (nibble - zero) *
+  // that number * the group's factor, if the type holds it. The high nibble of a byte takes the
+  // factor's sixteenth in place of a shift.
   template <Format kElement>
-  static void decode_about(uint32_t offsets, uint2 words, ChunkScales stored, uint32_t exponent,
-                           uint32_t* out) {
+  static void multiply_exactly(uint2 words, ChunkScales stored, uint32_t factors,
+                               uint32_t sixteenths, uint32_t* out) {
+    using P = Pair<kElement>;
+    const uint32_t offsets = P::multiply(zero_nibbles(stored, 0x80008000U), factors);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t bytes = (i < 4 ? words.x : words.y) >> (i % 4 / 2 * 8);
+      out[i] = P::multiply_add(bytes & (0xF000FU << i % 2 * 4),
+                               both_halves(i % 2 == 0 ? factors : sixteenths, i / 4),
+                               both_halves(offsets, i / 4));
+    }
+  }
+
+  template <Format kElement>
+  static void decode_anchored(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
     using P = Pair<kElement>;
     // A scale with more bits than the MMA's type is a sum of two, so that only the weight rounds.
-    constexpr bool kHasRest = ScaleType::kBits == 32 || (kFp16Scales && P::kBf16);
+    constexpr bool kHasRest = ScaleType::kBits == 32;
     const float factor = P::kBf16 ? 1.0F : fp16_factor(exponent);
     uint32_t scales = stored.low;
     uint32_t rests = 0;
-    if constexpr (kFp16Scales && !P::kBf16) {
+    if constexpr (kFp16Scales) {
       scales = P::multiply(scales, P::of(factor, factor));
     } else if constexpr (kHasRest || !P::kBf16) {
       const float first = scale_of(stored, 0) * factor;
@@ -110,6 +166,7 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
       scales = P::of(first, second);
       if (kHasRest) rests = P::of(first - P::half(scales, 0), second - P::half(scales, 1));
     }
+    const uint32_t offsets = zero_nibbles(stored, kIntegerAnchor<kElement> | 0x80008000U);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t word = (i < 4 ? words.x : words.y) >> (i % 4 * 4);
@@ -122,18 +179,29 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
     }
   }
 
-  // With these and the exponent kUnmoved, decode_chunk() gives bare codes.
-  static ChunkScales with_unit_scales(ChunkScales stored) {
-    const uint32_t ones = ScaleType::kBits == 32 ? 0x3F800000U : Halves::power_of_two(0);
-    return {ones, ones, stored.zero_points};
-  }
-
- private:
-  using Halves = Pair<kFp16Scales ? Format::kFp16 : Format::kBf16>;
-
-  static float scale_of(ChunkScales stored, int group) {
-    if constexpr (ScaleType::kBits == 32) return from_bits(group == 0 ? stored.low : stored.high);
-    return Halves::half(stored.low, group);
+  // scale = head * (1 + tail), where the head is the scale rounded to four bits. BF16 holds
+  // (nibble - zero) * head exactly, so one multiply-add gives that, and a second the weight,
+  // rounded once. The tail is at most 1/16, and so keeps the scale to 2^-13.
+  //
+  // Heads are taken 2^111 times, which is the most that fits, and their sixteenths 2^107 times.
+  // That also gives a scale of zero a head to divide by, and a tail of -1.
+  static void decode_in_two_factors(uint2 words, ChunkScales stored, uint32_t* out) {
+    using P = Pair<Format::kBf16>;
+    uint32_t head_bits[2];
+    float small_tails[2];
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      const float scale = scale_of(stored, group);
+      head_bits[group] = (to_bits(scale) + (107U << 23 | 1U << 19)) & 0xFFF00000U;
+      small_tails[group] =
+          __fmaf_rn(scale, quick_reciprocal(from_bits(head_bits[group])), -0x1p-107F);
+    }
+    const uint32_t tails = P::multiply(P::of(small_tails[0], small_tails[1]), P::power_of_two(107));
+    const uint32_t sixteenths = pick_bytes(head_bits[0], head_bits[1], 0x7632);
+    multiply_exactly<Format::kBf16>(words, stored, P::multiply(sixteenths, P::power_of_two(4)),
+                                    sixteenths, out);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out[i] = P::multiply_add(out[i], both_halves(tails, i / 4), out[i]);
   }
 #endif
 };

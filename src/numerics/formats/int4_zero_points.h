@@ -6,13 +6,9 @@
 namespace narrowmm::formats {
 
 template <class ScaleType>
-struct Int4ZeroPointTrait : Int4Trait<ScaleType> {
-  using Symmetric = Int4Trait<ScaleType>;
-  static constexpr bool kHasZeroPoints = true;
+struct Int4ZeroPointTrait : Int4Trait<ScaleType, true> {
   static constexpr bool kHasPacked8 = false;
   static constexpr FormatSet kTokens = kSixteenBitTokens;
-  static constexpr int kPackedZeroPointBytes = 1;
-  static constexpr int kPackedScaleBytes = Symmetric::kPackedScaleBytes + kPackedZeroPointBytes;
 
   static float decode_zero_point(uint32_t byte) {
     return (byte + 8) % 256 < 16 ? Signed4::decode(byte & 15) : from_bits(kNanBits);
@@ -25,16 +21,6 @@ struct Int4ZeroPointTrait : Int4Trait<ScaleType> {
   static constexpr uint32_t unpack_zero_point(uint32_t stored, int group) {
     return (((stored >> 4 * group) & 15) - 8) & 255;
   }
-
-#ifdef __CUDA_ARCH__
-  // The zero point takes the place of the 8 that is subtracted anyway, so a weight costs no more.
-  template <Format kElement>
-  static void decode_chunk(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
-    const uint32_t offsets = mask_and_flip(stored.zero_points * 0x1001U, 0xF000FU,
-                                           kIntegerAnchor<kElement> | 0x80008000U);
-    Symmetric::template decode_about<kElement>(offsets, words, stored, exponent, out);
-  }
-#endif
 };
 
 struct Int4Zp : Int4ZeroPointTrait<BFloat16> {

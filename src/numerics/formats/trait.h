@@ -11,6 +11,7 @@
 
 #include "narrowmm/matrix.h"
 #include "numerics/elements.h"
+#include "numerics/packed_layout.h"
 
 namespace narrowmm::formats {
 
@@ -83,10 +84,8 @@ struct Trait {
   static constexpr bool kHasQuantizer = true;  // if not, values come only from checkpoints
   static constexpr ScaleSearch kSearch = {};
 
-  // What a row takes in a packed chunk beside its codes; 0 if it is never packed. The second is the
-  // part of the first that holds zero points.
+  // What a row's scales take in a packed block that is not long; 0 if it is never packed.
   static constexpr int kPackedScaleBytes = 0;
-  static constexpr int kPackedZeroPointBytes = 0;
   static constexpr bool kHasPacked8 = false;
   static constexpr bool kDecodeRounds = false;  // code * scale can need more than 16 bits
 
@@ -159,6 +158,23 @@ constexpr bool is_group_size(int columns) {
 template <class F>
 constexpr int group_size(const Matrix& matrix) {
   return F::kGroupSizeVaries ? chosen_group_size(matrix) : F::kGroupSize;
+}
+
+constexpr bool is_packed(Layout layout) {
+  return layout == Layout::kPacked16 || layout == Layout::kPacked8;
+}
+
+// Whether each long block of the packed layout would lie under one scale.
+template <class F>
+constexpr bool has_long_blocks(const Matrix& matrix) {
+  const int skipped = matrix.column_phase - packed::leading_columns(matrix.column_phase);
+  return F::kGroupSizeVaries && group_size<F>(matrix) % packed::kLongBlockColumns == 0 &&
+         skipped % packed::kLongBlockColumns == 0;
+}
+
+template <class F>
+constexpr packed::Blocks packed_blocks(bool is_long) {
+  return {is_long, is_long ? F::Scale::kBits / 8 : F::kPackedScaleBytes, F::kHasZeroPoints ? 1 : 0};
 }
 
 }  // namespace narrowmm::formats

@@ -26,8 +26,7 @@ Owned::Owned(Format wanted, Shape shape, Storage storage)
   const formats::FormatInfo info = formats::format_info(format);
   const int64_t row_bytes = cpu::divide_up(columns * info.bits, 8);
   if (formats::is_packed(layout)) {
-    batch_stride_bytes = packed::matrix_bytes(
-        packed::panels(rows), packed::chunks(columns, column_phase), info.packed_scale_bytes);
+    batch_stride_bytes = formats::packed_matrix_bytes(*this);
   } else if (layout == Layout::kColumnMajor) {
     row_stride_bytes = cpu::divide_up(rows * info.bits, 8);
     batch_stride_bytes = columns * row_stride_bytes;

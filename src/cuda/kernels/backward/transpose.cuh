@@ -49,11 +49,15 @@ struct Packed16Row {
 
   Floats<kChunkValues> read(uint32_t chunk, int lane) const {
     const uint2 words = *reinterpret_cast<const uint2*>(source.word(int64_t{chunk} * 2, lane));
-    const void* stored = source.scale(int64_t{chunk} * Source::kScalesPerChunk);
+    const int64_t group = int64_t{chunk} * Source::kScalesPerChunk;
     formats::ChunkScales scales;
-    scales.low = Source::kScaleBytes == 2 ? *static_cast<const uint16_t*>(stored)
-                                          : *static_cast<const uint32_t*>(stored);
-    if constexpr (Source::kScaleBytes == 8) scales.high = static_cast<const uint32_t*>(stored)[1];
+    if constexpr (F::kGroupSizeVaries) {
+      scales = F::paired({*source.scale(group)}, {*source.scale(group + 1)});
+    } else if constexpr (F::kPackedScaleBytes == 2) {
+      scales.low = *reinterpret_cast<const uint16_t*>(source.scale(group));
+    } else {
+      scales.low = *reinterpret_cast<const uint32_t*>(source.scale(group));
+    }
     if constexpr (F::kHasZeroPoints) scales.zero_points = *source.zero_points(chunk);
 
     uint32_t pairs[kChunkValues / 2];

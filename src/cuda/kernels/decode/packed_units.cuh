@@ -1,10 +1,10 @@
-// Units of packed 4-bit weights: a tile's 8 rows out of four neighbouring blocks of a panel.
+// Units of packed 4-bit weights: a tile's 8 rows out of four neighbouring chunks of a panel.
 //
-//   [ 4 chunks x 256 code bytes | 4 chunks x 8 rows' scales | 4 chunks x 8 rows' zero points ]
+//   [ 4 chunks x 256 code bytes | 4 or 2 blocks x 8 rows' scales | their zero points ]
 //
 // A lane reads 16 bytes at once, which are the words of two lanes of the packed layout. Lanes 0 and
 // 1 of a row so cover an even chunk, and lanes 2 and 3 the next, whose bytes are XORed with 64 to
-// lie in other banks.
+// lie in other banks. Together they cover a long block, whose scale is applied to sums.
 #pragma once
 
 #include "cuda/kernels/decode/block.cuh"
@@ -13,19 +13,23 @@
 
 namespace narrowmm::stages::decode {
 
-template <class F, Layout kLayout, Format kElement>
+template <class F, Layout kLayout, int kScaleColumns, Format kElement>
 struct PackedUnits {
   // Codes that are packed for FP8 decode to that, and are then widened.
   static constexpr bool kThroughFp8 = kLayout == Layout::kPacked8;
-  static constexpr Format kDecoded = kThroughFp8 ? Format::kFp8 : kElement;
-  static_assert(!F::template kDecodeReadsExponent<kDecoded>);
+  static constexpr Format kDecoded = kThroughFp8 ? formats::kE4m3Element : kElement;
+  static constexpr bool kLong = kScaleColumns == packed::kLongBlockColumns;
+  static_assert(kLong || !F::template kDecodeReadsExponent<kDecoded>);
 
   static constexpr int kChunks = 4;
-  static constexpr int kBlockBytes = formats::PackedRow<F>::kBlockBytes;
-  static constexpr int kScaleBytes = formats::PackedRow<F>::kScaleBytes;
+  static constexpr packed::Blocks blocks() { return formats::packed_blocks<F>(kLong); }
+  static constexpr int kBlockChunks = kLong ? 2 : 1;
+  static constexpr int kBlocks = kChunks / kBlockChunks;
+  static constexpr int kBlockBytes = formats::packed_blocks<F>(kLong).chunk_offset(kBlockChunks);
+  static constexpr int kScaleBytes = formats::packed_blocks<F>(kLong).scale_bytes;
   static constexpr int kChunkBytes = kTileRows * packed::kRowCodeBytes;
   static constexpr int kScalesAt = kChunks * kChunkBytes;
-  static constexpr int kZeroPointsAt = kScalesAt + kChunks * kTileRows * kScaleBytes;
+  static constexpr int kZeroPointsAt = kScalesAt + kBlocks * kTileRows * kScaleBytes;
 
   // Where a vector keeps the four values from `column` of a span.
   static constexpr int vector_offset(unsigned column) {
@@ -41,7 +45,13 @@ struct PackedUnits {
     return static_cast<const uint8_t*>(
         matrix.data)[expert * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
-  static float row_scale(uint32_t stored) { return F::template row_factor<kDecoded>(stored); }
+  static float row_scale(uint32_t stored) {
+    if constexpr (kLong) {
+      return F::template kBareFactor<kDecoded>;
+    } else {
+      return F::template row_factor<kDecoded>(stored);
+    }
+  }
 
   // Where this lane copies a tile of expert 0 from.
   class Source {
@@ -50,14 +60,16 @@ struct PackedUnits {
     Source(const Params& params, const Matrix& matrix, unsigned first_row) {
       const unsigned lane = thread_again() % kWarpLanes;
       const int row = first_row % packed::kPanelRows;
-      const unsigned panel = first_row / packed::kPanelRows * chunks_of(params) * kBlockBytes;
+      const unsigned panel =
+          first_row / packed::kPanelRows * blocks().chunk_offset(chunks_of(params));
+      const unsigned side = panel + blocks().side_offset(0);
       const char* data = static_cast<const char*>(matrix.data);
-      codes_ = data +
-               (panel + lane / 16 * kBlockBytes + packed::word_offset(row, 0, 0) + lane % 16 * 16);
-      scales_ = data + (panel + lane / kScaleLanes * kBlockBytes +
-                        packed::scales_offset(row, kScaleBytes) + lane % kScaleLanes * 16);
-      zero_points_ = data + (panel + lane / 2 * kBlockBytes +
-                             packed::zero_points_offset(row, F::kPackedScaleBytes) + lane % 2 * 4);
+      codes_ = data + (panel + lane / 16 * blocks().chunk_offset(1) +
+                       packed::word_offset(row, 0, 0) + lane % 16 * 16);
+      scales_ = data + (side + lane / kScaleLanes * kBlockBytes + blocks().scales_offset(row) +
+                        lane % kScaleLanes * 16);
+      zero_points_ =
+          data + (side + lane / 2 * kBlockBytes + blocks().zero_points_offset(row) + lane % 2 * 4);
     }
 
     Source of_expert(const Matrix& matrix, uint32_t expert) const {
@@ -68,27 +80,29 @@ struct PackedUnits {
       return moved;
     }
 
-    // Chunks past the row's end become zeros, which every format decodes to zeros.
+    // Chunks past the row's end become zeros, which decode to finite numbers and meet zeros.
     void copy(const Params& params, const Matrix& /*matrix*/, unsigned step, uint32_t unit) const {
       const int lane = lane_index();
       const int left = chunks_of(params) - step * kChunks;
-      const uint64_t offset = uint64_t{step} * (kChunks * kBlockBytes);
+      const uint64_t offset = uint64_t{step} * (kBlocks * kBlockBytes);
       const uint32_t to = (unit + lane * 16) ^ lane / 16 * 64;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; chunk += 2) {
-        ptx::copy_async_once(to + chunk * kChunkBytes, codes_ + offset + chunk * kBlockBytes,
+        ptx::copy_async_once(to + chunk * kChunkBytes,
+                             codes_ + offset + blocks().chunk_offset(chunk),
                              chunk + lane / 16 < left);
       }
       ptx::copy_async_if<16>(unit + kScalesAt + lane * 16, scales_ + offset,
-                             lane < kChunks * kScaleLanes, lane / kScaleLanes < left);
+                             lane < kBlocks * kScaleLanes,
+                             lane / kScaleLanes * kBlockChunks < left);
       if constexpr (F::kHasZeroPoints) {
         ptx::copy_async_if<4>(unit + kZeroPointsAt + lane * 4, zero_points_ + offset,
-                              lane < kChunks * 2, lane / 2 < left);
+                              lane < kBlocks * 2, lane / 2 * kBlockChunks < left);
       }
     }
 
    private:
-    static constexpr int kScaleLanes = kTileRows * kScaleBytes / 16;  // for each chunk
+    static constexpr int kScaleLanes = kTileRows * kScaleBytes / 16;  // for each block
 
     static unsigned chunks_of(const Params& params) {
       return (params.columns + packed::kChunkColumns - 1U) / packed::kChunkColumns;
@@ -104,22 +118,18 @@ struct PackedUnits {
     const unsigned lane = lane_index();
     const unsigned odd = lane % 4 / 2;
     const uint32_t codes = unit + odd * kChunkBytes + ((lane / 4 * 32 + lane % 2 * 16) ^ odd * 64);
-    uint4 words[2];
-    formats::ChunkScales scales[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const unsigned row = (2 * i + odd) * kTileRows + lane / 4;
-      words[i] = ptx::load_shared16(codes + 2 * i * kChunkBytes);
-      scales[i] =
-          load_chunk_scales<F>(unit + kScalesAt + row * kScaleBytes, unit + kZeroPointsAt + row);
-    }
     Products<kElement> products;
+    float total = 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      const unsigned row = (kLong ? i : 2 * i + odd) * kTileRows + lane / 4;
+      const uint4 words = ptx::load_shared16(codes + 2 * i * kChunkBytes);
+      const formats::ChunkScales scales = load_chunk_scales<F, kScaleBytes>(
+          unit + kScalesAt + row * kScaleBytes, unit + kZeroPointsAt + row);
       uint32_t a[8];
       uint32_t b[8];
-      F::template decode_chunk<kDecoded>({words[i].x, words[i].y}, scales[i], 0, a);
-      F::template decode_chunk<kDecoded>({words[i].z, words[i].w}, scales[i], 0, b);
+      decode({words.x, words.y}, scales, a);
+      decode({words.z, words.w}, scales, b);
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
         uint32_t halves[2][4];
@@ -127,8 +137,20 @@ struct PackedUnits {
         for (int j = 0; j < 8; ++j) halves[j / 4][j % 4] = pair_of(a, b, line, j / 4, j % 4);
         products.add(halves[0], halves[1], vector + (2 * i + line) * kVectorLineBytes);
       }
+      if constexpr (kLong) {
+        total = __fmaf_rn(products.sum(), F::Scale::decode(scales.low), total);
+        products = {};
+      }
     }
-    return products.sum();
+    return kLong ? total : products.sum();
+  }
+
+  static void decode(uint2 words, formats::ChunkScales scales, uint32_t* out) {
+    if constexpr (kLong) {
+      F::template decode_bare<kDecoded>(words, scales, out);
+    } else {
+      F::template decode_chunk<kDecoded>(words, scales, 0, out);
+    }
   }
 
   // The inverse of vector_offset(), from the decoded registers of two lanes of the layout.

@@ -45,9 +45,9 @@ constexpr int unit_columns(Format format) {
 // Codes, then scales, in whole lines of shared memory.
 constexpr int unit_bytes(Format format) {
   const formats::FormatInfo info = formats::format_info(format);
-  const int scale_bytes = info.packed_scale_bytes != 0 ? 4 * kTileRows * info.packed_scale_bytes
-                          : info.group_size == formats::kWholeRow ? 0
-                                                                  : 8 * kTileRows;
+  const int most_scales = unit_columns(format) / (info.group_size_varies ? 32 : info.group_size);
+  const int scale_bytes =
+      kTileRows * (most_scales * info.scale_bytes + (info.has_zero_points ? 4 : 0));
   return kTileRows * unit_columns(format) * info.bits / 8 + (scale_bytes + 127) / 128 * 128;
 }
 

@@ -32,6 +32,7 @@ class Products {
   }
 
   float sum() const { return (sums_[0][0] + sums_[0][3]) + (sums_[1][0] + sums_[1][3]); }
+  float sum_of_half(int half) const { return sums_[0][3 * half] + sums_[1][3 * half]; }
 
  private:
   float sums_[2][4] = {};  // two chains, so that an MMA need not wait for the last

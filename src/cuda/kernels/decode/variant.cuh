@@ -6,20 +6,21 @@
 
 namespace narrowmm::stages::decode {
 
-template <Format kWeights, Layout kLayout, Format kElement>
+template <Format kWeights, Layout kLayout, int kScaleColumns, Format kElement>
 constexpr auto units_of() {
   if constexpr (formats::is_packed(kLayout)) {
-    return PackedUnits<formats::TraitOf<kWeights>, kLayout, kElement>{};
+    return PackedUnits<formats::TraitOf<kWeights>, kLayout, kScaleColumns, kElement>{};
   } else {
-    return RowUnits<formats::TraitOf<kWeights>, kElement>{};
+    return RowUnits<formats::TraitOf<kWeights>, kScaleColumns, kElement>{};
   }
 }
 
 // Vectors arrive in kInputFormat, and meet the weights in kElementFormat.
-template <Format kWeights, int kLayout, int kMatrixCount, Format kInputFormat,
+template <Format kWeights, int kLayout, int kScaleColumns, int kMatrixCount, Format kInputFormat,
           Format kElementFormat, int kWarpCount, int kRingDepth, int kRegisterCount>
 struct Variant {
-  using Units = decltype(units_of<kWeights, static_cast<Layout>(kLayout), kElementFormat>());
+  using Units =
+      decltype(units_of<kWeights, static_cast<Layout>(kLayout), kScaleColumns, kElementFormat>());
 
   static constexpr int kMatrices = kMatrixCount;
   static constexpr Format kInput = kInputFormat;

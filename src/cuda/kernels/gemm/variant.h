@@ -50,7 +50,8 @@ constexpr uint32_t regrouped_row(uint32_t stored, int runs) {
 struct GemmKind {
   Format weights = Format::kBf16;
   WeightSource source = WeightSource::kStrided;
-  int group_size = 0;  // of the weights' scales; 0 if packed ones are decoded with the codes
+  int group_size = 0;        // of the weights' scales; 0 if packed ones are decoded with the codes
+  bool long_blocks = false;  // see numerics/packed_layout.h
   // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
   int side_alignment = 1;
   bool regroups_rows = false;      // see regrouped_row()
@@ -155,10 +156,12 @@ struct GemmGeometry {
     const int stage_columns = tile.chunks * chunk_columns;
     row_chunk_bytes =
         chunk_columns * weights.bits / (kind.source == WeightSource::kSparse ? 16 : 8);
-    int row_bytes = tile.chunks * row_chunk_bytes;
-    box_bytes = formats::at_most(row_bytes, 128);
+    box_bytes = formats::at_most(tile.chunks * row_chunk_bytes, 128);
+    weight_stage_bytes = rows * tile.chunks * row_chunk_bytes;
     if (kind.source == WeightSource::kPacked) {
-      row_bytes += stage_columns / packed::kChunkColumns * weights.packed_scale_bytes;
+      weight_stage_bytes = rows / packed::kPanelRows *
+                           formats::packed_blocks(kind.weights, kind.long_blocks)
+                               .chunk_offset(stage_columns / packed::kChunkColumns);
       scales_after_mma = kind.group_size != 0;
     } else if (kind.source == WeightSource::kSparse) {
       side_bytes = stage_columns / 8;
@@ -179,7 +182,6 @@ struct GemmGeometry {
       side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
     }
     if (scales_after_mma) chunk_scales = formats::at_least(chunk_columns / kind.group_size, 1);
-    weight_stage_bytes = rows * row_bytes;
     promotes = scales_after_mma || kind.token_group_scales ||
                (kind.element == formats::kE4m3Element && !kind.fast_accum);
   }
@@ -247,7 +249,8 @@ struct GemmGeometry {
     if (kind.source == WeightSource::kStrided && row_chunk_bytes < 128) held += 16;
     if (is_packed) held += row_chunk_bytes == 64 && (tile.tokens <= 32 || tile.chunks > 1) ? 20 : 8;
     // Wider scales and zero points are fetched ahead like the codes.
-    if (is_packed && formats::format_info(kind.weights).packed_scale_bytes > 4) held += 4;
+    const packed::Blocks blocks = formats::packed_blocks(kind.weights, kind.long_blocks);
+    if (is_packed && blocks.scale_bytes + blocks.zero_point_bytes > 4) held += 4;
     if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
     if (tile.tokens > 32 && tile.chunks == 4) held += 24;
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;

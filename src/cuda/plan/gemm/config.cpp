@@ -106,9 +106,9 @@ void GemmProblem::expect_routed(int64_t tokens, double chance, double share) {
 }
 
 double GemmProblem::expected_weight_bytes() const {
-  const GemmGeometry geometry(kind, {.chunks = 1});
+  const GemmGeometry geometry(kind, {.chunks = 2});  // which may share their scales
   return live_batches * static_cast<double>(channels * chunks) * geometry.weight_stage_bytes /
-         geometry.channels;
+         (2 * geometry.channels);
 }
 
 std::string config_name(const TileConfig& c) {

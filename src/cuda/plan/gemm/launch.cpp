@@ -121,6 +121,8 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.weights = weights.format;
   kind.source = launch.weights.source;
   kind.group_size = launch.weights.group_size;
+  kind.long_blocks =
+      kind.source == WeightSource::kPacked && formats::packed_blocks(weights).is_long;
   kind.side_alignment = launch.weights.side_alignment;
   kind.regroups_rows = launch.weights.row_runs > 1;
   kind.element = launch.tokens.element;

@@ -95,9 +95,7 @@ Matrix plan_copy(Plan& plan, const Matrix& in, Format element) {
   if (info.is_packable()) {
     out.layout = element == formats::kE4m3Element ? Layout::kPacked8 : Layout::kPacked16;
     out.packed_version = packed::kVersion;
-    out.batch_stride_bytes =
-        packed::matrix_bytes(packed::panels(in.rows), packed::chunks(in.columns, in.column_phase),
-                             info.packed_scale_bytes);
+    out.batch_stride_bytes = formats::packed_matrix_bytes(out);
   } else {
     out.layout = Layout::kRowMajor;
     out.row_stride_bytes = (row_bytes(out) + 15) / 16 * 16;
@@ -233,9 +231,7 @@ void describe_weights(const GemmWeights& weights, GemmParams& params) {
   if (m.layout == Layout::kBlockMajor) {
     params.boxes_per_batch = static_cast<int32_t>(m.batch_stride_bytes / m.row_stride_bytes);
   }
-  params.exponents_offset =
-      packed::exponents_offset(packed::panels(m.rows), packed::chunks(m.columns, m.column_phase),
-                               format_info(m.format).packed_scale_bytes);
+  params.exponents_offset = formats::packed_exponents_offset(m);
   std::ranges::copy(weights.operands, params.weights);
 }
 

@@ -72,15 +72,14 @@ Params params_of(const Plan& plan, const MoeArgs& args, const Matrix& logits, co
           .out = out.data,
           .out_stride_bytes = out.row_stride_bytes,
           .out_format = out.format,
-          .exponents_offset = packed::exponents_offset(
-              packed::panels(weights.rows), packed::chunks(weights.columns, 0),
-              formats::format_info(weights.format).packed_scale_bytes)};
+          .exponents_offset = formats::packed_exponents_offset(weights)};
 }
 
 StageType variant_of(const MoeArgs& args, const DecodeConfig& config, DecodeRings rings,
                      const Matrix& weights, int matrices, Format vectors) {
-  return stage_type("decode::Variant", weights.format, static_cast<int>(weights.layout), matrices,
-                    vectors, decode_element(args, weights), rings.warps, rings.depth,
+  return stage_type("decode::Variant", weights.format, static_cast<int>(weights.layout),
+                    formats::columns_per_stored_scale(weights), matrices, vectors,
+                    decode_element(args, weights), rings.warps, rings.depth,
                     thread_registers(config));
 }
 

@@ -29,12 +29,19 @@ bool is_aligned(const Matrix& matrix) {
          0;
 }
 
+// Whether the tensor cores take the codes as they are, and scales are applied to sums.
+bool keeps_scales_apart(const Matrix& weights) {
+  if (formats::is_packed(weights.layout)) return formats::packed_blocks(weights).is_long;
+  const formats::FormatInfo info = format_info(weights.format);
+  return info.runs_in_fp8() || info.scale == formats::NumberType::kFp32;
+}
+
 bool are_scales_readable(const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (!info.has_scales()) return true;
   if (weights.scale_layout != ScaleLayout::kLinear) return false;
   if (info.group_size == formats::kWholeRow) return true;
-  if (info.bits != 8 || info.group_size != 32 * info.scale_bytes) return false;
+  if (info.bits != 8 || (info.scale_bytes != 4 && info.group_size != 32)) return false;
   // Narrow scales are copied four at a time.
   const uintptr_t address_bits = reinterpret_cast<uintptr_t>(weights.scales) |
                                  weights.scale_row_stride | weights.scale_batch_stride;
@@ -45,12 +52,11 @@ bool are_scales_readable(const Matrix& weights) {
 bool is_readable(const MoeArgs& args, const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (weights.column_phase != 0 || weights.row_map.shuffle != 0) return false;
-  // There is no decoder for whole numbers in 8 bits, nor for scales that E4M3 codes cannot take.
-  if (info.element == formats::NumberType::kSigned8 ||
-      (weights.layout == Layout::kPacked8 && info.decode_rounds)) {
+  // Rounded weights are too coarse for a narrow matrix, and for any matrix in E4M3.
+  if (info.decode_rounds && !keeps_scales_apart(weights) &&
+      (formats::is_narrow(weights) || weights.layout == Layout::kPacked8)) {
     return false;
   }
-  if (info.decode_rounds && formats::is_narrow(weights)) return false;
   // FP16 tokens stay FP16, which cannot hold every weight that has a narrow scale multiplied in.
   if (args.x.format == Format::kFp16 && decode_element(args, weights) != Format::kFp16) {
     return false;
@@ -145,7 +151,7 @@ DecodeRooms::DecodeRooms(const Plan& plan, const MoeArgs& args, const DecodeConf
 Format decode_element(const MoeArgs& args, const Matrix& weights) {
   if (weights.format == Format::kFp16 || weights.layout == Layout::kPacked8) return Format::kFp16;
   const bool may_narrow = args.act_format || args.x.format == Format::kFp16;
-  return may_narrow && format_info(weights.format).runs_in_fp8() ? Format::kFp16 : Format::kBf16;
+  return may_narrow && keeps_scales_apart(weights) ? Format::kFp16 : Format::kBf16;
 }
 
 const char* decode_fault(const Plan& plan, const MoeArgs& args) {

@@ -7,10 +7,9 @@
 
 namespace narrowmm {
 
-// Takes the addresses in shared memory of packed::scales_offset() and zero_points_offset().
-template <class F>
+// Takes the addresses in shared memory of Blocks::scales_offset() and zero_points_offset().
+template <class F, int kScaleBytes>
 formats::ChunkScales load_chunk_scales(uint32_t scales, uint32_t zero_points) {
-  constexpr int kScaleBytes = formats::PackedRow<F>::kScaleBytes;
   formats::ChunkScales stored;
   if constexpr (kScaleBytes == 8) {
     const uint2 both = ptx::load_shared8(scales);
