@@ -93,6 +93,30 @@ def test_the_decode_kernels_read_it_in_place(scheme):
     assert_rows_close(layer.run(x, logits, config=config), want, LAYER_BOUND)
 
 
+def scatter_scales(q):
+    """Gives them either sign and a range of 2^40, makes some zero, and the last row's NaN."""
+    factors = torch.exp2(torch.randint_like(q.scales, -40, 1)) * torch.randn_like(q.scales).sign()
+    q.scales.mul_(factors * (torch.rand_like(factors) > 0.2))
+    q.scales[0] = 0
+    q.scales[-1, 1] = torch.nan
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("config", ["t96w2s2c2d3b1k1", "t80w1s2c1d3b1k2", "t144w2s2c1d4b1k1"])
+@pytest.mark.parametrize("scheme", IN_LAYERS[-2:], ids=str)
+def test_fast_accum_carries_its_sums_from_scale_to_scale(scheme, config):
+    x = random_tokens(170, 832, format=scheme.tokens, device="cuda")
+    w = scheme.draw(200, 832, device="cuda")
+    by_rows = scheme.weights == "int4"
+    scatter_scales(w if by_rows else x)
+    packed = nm.pack(w, act_format=scheme.tokens)
+    got = nm.gemm(x, packed, config=config, fast_accum=True, out_dtype=torch.float32)
+    got, want = (each.T if by_rows else each for each in (got, oracle.gemm(x, w)))
+    assert_rows_close(got[1:-1], want[1:-1], scheme.pair.gemm_bound(fast_accum=True))
+    assert not got[0].any() and got[-1].isnan().all()
+
+
 @pytest.mark.parametrize("scheme", IN_LAYERS, ids=str)
 def test_saving(scheme):
     saved, loaded = (

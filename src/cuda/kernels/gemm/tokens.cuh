@@ -1,6 +1,7 @@
 // Gathers a tile's tokens, and their group scales, into stages.
 #pragma once
 
+#include "cuda/kernels/gemm/mainloop/rescaling.cuh"
 #include "cuda/kernels/gemm/ring.cuh"
 #include "cuda/kernels/gemm/schedule/schedule.cuh"
 #include "cuda/kernels/ptx/memory.cuh"
@@ -28,7 +29,10 @@ class TokenLoader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
       rows_[pass] = safe_row(work, pass * kTokensPerPass + line);
-    if constexpr (G::kKind.token_group_scales) {
+    if constexpr (kWritesRatios) {
+      scales_[0] = tokens.scales + work.batch * tokens.scale_batch_stride;
+      fetch_scales(first_chunk);
+    } else if constexpr (G::kKind.token_group_scales) {
       scales_left_ = work.tokens - loader_thread<G>();
 #pragma unroll
       for (int pass = 0; pass < kScalePasses; ++pass) {
@@ -60,8 +64,14 @@ class TokenLoader {
         ptx::copy_async<16>(at, from, byte < row_bytes ? min(row_bytes - byte, 16U) : 0);
       }
     }
-    if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
-    ptx::barrier_arrive_after_copies(stage.full_barrier());
+    if constexpr (kWritesRatios) {
+      write_ratios(stage);
+      ptx::barrier_arrive_after_copies_and_stores(stage.full_barrier());
+      fetch_scales(first_chunk + G::kChunks);
+    } else {
+      if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
+      ptx::barrier_arrive_after_copies(stage.full_barrier());
+    }
     byte_ += G::kChunks * kChunkBytes;
     from_ += G::kChunks * kChunkBytes;
   }
@@ -71,6 +81,7 @@ class TokenLoader {
   static constexpr int kTokensPerPass = G::kLoaderThreads / 8;
   static constexpr int kPasses = (G::kTokens + kTokensPerPass - 1) / kTokensPerPass;
   static constexpr int kScalePasses = (G::kTokens + G::kLoaderThreads - 1) / G::kLoaderThreads;
+  static constexpr bool kWritesRatios = G::kKind.token_group_scales && G::kGeometry.rescales;
 
   // The epilogue zeroes the sums of a row that this had to move.
   uint32_t safe_row(const Work& work, int token) const {
@@ -93,6 +104,44 @@ class TokenLoader {
     }
   }
 
+  // A stage ahead, so that the loader does not wait for them. A row's last scale is repeated. The
+  // eight threads that copy the same tokens take one in eight each.
+  void fetch_scales(int first_chunk) {
+    const TokenOperand& tokens = params_.tokens;
+    const uint32_t piece = Thread().lane % 8;
+#pragma unroll
+    for (uint32_t& row : rows_) ptx::keep(row);  // there are no registers for whole addresses
+#pragma unroll
+    for (int pass = 0; pass < kScalePasses; ++pass) {
+      uint32_t row = rows_[8 * pass];
+#pragma unroll
+      for (int i = 1; i < 8 && 8 * pass + i < kPasses; ++i)
+        row = piece == i ? rows_[8 * pass + i] : row;
+#pragma unroll
+      for (int chunk = 0; chunk < G::kChunks; ++chunk) {
+        const int64_t column = min(first_chunk + chunk, params_.chunks - 1);
+        fetched_scales_[pass][chunk] = __ldcg(scales_[0] + row * tokens.scale_row_stride +
+                                              column * tokens.scale_column_stride);
+      }
+    }
+  }
+
+  void write_ratios(const Stage<G>& stage) {
+    const Thread thread;
+#pragma unroll
+    for (int pass = 0; pass < kScalePasses; ++pass) {
+      const uint32_t token =
+          (8 * pass + thread.lane % 8) * kTokensPerPass + thread.warp % 4 * 4 + thread.lane / 8;
+      if (token >= G::kTokens) break;
+#pragma unroll
+      for (int chunk = 0; chunk < G::kChunks; ++chunk) {
+        ptx::store_shared(TokenRatios<G>::address(stage, chunk, token),
+                          units_[pass].move_to(fetched_scales_[pass][chunk]));
+      }
+      ptx::store_shared(TokenRatios<G>::address(stage, G::kChunks, token), units_[pass].value());
+    }
+  }
+
   const GemmParams& params_;
   int lines_left_;
   int scales_left_;
@@ -101,6 +150,8 @@ class TokenLoader {
   const char* from_;
   uint32_t rows_[kPasses];
   const float* scales_[kScalePasses];
+  float fetched_scales_[kScalePasses][G::kChunks];
+  SumUnit units_[kScalePasses];
 };
 
 }  // namespace narrowmm

@@ -122,6 +122,7 @@ struct GemmGeometry {
   bool scales_after_mma = false;
   int chunk_scales = 1;        // that a row has in a chunk, if so
   bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
+  bool rescales = false;       // see gemm/mainloop/rescaling.cuh
   bool warp_mma = false;       // sums that are not promoted are made by mma.sync, not wgmma
   int part_tokens = 0;         // of one partial sum
   int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
@@ -182,8 +183,13 @@ struct GemmGeometry {
       side_units = (side_bytes + spare + side_unit_bytes - 1) / side_unit_bytes;
     }
     if (scales_after_mma) chunk_scales = formats::at_least(chunk_columns / kind.group_size, 1);
-    promotes = scales_after_mma || kind.token_group_scales ||
-               (kind.element == formats::kE4m3Element && !kind.fast_accum);
+    // One ratio for each sum and chunk. Narrower tiles wait for memory, and with one slab ptxas
+    // runs out of registers.
+    rescales = kind.fast_accum && kind.hopper && !kind.batch_invariant && tile.tokens > 64 &&
+               tile.slabs == 2 && kind.source == WeightSource::kPacked && chunk_scales == 1 &&
+               scales_after_mma != kind.token_group_scales;
+    promotes = !rescales && (scales_after_mma || kind.token_group_scales ||
+                             (kind.element == formats::kE4m3Element && !kind.fast_accum));
   }
 
   // A narrow tile's time is a warp's chain of instructions, and mma.sync makes that shorter. Hopper
@@ -275,7 +281,10 @@ struct GemmGeometry {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
     const int side_rows = side_in_tiles ? (rows + 127) / 128 * 128 : rows / side_sharing;
     side_stage_bytes = side_rows * side_units * side_unit_bytes;
-    token_scale_stage_bytes = kind.token_group_scales ? tile.chunks * tile.tokens * 4 : 0;
+    if (kind.token_group_scales) {
+      token_scale_stage_bytes = rescales ? (tile.chunks + 1) * ((tile.tokens + 15) / 16) * 64
+                                         : tile.chunks * tile.tokens * 4;
+    }
     weights_at = tile.stages * token_stage_bytes;
     side_at = weights_at + tile.stages * weight_stage_bytes;
     token_scales_at = side_at + tile.stages * side_stage_bytes;

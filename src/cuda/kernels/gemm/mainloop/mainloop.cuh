@@ -1,6 +1,7 @@
 // A math warp's walk along a tile's columns, with the sums kept in the tensor cores.
 #pragma once
 
+#include "cuda/kernels/gemm/mainloop/rescaling.cuh"
 #include "cuda/kernels/gemm/ring.cuh"
 #include "cuda/kernels/gemm/schedule/schedule.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
@@ -53,6 +54,7 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
   const int width = __shfl_sync(~0U, width_index<G>(tokens - kFixed), 0);
   Fragments fragments[2];
   typename Reader::Codes codes;
+  Rescaling<G> rescaling;
   const auto enter = [&](const Stage<G>& next, int first_chunk, bool known_full = false) {
     next.wait_full(known_full);
     codes = weights.fetch(next, first_chunk, 0, 0);
@@ -72,6 +74,7 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
       Stage<G> next = stage;
       next.advance();
       const bool next_is_full = kLookAhead && ends_stage && next.is_full();
+      if (slab == 0) rescaling.prepare(weights, stage, position - chunk, chunk);
       weights.decode(fragments[i % 2], codes, slab);
       if (!ends_stage) {
         codes = weights.fetch(stage, position - chunk, chunk + (slab + 1) / G::kSlabs,
@@ -79,6 +82,7 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
       } else if (kLookAhead && !ends_tile) {
         enter(next, position + 1, next_is_full);
       }
+      if (slab == 0) rescaling.apply(sums.slabs, stage, chunk);
       const uint32_t operand = stage.operand(chunk * G::kTokens);
       if constexpr (kFixed != 0) {
         ptx::start_mmas<G::kElement, G::kSparse, kFixed, true>(sums.slabs[slab], fragments[i % 2],
@@ -94,6 +98,7 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
         ptx::wait_for_mmas<0>();
 #pragma unroll
         for (auto& slab_sums : sums.slabs) ptx::pin_sums<G::kTokens / 2>(slab_sums);
+        rescaling.finish(sums.slabs, stage);
         stage.release();
         stage.advance();
         return;

@@ -130,6 +130,9 @@ struct PackedWeights {
       codes_ = panel + packed::word_offset(line, thread.lane % 4, 0);
       scales_ = panel + blocks().scales_offset(line);
       zero_points_ = panel + blocks().zero_points_offset(line);
+      if constexpr (kBareCodes && G::kGeometry.rescales) {
+        scales_ += scales_step(G::row_step(thread.lane / 2 % G::kSlabs, thread.lane % 2));
+      }
       ptx::keep(codes_);
       ptx::keep(scales_);
       if constexpr (F::kHasZeroPoints) ptx::keep(zero_points_);
@@ -186,6 +189,11 @@ struct PackedWeights {
       const int at = scales_step(G::row_step(slab, half)) + side_offset(first_chunk, piece) +
                      column % packed::kChunkColumns / F::kGroupSize * kBytes;
       return F::Scale::decode(ptx::load_shared<kBytes>(stage.weights() + scales_ + at));
+    }
+
+    // Where sums are rescaled, lane l has in its stead the scale of slab l / 2 and half l % 2.
+    float lane_scale(const Stage<G>& stage, int first_chunk, int chunk) const {
+      return scale(stage, first_chunk, 0, 0, chunk * G::kGeometry.chunk_columns);
     }
 
    private:
