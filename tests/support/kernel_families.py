@@ -18,9 +18,11 @@ from problems import (
     BF16,
     COMMON_PAIRS,
     FP8_BLOCK,
+    INT4,
     NVFP4,
     Layer,
     Pair,
+    random_int4,
     random_tokens,
     random_weights,
     uneven,
@@ -98,6 +100,18 @@ def flipping_layer_call(device, intermediate):
     layer = source.moe.to(device)
     config = next((name for name in layer.configs(600) if name.count("f") == 2), None)
     return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
+
+
+def grouped_layer_call(device, pair, draw, tokens, config=None, **options):
+    """With weights that draw() gives wide groups. Hopper takes `config` for both GEMMs."""
+    sizes = [(256, 448), (256, 448), (448, 256)]
+    source = Layer(
+        "cpu", pair, matrices=[draw(4, *size, device="cpu") for size in sizes], **options
+    )
+    on_hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    x, logits = source.tokens(tokens).to(device), source.logits(tokens).to(device)
+    config = f"{config}+{config}" if config and on_hopper else None
+    return source.moe.to(device)(x, logits, config=config)
 
 
 def backward_call(device, pair, tokens, intermediate=INTERMEDIATE, **options):
@@ -189,6 +203,16 @@ def _families():
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
     for intermediate in (INTERMEDIATE, 256):
         add(f"layer flipped {intermediate}", flipping_layer_call, intermediate)
+    w4a8 = (Pair("fp8_row", "int4"), partial(random_weights, format="int4", group_size=128))
+    by_groups = (Pair("fp8_group", "mxfp4"), partial(random_weights, format="mxfp4"))
+    int8 = (Pair("bf16", "int8"), partial(random_weights, format="int8", group_size=32))
+    for tokens in (1, 19):
+        add(f"layer zero points {tokens}", grouped_layer_call, INT4, random_int4, tokens)
+    for pair, draw in (w4a8, int8):
+        add(f"layer decode {pair}", grouped_layer_call, pair, draw, 1)
+    for pair, draw in (w4a8, by_groups):
+        wide = (pair, draw, 560, "t144w2s2c1d3b1k1")
+        add(f"layer rescaled {pair}", grouped_layer_call, *wide, fast_accum=True)
 
     for tokens in (1, 300):
         add(f"backward {tokens}", backward_call, NVFP4, tokens)

@@ -75,6 +75,10 @@ RECIPES = {
         Recipe("int4_zp_w4a16", "int4", group_size=128, zero_points=True),
         Recipe("int4_w4a8", "int4", "fp8_row", group_size=128),
         Recipe("mxfp4_fp8_group", "mxfp4", "fp8_group"),
+        # The last two and mxfp4_w4a8 differ in fast_accum. These are each with the other setting.
+        Recipe("int4_w4a8_fast", "int4", "fp8_row", fast_accum=True, group_size=128),
+        Recipe("mxfp4_fp8_group_fast", "mxfp4", "fp8_group", fast_accum=True),
+        Recipe("mxfp4_w4a8_precise", "mxfp4", "fp8_row"),
         Recipe("int8_w8a16", "int8", group_size=-1),
         Recipe("fp8_block64", "fp8_block", "fp8_group", group_size=64),
         Recipe("fp8_block32", "fp8_block", "fp8_group", group_size=32),
