@@ -22,14 +22,14 @@ using namespace narrowmm::cuda;
 
 #define COST(name) std::pair(#name, &Costs::name)
 constexpr std::array kConstants{
-    COST(issue_cycles),        COST(decode_cycles),         COST(promotion_issue_cycles),
-    COST(chain_cycles),        COST(chain_token_cycles),    COST(promotion_chain_cycles),
-    COST(stage_issue_cycles),  COST(stage_chain_cycles),    COST(tile_issue_cycles),
-    COST(tile_chain_cycles),   COST(output_cycles),         COST(split_cycles),
-    COST(split_block_cycles),  COST(flipped_half_cycles),   COST(flipped_full_cycles),
-    COST(flipped_tile_cycles), COST(latency_microseconds),  COST(short_row_cost),
-    COST(token_byte_cost),     COST(few_tiles_split_share), COST(overlap_order),
-    COST(exchange_cycles),     COST(half_full_microseconds)};
+    COST(issue_cycles),        COST(decode_cycles),       COST(promotion_issue_cycles),
+    COST(chain_cycles),        COST(chain_token_cycles),  COST(promotion_chain_cycles),
+    COST(stage_issue_cycles),  COST(stage_chain_cycles),  COST(tile_issue_cycles),
+    COST(tile_chain_cycles),   COST(output_cycles),       COST(split_cycles),
+    COST(split_block_cycles),  COST(flipped_half_cycles), COST(flipped_full_cycles),
+    COST(flipped_tile_cycles), COST(flipped_slab_cycles), COST(latency_microseconds),
+    COST(short_row_cost),      COST(token_byte_cost),     COST(few_tiles_split_share),
+    COST(overlap_order),       COST(exchange_cycles),     COST(half_full_microseconds)};
 
 const Context kH100{Backend::kCuda, kOfflineDevice};
 

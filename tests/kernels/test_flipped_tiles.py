@@ -11,9 +11,12 @@ from problems import FP8_BLOCK, Layer, Pair, random_tokens, random_weights, skew
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 FLIPPED = "t128w2s2c1d4b1k1f"
+TAILED = "t152w2s2c1d4b1k1f"
+SHORT_TAILED = "t144w2s2c1d4b1k1f"
+ONE_SLAB = ["t64w1s1c4d3b1k1f", "t128w2s1c2d3b1k1f"]
 UNFLIPPED = "t128w2s1c2d3b1k1"
 # Around each border of a warpgroup's tokens and of a tile's, and more than one group of tiles.
-ROWS = [0, 1, 63, 64, 65, 128, 129, 193, 2100]
+ROWS = [0, 1, 63, 64, 65, 128, 129, 137, 152, 153, 193, 300, 2500]
 
 
 def operands(tokens, *weight_shape):
@@ -24,13 +27,14 @@ def operands(tokens, *weight_shape):
 
 
 def both_ways(x, w, rows, dtype=torch.bfloat16, **options):
-    """The flipped result, which the other orientation must match."""
+    """The flipped result, which a tile with a tail and the other orientation must match."""
     results = []
-    for config in (FLIPPED, UNFLIPPED):
+    for config in (FLIPPED, TAILED, SHORT_TAILED, UNFLIPPED):
         with Guards("cuda") as guards:
             out = guards.empty((x.shape[0], w.shape[-2]), dtype)
             results.append(nm.grouped_gemm(x, w, rows, out=out, config=config, **options))
-    assert_same_bits(*results)
+    for other in results[1:]:
+        assert_same_bits(other, results[0])
     return results[0]
 
 
@@ -54,6 +58,9 @@ def test_smaller_blocks(n, k, side):
     got = nm.grouped_gemm(x, w, ROWS, gate=gate, activation="swiglu", config=FLIPPED)
     want *= torch.nn.functional.silu(oracle.grouped_gemm(x, gate, ROWS))
     assert_rows_close(got, want, 2 * GEMM_BOUND)
+    if side == 64:  # smaller blocks leave no registers for a tail
+        tailed = nm.grouped_gemm(x, w, ROWS, gate=gate, activation="swiglu", config=SHORT_TAILED)
+        assert_same_bits(tailed, got)
 
 
 @pytest.mark.parametrize("kind", ["swiglu", "geglu", "geglu_tanh", "gelu", "relu2", None])
@@ -76,6 +83,18 @@ def test_a_dense_shard():
     assert_rows_close(got, want, GEMM_BOUND)
 
 
+@pytest.mark.parametrize("config", ONE_SLAB)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 72, 128), (130, 328, 1056), (300, 8200, 640)])
+def test_one_slab(config, m, n, k):
+    x, w = operands(m, n, k)
+    with Guards("cuda") as guards:
+        got = nm.gemm(x, w, out=guards.empty((m, n), torch.bfloat16), config=config)
+    assert_same_bits(got, nm.gemm(x, w, config=UNFLIPPED))
+    assert_rows_close(got, oracle.values(x) @ oracle.values(w).T, GEMM_BOUND)
+    with pytest.raises(ValueError, match="in one slab"):
+        nm.gemm(x, w, gate=w, activation="swiglu", config=config)
+
+
 def test_what_a_flipped_tile_cannot_do_is_refused():
     x, w = operands(300, 640, 512)
     for weights, options in [
@@ -89,9 +108,8 @@ def test_what_a_flipped_tile_cannot_do_is_refused():
 
 
 def layer_configs():
-    return [
-        f"{first}+{second}" for first in (FLIPPED, UNFLIPPED) for second in (FLIPPED, UNFLIPPED)
-    ]
+    both = (FLIPPED, UNFLIPPED)
+    return [f"{TAILED}+{TAILED}", *(f"{first}+{second}" for first in both for second in both)]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +161,7 @@ def test_routing_weights_on_the_input_rule_out_a_flipped_first_gemm():
 def test_masked_rows():
     layer = Layer("cuda", FP8_BLOCK, experts=4)
     x = layer.tokens(4 * 300).view(4, 300, -1)
-    counts = [300, 0, 64, 129]
+    counts = [300, 0, 64, 150]
     rows = torch.tensor(counts, dtype=torch.int32, device="cuda")
     first, *others = (layer.run(x, rows=rows, config=config) for config in layer_configs())
     for expert, count in enumerate(counts):
@@ -162,7 +180,12 @@ def test_handed_over_scales_are_never_those_of_the_call_before():
         assert_same_bits(got, want)
 
 
+def test_a_tail_is_added_to_its_tokens():
+    layer = Layer("cuda", FP8_BLOCK, hidden=1056, intermediate=128, fast_sum=True)
+    layer.check_tokens(570, config=layer_configs()[0])
+
+
 def test_many_tokens_flip_by_default_and_other_formats_never():
-    assert Layer("cuda", FP8_BLOCK, experts=64).moe.configs(8192)[0] == layer_configs()[0]
+    assert Layer("cuda", FP8_BLOCK, experts=64).moe.configs(8192)[0].count("f") == 2
     others = Layer("cuda", Pair("fp8_row", "fp8_row"), experts=64).moe.configs(8192)
     assert not any("f" in config for config in others)

@@ -31,6 +31,10 @@ from problems import (
 HIDDEN, INTERMEDIATE = 352, 160  # neither fills its last tile
 
 
+def is_hopper(device):
+    return device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+
+
 def layer_call(device, pair, tokens, *, given=False, masked=False, **options):
     source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=INTERMEDIATE, biases=True)
     options |= {name: bias.to(device) for name, bias in source.options.items()}
@@ -89,16 +93,22 @@ def summing_layer_call(device, pair):
     source = Layer("cpu", pair, experts=4, hidden=1056, intermediate=128, fast_sum=True)
     layer = source.moe.to(device)
     config = None
-    if device == "cuda" and torch.cuda.get_device_capability()[0] == 9:
+    if is_hopper(device):
         config = next(name for name in layer.configs(600) if name.endswith(("k1", "k1f")))
     return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
 
 
-def flipping_layer_call(device, intermediate):
+def discarding_layer_call(device):
+    """Its experts' outputs are large enough for the sum to discard them."""
+    source = Layer("cpu", BF16, experts=4, hidden=1024, intermediate=64)
+    return source.moe.to(device)(source.tokens(600).to(device), source.logits(600).to(device))
+
+
+def flipping_layer_call(device, intermediate, tile):
     """Hopper flips these tiles. Whole groups of the intermediate are handed over as FP8."""
     source = Layer("cpu", FP8_BLOCK, experts=4, hidden=HIDDEN, intermediate=intermediate)
     layer = source.moe.to(device)
-    config = next((name for name in layer.configs(600) if name.count("f") == 2), None)
+    config = f"t{tile}w2s2c1d4b1k1f+t{tile}w2s2c1d4b1k1f" if is_hopper(device) else None
     return layer(source.tokens(600).to(device), source.logits(600).to(device), config=config)
 
 
@@ -108,10 +118,15 @@ def grouped_layer_call(device, pair, draw, tokens, config=None, **options):
     source = Layer(
         "cpu", pair, matrices=[draw(4, *size, device="cpu") for size in sizes], **options
     )
-    on_hopper = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
     x, logits = source.tokens(tokens).to(device), source.logits(tokens).to(device)
-    config = f"{config}+{config}" if config and on_hopper else None
+    config = f"{config}+{config}" if config and is_hopper(device) else None
     return source.moe.to(device)(x, logits, config=config)
+
+
+def flipping_gemm_call(device, tile, side):
+    x = random_tokens(140, HIDDEN, format="fp8_group", device="cpu").to(device)
+    w = random_weights(INTERMEDIATE, HIDDEN, format="fp8_block", device="cpu", group_size=side)
+    return nm.gemm(x, w.to(device), config=f"{tile}b1k1f" if is_hopper(device) else None)
 
 
 def backward_call(device, pair, tokens, intermediate=INTERMEDIATE, **options):
@@ -201,8 +216,6 @@ def _families():
     add("layer one SM", layer_call, BF16, 19, max_sms=1)
     add("layer handover", layer_call, NVFP4, 600, max_sms=3)
     add("layer quantised beside sorting", layer_call, Pair("fp8_row", "mxfp4"), 300)
-    for intermediate in (INTERMEDIATE, 256):
-        add(f"layer flipped {intermediate}", flipping_layer_call, intermediate)
     w4a8 = (Pair("fp8_row", "int4"), partial(random_weights, format="int4", group_size=128))
     by_groups = (Pair("fp8_group", "mxfp4"), partial(random_weights, format="mxfp4"))
     int8 = (Pair("bf16", "int8"), partial(random_weights, format="int8", group_size=32))
@@ -213,6 +226,11 @@ def _families():
     for pair, draw in (w4a8, by_groups):
         wide = (pair, draw, 560, "t144w2s2c1d3b1k1")
         add(f"layer rescaled {pair}", grouped_layer_call, *wide, fast_accum=True)
+    for intermediate, tile in ((INTERMEDIATE, 128), (256, 128), (256, 152)):
+        add(f"layer flipped {intermediate} {tile}", flipping_layer_call, intermediate, tile)
+    add("layer discarding", discarding_layer_call)
+    for tile, side in (("t64w1s1c4d3", 128), ("t128w2s2c1d4", 32), ("t144w2s2c1d4", 64)):
+        add(f"gemm flipped {tile}", flipping_gemm_call, tile, side)
 
     for tokens in (1, 300):
         add(f"backward {tokens}", backward_call, NVFP4, tokens)

@@ -167,10 +167,13 @@ Jobs covering_jobs() {
   const Pair block_fp8{Format::kFp8Group, weights_in(Format::kFp8Block)};
   add_layer(jobs, block_fp8, hopper ? 512 : 1);
   if (hopper) {
-    GemmArgs flipped =
-        grouped_gemm({Format::kFp8Group, weights_in(Format::kFp8Block32)}, kEpilogues[0], 1024);
-    flipped.up.bias = {};
-    add_gemm(jobs, flipped, "t128w2s2c1d4b1k1f");
+    for (const auto& [format, config] : {std::pair{Format::kFp8Block32, "t128w2s2c1d4b1k1f"},
+                                         {Format::kFp8Block64, "t144w2s2c1d4b1k1f"},
+                                         {Format::kFp8Block, "t152w2s2c1d4b1k1f"}}) {
+      GemmArgs flipped = grouped_gemm({Format::kFp8Group, weights_in(format)}, kEpilogues[0], 1024);
+      flipped.up.bias = {};
+      add_gemm(jobs, flipped, config);
+    }
   }
   if (hopper)
     add_layer(

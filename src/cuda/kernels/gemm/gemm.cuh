@@ -7,8 +7,10 @@
 
 #include "cuda/kernels/gemm/epilogue/epilogue.cuh"
 #include "cuda/kernels/gemm/epilogue/flipped.cuh"
+#include "cuda/kernels/gemm/epilogue/tail.cuh"
 #include "cuda/kernels/gemm/mainloop/mainloop.cuh"
 #include "cuda/kernels/gemm/mainloop/promoting.cuh"
+#include "cuda/kernels/gemm/mainloop/small_blocks.cuh"
 #include "cuda/kernels/gemm/schedule/dealer.cuh"
 #include "cuda/kernels/gemm/schedule/handover.cuh"
 #include "cuda/kernels/gemm/tokens.cuh"
@@ -122,8 +124,19 @@ void multiply_flipped_tile(const GemmParams& params, const Hand& tiles, Stage<G>
   const BatchNumbers numbers(params, work.batch);
   const RowTargets<G> targets(params, work);
   FlippedSums sums;
-  accumulate_flipped(sums, stage, params.chunks);
-  FlippedEpilogue<G>(params, tiles.work(), numbers, targets).finish(sums);
+  TailSums<G> tail;
+  const bool has_tail = work.tokens > kFlippedTokens;
+  if constexpr (G::kSlabs == 1) {
+    accumulate_one_block(sums, stage, params.chunks, warpgroup);
+  } else if constexpr (G::kGeometry.chunk_scales > 1) {
+    accumulate_small_blocks(sums, tail, stage, params.chunks, warpgroup, has_tail);
+  } else {
+    accumulate_flipped(sums, tail, stage, params.chunks, warpgroup, has_tail);
+  }
+  const Work again = tiles.work();
+  const TailEpilogue<G> tail_epilogue(params, again, numbers);
+  FlippedEpilogue<G>(params, again, numbers, targets).finish(sums);
+  if constexpr (G::kTailTokens != 0) tail_epilogue.finish(tail);
 }
 
 template <class G, class Source>
@@ -132,6 +145,8 @@ void multiply_tiles(const GemmParams& params) {
   Mailbox<G> mailbox;
   Stage<G> stage;
   for (Hand tiles = mailbox.collect(); !tiles.done(); tiles = mailbox.collect()) {
+    // The tokens' scales are handed over with them, and only the loading warps wait for that.
+    if (G::kKind.token_row_scales && params.awaited_arrivals != 0) stage.wait_full();
     do {
       if constexpr (G::kTile.flipped) {
         multiply_flipped_tile(params, tiles, stage);

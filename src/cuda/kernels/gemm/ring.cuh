@@ -45,7 +45,8 @@ class Stage {
   void wait_full(bool known_full = false) const {
     if (__builtin_expect(!known_full, 0)) ptx::barrier_wait(full_barrier(), lap_parity_);
     // Where wgmma reads the tokens, it reads what cp.async wrote.
-    if (!G::kGeometry.warp_mma && !G::kTile.flipped) ptx::fence_async_proxy();
+    if (!G::kGeometry.warp_mma && (!G::kTile.flipped || G::kTile.flips_in_place()))
+      ptx::fence_async_proxy();
   }
   void release(bool wanted = true) const { release(index_, wanted); }
   void release_previous(bool wanted) const {

@@ -31,6 +31,7 @@ struct GemmTraits {
   static constexpr bool kGated = formats::ActivationOf<kKindValue.activation>::kGated;
   static constexpr bool kSparse = kKind.source == WeightSource::kSparse;
   static constexpr int kTokens = kTile.tokens;
+  static constexpr int kTailTokens = kTile.tail_tokens();
   static constexpr int kSlabs = kTile.slabs;
   static constexpr int kChunks = kTile.chunks;
   static constexpr int kStages = kTile.stages;

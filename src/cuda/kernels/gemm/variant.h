@@ -21,9 +21,11 @@ inline constexpr int kChunkBytes = 128;
 inline constexpr int kScaleTileBytes = 512;  // 128 rows by 4 scales of ScaleLayout::k128x4
 inline constexpr int kMailboxBytes = 16 + (kMostHandTiles + 1) * 16;  // two barriers and a hand
 
-// A flipped tile is two blocks of weight rows, by this many tokens for each warpgroup.
+// A flipped tile is two blocks of weight rows, or one with a single slab, by this many tokens for
+// each warpgroup. Any tokens after those of two warpgroups are its tail, which is not flipped.
 inline constexpr int kFlippedBlockRows = 128;
 inline constexpr int kFlippedWarpgroupTokens = 64;
+inline constexpr int kFlippedTokens = 2 * kFlippedWarpgroupTokens;
 
 constexpr int chunk_columns_of(Format element) {
   return element == formats::kE4m3Element ? 128 : 64;
@@ -88,13 +90,14 @@ struct TileConfig {
   int split = 1;         // blocks of a cluster that share a tile's columns
   bool flipped = false;  // tokens are the MMA's A operand; see gemm/mainloop/flipped.cuh
 
+  constexpr int tail_tokens() const { return flipped ? tokens % kFlippedWarpgroupTokens : 0; }
+  // The MMA then reads its A operand from shared memory, which leaves registers for more sums.
+  constexpr bool flips_in_place() const { return flipped && (tail_tokens() != 0 || slabs == 1); }
+
 #ifndef __CUDACC_RTC__
   auto operator<=>(const TileConfig&) const = default;
 #endif
 };
-
-inline constexpr TileConfig kFlippedTile{
-    .tokens = 128, .warpgroups = 2, .slabs = 2, .chunks = 1, .flipped = true};
 
 struct GemmGeometry {
   constexpr GemmGeometry(const GemmKind& kind, const TileConfig& tile)
@@ -230,7 +233,7 @@ struct GemmGeometry {
     math_registers = loader_registers = registers_with(resident_blocks);
     // A wide tile takes what the loading warpgroup can spare. That holds an address for every
     // sixteenth token.
-    const int loader_need = tile.tokens > 160 ? 72 : 56;
+    const int loader_need = tile.tail_tokens() != 0 ? 40 : tile.tokens > 160 ? 72 : 56;
     if (kind.hopper && tile.tokens > 16 && math_registers > loader_need && math_registers < 248) {
       const int pool = math_registers * (tile.warpgroups + 1);
       math_registers = formats::at_most((pool - loader_need) / tile.warpgroups, 248) / 8 * 8;
@@ -247,7 +250,10 @@ struct GemmGeometry {
   // An estimate with which ptxas does not spill; scripts/compile-kernels checks it.
   constexpr void count_registers(const GemmKind& kind, const TileConfig& tile) {
     if (tile.flipped) {
-      needed_registers = 224;  // 128 sums, 64 partial ones and 16 of tokens, and addresses
+      // The sums, the products of a block or of a stage, the tail's sums or A, and addresses.
+      const int products = tile.slabs == 1 ? tile.chunks * rows / 2 : kFlippedBlockRows / 2;
+      const int tail = tile.tail_tokens() == 0 ? 0 : tile.tail_tokens() + 8 * (chunk_scales - 1);
+      needed_registers = rows / 2 + products + formats::at_least(tail, 16) + 16;
       return;
     }
     const bool is_packed = kind.source == WeightSource::kPacked;

@@ -127,6 +127,24 @@ inline void start_mmas(float* sums, const Fragments& weights, uint32_t b) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// The same with `a` in shared memory too, for kSlabs slabs that lie `slab_step` apart.
+template <Format kElement, int kWidth, bool kAdd, int kMmas = 4, int kSlabs, int kCount>
+inline void start_shared_mmas(float (&sums)[kSlabs][kCount], uint32_t a, uint32_t b,
+                              uint32_t slab_step = 0) {
+  using Text = MmaText<kElement>;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab, a += slab_step) {
+    Wgmma<kWidth>::template dense<Text, kAdd>(sums[slab], descriptor(a), descriptor(b));
+#pragma unroll
+    for (int j = 1; j < kMmas; ++j) {
+      Wgmma<kWidth>::template dense<Text, true>(sums[slab], descriptor(a + 2 * j),
+                                                descriptor(b + 2 * j));
+    }
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 // Returns when at most kPending calls of start_mmas() are unfinished.
 template <int kPending>
 inline void wait_for_mmas() {
@@ -143,6 +161,10 @@ inline void start_mmas(float* sums, const Fragments& weights, uint32_t tokens) {
   static_assert(!kSparse);
   warp_mmas<kElement, kWidth, kAdd, kFirst, kLast>(sums, weights, tokens);
 }
+
+template <Format kElement, int kWidth, bool kAdd, int kMmas = 4, int kSlabs, int kCount>
+void start_shared_mmas(float (&sums)[kSlabs][kCount], uint32_t a, uint32_t b,
+                       uint32_t slab_step = 0) = delete;
 
 template <int kPending>
 inline void wait_for_mmas() {}

@@ -1,5 +1,5 @@
-// wgmma with A in registers, for each tile width. PTX wants every accumulator register spelt out,
-// so each width's lists extend the previous width's.
+// wgmma for each tile width, with A in registers or in shared memory. PTX wants every accumulator
+// register spelt out, so each width's lists extend the previous width's.
 #pragma once
 
 #include <cstdint>
@@ -75,6 +75,13 @@ struct Wgmma;
                    : NM_SUMS_##N                                                                 \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}),         \
                      "C"(Text::kShape), "C"(Text::kTail));                                       \
+    }                                                                                            \
+    template <class Text, bool kAdd>                                                             \
+    static void dense(float* d, uint64_t a, uint64_t b) {                                        \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "%" #A3 " {" NM_TEXT_##N "}, %" #A0    \
+                   ", %" #A1 ", %" #A2 ", 1, 1 %" #B " %" #B ";"                                 \
+                   : NM_SUMS_##N                                                                 \
+                   : "l"(a), "l"(b), "n"(int{kAdd}), "C"(Text::kShape), "C"(Text::kTail));       \
     }                                                                                            \
     template <class Text, bool kAdd, int kPick>                                                  \
     static void sparse(float* d, const uint32_t (&a)[4], uint64_t b, uint32_t metadata) {        \

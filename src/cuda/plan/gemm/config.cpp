@@ -25,6 +25,13 @@ bool is_among(int value, std::initializer_list<int> values) {
   return std::ranges::find(values, value) != values.end();
 }
 
+bool is_flipped_tile(const TileConfig& c) {
+  if (c.split != 1 || c.warpgroups > 2) return false;
+  if (c.slabs == 1) return c.tokens == c.warpgroups * kFlippedWarpgroupTokens;
+  return is_among(c.tokens, {128, 144, 152}) && c.warpgroups == 2 && c.chunks == 1 &&
+         c.blocks_per_sm == 1;
+}
+
 // Null if the config is valid.
 const char* fault_of(const TileConfig& config, const Card& card, const GemmProblem& problem) {
   if (std::ranges::find(kTokenTiles, config.tokens) == kTokenTiles.end() ||
@@ -35,10 +42,12 @@ const char* fault_of(const TileConfig& config, const Card& card, const GemmProbl
     return "there is no such tile";
   }
   if (config.flipped) {
-    TileConfig only = kFlippedTile;
-    only.stages = config.stages;
-    if (config != only) return "there is no such flipped tile";
+    if (!is_flipped_tile(config)) return "there is no such flipped tile";
     if (!problem.can_flip) return "only plain fp8_block by fp8_group on Hopper can be flipped";
+    if (config.slabs == 1 && (!problem.uniform || is_gated(problem.kind.activation) ||
+                              problem.kind.group_size != kFlippedBlockRows)) {
+      return "only a dense GEMM with blocks of 128 and no gate can be flipped in one slab";
+    }
   }
   const GemmGeometry geometry(problem.kind, config);
   if (geometry.needed_registers > geometry.math_registers) return "it needs too many registers";

@@ -24,6 +24,7 @@ class CandidateList {
       add_narrow_routed(card.sms);
     }
     if (!card.hopper) add(1, 1, 2, 1);  // fits the smallest card
+    if (problem.can_flip) add_flipped();
   }
 
   std::vector<Candidate> found;
@@ -54,7 +55,6 @@ class CandidateList {
 
   void add_wide() {
     if (promotes() && tokens_ > 160) return;
-    if (problem_.can_flip && tokens_ == kFlippedTile.tokens) found.push_back({kFlippedTile});
     add(2, 2, 1, 1);
     if (tokens_ <= (deep_ == 4 ? 144 : 112) && !has_short_rows()) add(2, 2, 2, 1);
     for (const int chunks : {1, 2}) {
@@ -66,6 +66,15 @@ class CandidateList {
       if (problem_.uniform && tokens_ <= 128) add(2, 1, chunks, 1, {2, 3});
     }
     if (tokens_ <= 128 && problem_.uniform) add(1, 1, 1, 2, {2});
+  }
+
+  void add_flipped() {
+    const auto add = [&](int warpgroups, int slabs, int chunks) {
+      found.push_back({{tokens_, warpgroups, slabs, chunks, 0, 1, 1, true}});
+    };
+    if (tokens_ == 128 || ((tokens_ == 144 || tokens_ == 152) && !problem_.uniform)) add(2, 2, 1);
+    if (tokens_ == 128) add(2, 1, 2);
+    if (tokens_ == 64) add(1, 1, 4);
   }
 
   void add_medium() {

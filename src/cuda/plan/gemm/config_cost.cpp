@@ -63,7 +63,8 @@ bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promo
         kTokenTiles, [&](int t) { return t >= part && !(promotes && t % 16 != 0 && t > 8); });
   };
   const double rows = rows_within(2);
-  if (config.flipped) return rows > (problem.uniform ? kFlippedWarpgroupTokens : 16);
+  if (config.flipped)
+    return rows > (problem.uniform && config.slabs == 2 ? kFlippedWarpgroupTokens : 16);
   if (problem.uniform && tile >= 64 && tile <= rows) return true;
   const bool packed = problem.kind.source == WeightSource::kPacked && !promotes;
   if (!problem.uniform && problem.kind.hopper) {
@@ -100,10 +101,19 @@ double decode_effort(const GemmKind& kind, const GemmGeometry& geometry) {
   return geometry.row_chunk_bytes == kChunkBytes / 2 ? 1.5 : 2.2;
 }
 
-double flipped_tile_cycles(const Costs& costs, const GemmProblem& problem, double tile_tokens) {
+double flipped_tile_cycles(const Costs& costs, const TileConfig& config, const GemmProblem& problem,
+                           double tile_tokens) {
+  const auto chunks = static_cast<double>(problem.chunks);
+  if (config.slabs == 1) {
+    return chunks * config.warpgroups * costs.flipped_slab_cycles + costs.flipped_tile_cycles / 2;
+  }
+  // Tiles vary about their mean, so these shares rise gradually.
   const double second_at_work = std::clamp(tile_tokens / kFlippedWarpgroupTokens - 0.75, 0.0, 1.0);
-  return static_cast<double>(problem.chunks) *
-             std::lerp(costs.flipped_half_cycles, costs.flipped_full_cycles, second_at_work) +
+  const double with_tail = config.tail_tokens() == 0
+                               ? 0
+                               : std::clamp((tile_tokens - kFlippedTokens) / 32 + 0.5, 0.0, 1.0);
+  return chunks * (std::lerp(costs.flipped_half_cycles, costs.flipped_full_cycles, second_at_work) +
+                   with_tail * config.tail_tokens() * costs.flipped_tail_cycles) +
          costs.flipped_tile_cycles;
 }
 
@@ -112,7 +122,7 @@ double tile_microseconds(const Costs& costs, const TileConfig& config, const Gem
                          const GemmGeometry& geometry, double tile_tokens, double blocks,
                          bool few_tiles) {
   if (config.flipped)
-    return flipped_tile_cycles(costs, problem, tile_tokens) / kCyclesPerMicrosecond;
+    return flipped_tile_cycles(costs, config, problem, tile_tokens) / kCyclesPerMicrosecond;
   const auto chunks = static_cast<double>(problem.chunks);
   const double stages = ceil_ratio(ceil_ratio(chunks, config.chunks), config.split);
   const double units = std::min(chunks, stages * config.chunks) * config.slabs;

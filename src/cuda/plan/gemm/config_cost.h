@@ -33,6 +33,8 @@ struct Costs {
   double flipped_half_cycles = 900;
   double flipped_full_cycles = 1450;
   double flipped_tile_cycles = 1800;
+  double flipped_tail_cycles = 10;   // more for a chunk, for each token of a tail
+  double flipped_slab_cycles = 360;  // instead, for a chunk and a warpgroup of a tile with one slab
 
   double quantizer_microseconds = 3;  // of the pass between two GEMMs, beside its bytes
   double latency_microseconds = 0.52;

@@ -71,6 +71,25 @@ class LineWriter {
   uint32_t rows_[4];  // from to_, of the lane's four tokens
 };
 
+// The result in `block`, from both blocks' sums at one place. `row_scale` includes `output_scale`.
+template <class G>
+float flipped_result(float first, float second, int block, float row_scale,
+                     const formats::ActivationNumbers& activation, float output_scale) {
+  if (takes_output_scale<G>(false)) first *= row_scale;
+  if (takes_output_scale<G>(true)) second *= row_scale;
+  return activated<G>(block == 0 ? first : second, second, activation, output_scale);
+}
+
+template <class G>
+void store_group_scale(const GemmParams& params, const Work& work, int token, int block,
+                       float scale) {
+  const int group = work.channel_tile * (G::kChannels / kFlippedBlockRows) + block;
+  const int groups = params.channels / kFlippedBlockRows;
+  if (token >= work.tokens || group >= groups) return;
+  params.out_scales[work.batch * params.out_scale_batch_stride +
+                    int64_t{work.first_token + token} * groups + group] = scale;
+}
+
 template <class G>
 class FlippedEpilogue {
  public:
@@ -86,7 +105,7 @@ class FlippedEpilogue {
 
   void finish(const FlippedSums& sums) const {
 #pragma unroll
-    for (int block = 0; block < G::kChannels / kFlippedBlockRows; ++block) {
+    for (int block = 0; block * kFlippedBlockRows < G::kChannels; ++block) {
       if constexpr (G::kKind.quantizes_groups) {
         write_quantized(sums, block);
       } else {
@@ -97,19 +116,18 @@ class FlippedEpilogue {
 
  private:
   using Group = formats::TraitOf<G::Weights::kNaturalTokens>;
-  static constexpr int kRuns = kFlippedBlockRows / 8;
+  static constexpr int kRuns = formats::at_most(G::kChannels, kFlippedBlockRows) / 8;
   static_assert(Group::kGroupSize == kFlippedBlockRows);
   static_assert(!G::kKind.token_vector && !G::kKind.token_row_scales && !G::kKind.channel_vectors);
 
   // A lane's two results in a run of 8 channels, in 16 bits each.
   uint32_t result_pair(const FlippedSums& sums, int block, int run, int half) const {
-    const auto scaled = [&](int from, int i) {
-      const float sum = sums.blocks[from][4 * run + 2 * half + i];
-      return takes_output_scale<G>(from == 1) ? sum * row_scales_[half] : sum;
+    const auto result = [&](int i) {
+      const int at = 4 * run + 2 * half + i;
+      return flipped_result<G>(sums.blocks[0][at], sums.blocks[1][at], block, row_scales_[half],
+                               activation_, output_scale_);
     };
-    return formats::Pair<G::kKind.out>::of(
-        activated<G>(scaled(block, 0), scaled(1, 0), activation_, output_scale_),
-        activated<G>(scaled(block, 1), scaled(1, 1), activation_, output_scale_));
+    return formats::Pair<G::kKind.out>::of(result(0), result(1));
   }
 
   void write_plain(const FlippedSums& sums, int block) const {
@@ -150,11 +168,7 @@ class FlippedEpilogue {
   void store_scale(int block, int half, float scale) const {
     const Thread thread;
     const int token = thread.warp * 16 + half * 8 + thread.lane / 4;
-    const int group = work_.channel_tile * (G::kChannels / kFlippedBlockRows) + block;
-    const int groups = params_.channels / kFlippedBlockRows;
-    if (thread.lane % 4 != 0 || token >= work_.tokens || group >= groups) return;
-    params_.out_scales[work_.batch * params_.out_scale_batch_stride +
-                       int64_t{work_.first_token + token} * groups + group] = scale;
+    if (thread.lane % 4 == 0) store_group_scale<G>(params_, work_, token, block, scale);
   }
 
   const GemmParams& params_;

@@ -162,7 +162,8 @@ class Dealer {
                         first);
     const uint32_t tiles = (entry.rows + G::kTokens - 1U) / G::kTokens;
     constexpr int kStep = G::kTile.flipped ? kFlippedWarpgroupTokens : 8;
-    const int share = (entry.rows + tiles * kStep - 1) / (tiles * kStep) * kStep;
+    int share = (entry.rows + tiles * kStep - 1) / (tiles * kStep) * kStep;
+    if constexpr (G::kTailTokens != 0) share = min(share, G::kTokens);
     const int skipped = within % tiles * share;
     return Hand::pack({entry.batch, entry.first_row + skipped, min(share, entry.rows - skipped),
                        int(offset + within / tiles), false},
