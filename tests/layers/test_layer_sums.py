@@ -53,3 +53,13 @@ def test_atomics_in_one_slab_and_in_several_with_a_ragged_last(pair, tokens, hop
     want, got = (layer.run(x, logits, padding=padding, config=config) for layer in layers)
     assert_rows_close(got, want, 0.75 * LAYER_BOUND)
     assert not torch.equal(got, want), "the usual sum ran"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "tokens"), [(1024, 400), (1080, 400), (1088, 5000)])
+def test_discarded_rows_are_never_missed(hidden, tokens, hopper):
+    layer = Layer("cuda", BF16, hidden=hidden, intermediate=64, experts=8, top_k=4)
+    x, logits = layer.tokens(tokens), layer.logits(tokens)
+    first = layer.check(x, logits)
+    for _ in range(20):
+        assert torch.equal(layer.run(x, logits), first)

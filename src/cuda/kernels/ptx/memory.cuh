@@ -98,6 +98,11 @@ void prefetch_box(const void* map, int3 at) {
   }
 }
 
+// Leaves 128 aligned bytes undefined.
+inline void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 inline void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }

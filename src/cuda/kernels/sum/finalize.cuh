@@ -4,6 +4,7 @@
 #include "cuda/kernels/common/collectives.cuh"
 #include "cuda/kernels/common/float_access.cuh"
 #include "cuda/kernels/ptx/dependent_launch.cuh"
+#include "cuda/kernels/ptx/memory.cuh"
 #include "cuda/kernels/sum/finalize_params.h"
 
 namespace narrowmm::stages {
@@ -62,6 +63,23 @@ class SegmentSums {
     }
   }
 
+  // Drops what add() has read from L2, which then need not write it to DRAM.
+  void discard(WeightedRow own) {
+    constexpr int kLineColumns = kCacheLineBytes / float_bytes(kRows);
+#pragma unroll
+    for (Floats<kFinalizeColumns>& run : sums_) asm volatile("" : "+f"(run[0])::"memory");
+    __syncwarp();  // with that, every lane's loads have arrived
+    const int first = first_column_ + lane_index() * (kLineColumns - kFinalizeColumns);
+    const bool has_line = lane_index() * kLineColumns < kRuns * kFinalizeWarpColumns &&
+                          first + kLineColumns <= params_.out.columns;
+    const char* line = static_cast<const char*>(params_.rows.data) + first * float_bytes(kRows);
+#pragma unroll 1
+    for (unsigned left = __ballot_sync(kAllLanes, own.row >= 0); left != 0; left &= left - 1) {
+      const int64_t row = __shfl_sync(kAllLanes, own.row, __ffs(left) - 1);
+      if (has_line) ptx::discard_line(line + row * params_.rows.row_stride_bytes);
+    }
+  }
+
   void store(int64_t token) const {
     const Matrix& out = params_.out;
     char* row = static_cast<char*>(out.data) + token * out.row_stride_bytes;
@@ -114,6 +132,7 @@ __global__ void __launch_bounds__(kFinalizeThreads, kVectors&& kRows != Format::
       const WeightedRow own = WeightedRow::load(params, token, first + lane_index());
       if (live) wait_for_predecessor();
       sums.add(own, live);
+      if (kVectors && live && params.discards_rows) sums.discard(own);
     }
     if (live) return sums.store(token);
   }

@@ -39,15 +39,13 @@ class LayerPlanner {
 
   // Those of the first and the second GEMM, then that of the up projection if it runs apart.
   std::vector<GemmProblem> problems() const {
-    const Placement& placement = args_.placement;
-    const double share = masked_ ? 1 : 1.0 * placement.local_experts / placement.num_experts;
-    const double local_slots = args_.routing.top_k * share + placement.shared_experts;
     std::vector<GemmProblem> problems{problem_of(plan_, first_), problem_of(plan_, second_)};
     if (const auto up = up_launch()) problems.push_back(problem_of(plan_, *up));
     for (GemmProblem& problem : problems) {
       problem.expect_routed(
-          args_.x.rows, masked_ ? kMaskedFill : local_slots / static_cast<double>(problem.batches),
-          std::min(share, 1.0));
+          args_.x.rows,
+          masked_ ? kMaskedFill : local_slots() / static_cast<double>(problem.batches),
+          std::min(local_share(), 1.0));
     }
     problems[0].feeds_groups = feeds_groups();
     problems[1].follows_gemm = true;
@@ -129,8 +127,10 @@ class LayerPlanner {
     plan_gemm_launch(plan_, second_, configs[1]);
 
     if (sums() && !adds) {
-      plan_finalize(plan_, {second_.out, args_.slots_per_token(), dispatch.slot_to_row,
-                            Vector{dispatch.slot_weights}, args_.out});
+      plan_finalize(plan_,
+                    {second_.out, args_.slots_per_token(), dispatch.slot_to_row,
+                     Vector{dispatch.slot_weights}, args_.out},
+                    local_slots() * static_cast<double>(args_.x.rows));
     } else if (second_.out.format != args_.out.format) {
       plan_narrow_slots(plan_, second_.out, dispatch, args_.out);
     }
@@ -138,6 +138,14 @@ class LayerPlanner {
 
  private:
   bool sums() const { return !masked_ && args_.last_stage == LastStage::kSum; }
+
+  double local_share() const {
+    return masked_ ? 1 : 1.0 * args_.placement.local_experts / args_.placement.num_experts;
+  }
+  // Those that a token is expected to have.
+  double local_slots() const {
+    return args_.routing.top_k * local_share() + args_.placement.shared_experts;
+  }
 
   // The GEMM takes tokens in `format`, which come in `given`.
   void describe_tokens(GemmLaunch& launch, TokenRecipe& recipe, const Projection& projection,

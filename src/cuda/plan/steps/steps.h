@@ -80,7 +80,8 @@ struct BatchSchedule {
 BatchSchedule plan_batches(Plan& plan, const Batches& batches, int64_t batch_count,
                            const Matrix& out, int token_tile);
 
-void plan_finalize(Plan& plan, const FinalizeArgs& args);
+// If the rows are the plan's scratch, which the sum may spoil, about `scratch_rows` are in use.
+void plan_finalize(Plan& plan, const FinalizeArgs& args, double scratch_rows = 0);
 
 void plan_quantize(Plan& plan, const Matrix& in, const Matrix& out, const QuantizeOptions& options);
 // Quantises a GEMM's FP32 result. Only the rows in `tiles` (all, if it has no entries) are touched;
