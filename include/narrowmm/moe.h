@@ -60,6 +60,9 @@ struct MoeArgs {
   // Lets the experts' outputs be added to a BF16 `out` with atomics, where that is quicker. Reruns
   // then differ in their last bits.
   bool fast_sum = false;
+  // The router's logits are rounded to x's type, as a 16-bit linear layer's are, before they choose
+  // experts. kRouter gives them unrounded.
+  bool round_logits = false;
 
   // None of the rest goes with masked_rows.
 
@@ -94,6 +97,7 @@ struct MoeArgs {
     return router.weights.columns != 0 && !has_logits() && choices.ids == nullptr &&
            masked_rows == nullptr;
   }
+  Format router_format() const { return round_logits ? x.format : Format::kFp32; }
   bool opens_activation() const {
     return (gate_addend.columns | up_addend.columns | saved_gate.columns | saved_up.columns |
             saved_intermediate.columns) != 0;

@@ -63,9 +63,9 @@ Scratch take_scratch(Arena& arena, const MoeArgs& args) {
   if (is_masked) return scratch;
 
   const bool sums = args.last_stage == LastStage::kSum;
-  scratch.logits = args.uses_router()
-                       ? arena.take_matrix(Format::kFp32, 1, args.x.rows, args.router.weights.rows)
-                       : args.logits;
+  scratch.logits = args.uses_router() ? arena.take_matrix(args.router_format(), 1, args.x.rows,
+                                                          args.router.weights.rows)
+                                      : args.logits;
   scratch.ids = arena.take<int32_t>(args.x.rows * args.routing.top_k);
   scratch.routing_weights = arena.take<float>(args.x.rows * args.routing.top_k);
   scratch.cursors = arena.take<int32_t>(local_batches(args.placement));

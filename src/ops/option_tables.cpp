@@ -149,6 +149,7 @@ void walk_options(MoeArgs& args, Options& options) {
   options.flag("scale_on_input", args.scale_on_input);
   options.number("output_scale", args.output_scale);
   options.flag("fast_sum", args.fast_sum);
+  options.flag("round_logits", args.round_logits);
 
   options.scope = Scope::kCall;
   options.matrix("logits", args.logits, kRows, kRead);

@@ -46,6 +46,19 @@ def test_the_router_is_fp32_and_ignores_the_batch(device, dtype, hidden):
         assert_same_bits(layer.run(x[:count]), layer.run(x[:count], logits[:count]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rounded_logits_tie_where_exact_ones_do_not(device, dtype):
+    bias = 1 + torch.arange(8, device=device) / 4096  # all 1 in BF16
+    router = torch.zeros(8, 256, device=device, dtype=dtype)
+    layer = small(device, hidden=256, intermediate=128, router=router, router_bias=bias)
+    rounding = rebuilt(layer, round_logits=True)
+    for tokens in (1, 70):
+        x, ties = layer.tokens(tokens), torch.ones(tokens, 8, device=device)
+        assert_same_bits(rounding.router_logits(x), ties)
+        assert_rows_close(rounding(x), layer.moe(x, ties), LAYER_BOUND)
+        assert (rounding(x) - layer.moe(x)).norm() > 0.5 * layer.moe(x).norm()
+
+
 def test_the_router_refuses_quantised_tokens(device):
     layer = small(device, FP8_BLOCK, router=torch.randn(8, HIDDEN, device=device))
     x = nm.quantize(layer.tokens(3), "fp8_group")

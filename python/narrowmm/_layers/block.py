@@ -119,7 +119,11 @@ class Block(LayerState):
         return len(self._modules) + len(self._epsilons) > 0 or "token_experts" in self._buffers
 
     def router_logits(self, x: Tensor) -> Tensor:
-        """The router's FP32 logits for x [..., H]."""
+        """The router's logits for x [..., H], as an FP32 tensor."""
+        logits = self._exact_logits(x)
+        return logits.to(x.dtype).float() if self._settings.get("round_logits") else logits
+
+    def _exact_logits(self, x: Tensor) -> Tensor:
         router, bias = self._buffers.get("router"), self._buffers.get("router_bias")
         if router is None:
             raise ValueError("MoE: the layer has no router; build it with router=")

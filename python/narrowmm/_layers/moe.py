@@ -30,6 +30,7 @@ class MoE(Block):
         gate, up: [E, I, H]. gate is None for an ungated activation.
         down: [E, H, I].
         router, router_bias: [num_experts, H] and [num_experts], so that layer(x) needs no logits.
+        round_logits: round the router's logits to x's type, as a 16-bit linear layer would.
         routing: a Routing. Without one, calls must give ids and weights, or rows.
         activation: an Activation or its name; swiglu by default.
         act_format: quantise both GEMMs' inputs to this format; None keeps them in 16 bits.

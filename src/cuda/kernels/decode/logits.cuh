@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kRouterWarps* kWarpLanes, 2)
 #pragma unroll 4
     for (int i = 0; i < params.row_warps; ++i) sum += parts[lane_index()][warp_index() + i];
     char* out = static_cast<char*>(params.logits.data);
-    store_float(Format::kFp32, out + lane_index() * params.logits.row_stride_bytes, expert,
+    store_float(params.logits.format, out + lane_index() * params.logits.row_stride_bytes, expert,
                 sum + bias);
   }
 }

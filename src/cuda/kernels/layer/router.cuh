@@ -110,8 +110,8 @@ struct RouterTile {
       const int expert = first_expert + lane_index();
       if (lane_index() < kExperts && expert < logits.columns && first_token + t < logits.rows) {
         char* row = static_cast<char*>(logits.data) + (first_token + t) * logits.row_stride_bytes;
-        reinterpret_cast<float*>(row)[expert] =
-            own + formats::read_vector(params.bias, 0, expert, 0);
+        store_float(logits.format, row, expert,
+                    own + formats::read_vector(params.bias, 0, expert, 0));
       }
     }
   }

@@ -34,7 +34,7 @@ struct Scratch {
     // BF16 would lose the last bits of FP16 tokens, and FP16 the range of the sums.
     const Format format = args.x.format == Format::kFp16 ? Format::kFp32 : Format::kBf16;
     intermediate = plan_matrix(plan, format, 1, slots, args.up.weights.rows);
-    logits = plan_matrix(plan, Format::kFp32, 1, tokens, args.router.weights.rows);
+    logits = plan_matrix(plan, args.router_format(), 1, tokens, args.router.weights.rows);
   }
 
   Matrix intermediate;

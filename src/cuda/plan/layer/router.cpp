@@ -64,7 +64,7 @@ Matrix plan_router(Plan& plan, const MoeArgs& args) {
   const Matrix& weights = args.router.weights;
   const Matrix logits = args.last_stage == LastStage::kRouter
                             ? args.out
-                            : plan_matrix(plan, Format::kFp32, 1, args.x.rows, weights.rows);
+                            : plan_matrix(plan, args.router_format(), 1, args.x.rows, weights.rows);
   if (weights.format == args.x.format) {
     plan_on_tensor_cores(plan, args, logits);
   } else {
