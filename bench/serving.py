@@ -6,8 +6,6 @@ python bench/serving.py report results/ --plot serving.png
 
 import argparse
 import itertools
-import json
-import statistics
 import sys
 import tempfile
 import time
@@ -21,31 +19,20 @@ from typing import Any
 import torch
 from quick_vllm import import_before_forking, set_up_fork
 from random_models import MODELS, Model
-from serving_report import BATCHES, CELLS, DEFAULT, OURS, report
+from serving_method import Sizes, TimedEngine, warmed_up
+from serving_report import BATCHES, DEFAULT, OURS, report
 from side_by_side import side_by_side
 
 OPTIONS: dict[str, dict[str, Any]] = {DEFAULT: {}, OURS: {"additional_config": {"narrowmm": True}}}
 SPARE_STEPS = 8  # keep the first sequences going while the last have their prefills
 COLD_LAYERS = 2
-PROMPTS = 16  # for log-probabilities, whose logits would take gigabytes at once
 SCRATCH_BYTES = 3 << 30  # what an engine takes beside its weights and its cache
-
-
-@dataclass(frozen=True)
-class Sizes:
-    context: int = 256
-    prefill: int = 4096
-    steps: int = 16  # of one timing
-    repeats: int = 5
-    cached_tokens: int = 28672
-
-
 TINY = Sizes(context=4, prefill=64, steps=4, repeats=1)
 
 
-class Engine:
+class Engine(TimedEngine):
     def __init__(self, model: Model, backend: str, sizes: Sizes, scratch: Path) -> None:
-        from vllm import LLM
+        from vllm import LLM, __version__
         from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
         @register_model_loader("random")
@@ -57,9 +44,8 @@ class Engine:
                 module.load_weights(model.tensors(next(module.parameters()).device))
                 torch.cuda.empty_cache()  # for the other engines
 
-        scratch.mkdir(parents=True, exist_ok=True)
-        (scratch / "config.json").write_text(json.dumps(model.config()))
-        self.model, self.sizes, self.generator = model, sizes, torch.Generator().manual_seed(0)
+        super().__init__(model, sizes, scratch)
+        self.version = f"vLLM {__version__}"
         self.llm = LLM(
             str(scratch),
             load_format="random",
@@ -77,27 +63,21 @@ class Engine:
         if backend == OURS and self.llm.apply_model(count_served) != [model.layers]:
             sys.exit("narrowmm did not serve every layer of experts; the log above says why")
 
-    def prompt(self, length: int) -> dict[str, list[int]]:
-        ids = torch.randint(self.model.vocabulary, (length,), generator=self.generator)
-        return {"prompt_token_ids": ids.tolist()}
+    def generate(self, prompts: list[list[int]], tokens: int, **more: Any) -> Any:
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return self.llm.generate(requests, greedy(tokens, **more), use_tqdm=False)
 
-    def log_probabilities(self) -> list[float]:
-        request, asked = self.prompt(self.sizes.context), greedy(1, prompt_logprobs=0)
-        [answer] = self.llm.generate(request, asked, use_tqdm=False)
-        pairs = zip(answer.prompt_token_ids[1:], answer.prompt_logprobs[1:], strict=True)
+    def log_probabilities(self, prompt: list[int]) -> list[float]:
+        [answer] = self.generate([prompt], 1, prompt_logprobs=0)
+        pairs = zip(prompt[1:], answer.prompt_logprobs[1:], strict=True)
         return [row[token].logprob for token, row in pairs]
 
-    def prefill_ms(self) -> float:
-        request, began = self.prompt(self.sizes.prefill), time.perf_counter()
-        self.llm.generate(request, greedy(1), use_tqdm=False)
-        return 1e3 * (time.perf_counter() - began)
-
-    def steps_ms(self, batch: int, repeats: int) -> list[float]:
-        """The mean time of a step, in each of so many stretches of one decoding."""
-        engine, steps, times = self.llm.llm_engine, self.sizes.steps, []
-        for _ in range(batch):
+    def steps_ms(self, prompts: list[list[int]]) -> list[float]:
+        engine, batch, times = self.llm.llm_engine, len(prompts), []
+        steps, repeats = self.sizes.steps, self.sizes.repeats
+        for prompt in prompts:
             asked = greedy(repeats * steps + SPARE_STEPS)
-            engine.add_request(uuid.uuid4().hex, self.prompt(self.sizes.context), asked)
+            engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, asked)
         while len(engine.step()) < batch:  # until all have had their prefills
             assert engine.has_unfinished_requests(), "the cache cannot hold the whole batch"
         for _ in range(repeats):
@@ -108,11 +88,6 @@ class Engine:
         while engine.has_unfinished_requests():
             engine.step()
         return times
-
-    def times(self, repeats: int) -> dict[str, float]:
-        rows = [self.steps_ms(batch, repeats) for batch in BATCHES]
-        rows.append([self.prefill_ms() for _ in range(repeats)])
-        return {cell: statistics.median(row) for cell, row in zip(CELLS, rows, strict=True)}
 
 
 def greedy(tokens: int, **more: Any) -> Any:
@@ -139,16 +114,9 @@ class Run:
         return self.model.weight_bytes() + cache + SCRATCH_BYTES
 
     def start(self, scratch: Path, file: Path) -> Callable[[], object]:
-        from vllm import __version__
-
         set_up_fork(scratch / f"{self.model.scheme}.{self.backend}")
-        began = time.perf_counter()
-        engine = Engine(self.model, self.backend, self.sizes, scratch / file.stem)
-        result = {"start_s": time.perf_counter() - began, "engine": f"vLLM {__version__}"}
-        result["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-        result["logprobs"] = [each for _ in range(PROMPTS) for each in engine.log_probabilities()]
-        engine.times(1)  # warms up
-        return lambda: file.write_text(json.dumps(result | engine.times(self.sizes.repeats)))
+        start = partial(Engine, self.model, self.backend, self.sizes, scratch / file.stem)
+        return warmed_up(start, file)
 
     def cold(self) -> "Run":
         """Compiles what the whole model needs, in little memory."""

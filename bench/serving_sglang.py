@@ -6,9 +6,7 @@ Further flags go to SGLang, for all backends. All the engines must fit the GPU a
 """
 
 import argparse
-import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -22,11 +20,12 @@ from typing import Any
 
 import torch
 from random_models import MODELS, Model
-from serving_report import BATCHES, CELLS, DEFAULT, OURS, report
+from serving_method import Sizes, TimedEngine, warmed_up
+from serving_report import BATCHES, DEFAULT, OURS, report
 from side_by_side import side_by_side
 
-CONTEXT, PREFILL = 256, 4096  # tokens
-STEPS, REPEATS = 16, 5  # of one timing, and of the timings
+SIZES = Sizes()
+PREFILL, STEPS = SIZES.prefill, SIZES.steps
 # The size of the cache is given, so the fraction only has to leave room for it.
 FLAGS = f"""--skip-tokenizer-init --grammar-backend none --disable-radix-cache --log-level info
     --context-length {PREFILL + 512} --chunked-prefill-size {PREFILL} --max-total-tokens 32768
@@ -51,47 +50,37 @@ def run_scheduler(model: Model, backend: str, *given: Any, **named: Any) -> None
     run_scheduler_process(*given, **named)
 
 
-class Engine:
+class Engine(TimedEngine):
     def __init__(self, model: Model, backend: str, flags: list[str], scratch: Path) -> None:
+        from sglang import __version__
         from sglang.srt.entrypoints import engine
         from sglang.srt.plugins import load_plugins
         from sglang.srt.server_args import prepare_server_args
 
-        scratch.mkdir()
-        (scratch / "config.json").write_text(json.dumps(model.config()))
+        super().__init__(model, SIZES, scratch)
+        self.version = f"SGLang {__version__}"
         flags = ["--model-path", str(scratch), *FLAGS.split(), *flags]
         flags += ["--moe-runner-backend", "auto" if backend == DEFAULT else backend]
         engine.Engine.run_scheduler_process_func = partial(run_scheduler, model, backend)
         load_plugins()
         self.llm = engine.Engine(server_args=prepare_server_args(flags))
-        self.model, self.generator = model, torch.Generator().manual_seed(0)
-
-    def prompts(self, count: int, length: int) -> list[list[int]]:
-        ids = torch.randint(self.model.vocabulary, (count, length), generator=self.generator)
-        return ids.tolist()
 
     def generate(self, prompts: list[list[int]], tokens: int, **more: Any) -> Any:
         greedy = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
         return self.llm.generate(input_ids=prompts, sampling_params=greedy, **more)
 
-    def log_probabilities(self) -> list[float]:
-        prompts = self.prompts(1, CONTEXT)
-        [answer] = self.generate(prompts, 1, return_logprob=True, logprob_start_len=0)
+    def log_probabilities(self, prompt: list[int]) -> list[float]:
+        [answer] = self.generate([prompt], 1, return_logprob=True, logprob_start_len=0)
         return [row[0] for row in answer["meta_info"]["input_token_logprobs"][1:]]
 
-    def prefill_ms(self) -> float:
-        prompts, began = self.prompts(1, PREFILL), time.perf_counter()
-        self.generate(prompts, 1)
-        return 1e3 * (time.perf_counter() - began)
+    def steps_ms(self, prompts: list[list[int]]) -> list[float]:
+        """A sequence reports its first token and then each stretch.
 
-    def steps_ms(self, batch: int, repeats: int) -> list[float]:
-        """The mean time of a step, in each of so many stretches of one decoding.
-
-        A sequence reports its first token and then each stretch. The first and the last stretch
-        are not timed, as the batch may not be whole in them.
+        The first and the last stretch are not timed, as the batch may not be whole in them.
         """
-        reports: list[list[float]] = [[] for _ in range(batch)]
-        prompts, tokens = self.prompts(batch, CONTEXT), 1 + (repeats + 2) * STEPS
+        batch, repeats = len(prompts), SIZES.repeats
+        reports: list[list[float]] = [[] for _ in prompts]
+        tokens = 1 + (repeats + 2) * STEPS
         for answer in self.generate(prompts, tokens, stream=True):
             reports[answer["index"]].append(time.perf_counter())
         assert {len(row) for row in reports} == {repeats + 3}, "some reports came together"
@@ -100,31 +89,17 @@ class Engine:
         assert is_whole, f"fewer than {batch} sequences were decoded together"
         return [1e3 * (end - start) / STEPS for start, end in pairwise(ends)]
 
-    def times(self) -> dict[str, float]:
-        rows = [self.steps_ms(batch, REPEATS) for batch in BATCHES]
-        rows.append([self.prefill_ms() for _ in range(REPEATS)])
-        print(dict(zip(CELLS, rows, strict=True)))
-        return {cell: statistics.median(row) for cell, row in zip(CELLS, rows, strict=True)}
-
 
 def start(
     model: Model, backend: str, flags: list[str], scratch: Path, file: Path
 ) -> Callable[[], Any]:
-    from sglang import __version__
     from sglang.srt.utils import kill_process_tree
 
-    began = time.perf_counter()
     with ExitStack() as on_failure:
         on_failure.callback(kill_process_tree, os.getpid(), include_parent=False)
-        engine = Engine(model, backend, flags, scratch)
-        result = {"start_s": time.perf_counter() - began, "engine": f"SGLang {__version__}"}
-        result["device"] = torch.cuda.get_device_name()
-        result["logprobs"] = [each for _ in range(8) for each in engine.log_probabilities()]
-        for batch in BATCHES:  # warms up
-            engine.generate(engine.prompts(batch, CONTEXT), 4)
-        engine.prefill_ms()
+        timing = warmed_up(partial(Engine, model, backend, flags, scratch), file)
         on_failure.pop_all()
-    return lambda: file.write_text(json.dumps(result | engine.times()))
+    return timing
 
 
 def named_model(text: str) -> tuple[str, Model]:
