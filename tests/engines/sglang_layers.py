@@ -225,7 +225,7 @@ class Block(Model):
         """As the model defines them."""
         bias = self.router.bias
         logits = x.float() @ self.router.weight.float().T + (0 if bias is None else bias)
-        weights, ids = logits.softmax(-1).topk(TOP_K)
+        weights, ids = logits.to(x.dtype).float().softmax(-1).topk(TOP_K)
         total = weights.sum(-1, keepdim=True) if self.block.topk.topk_config.renormalize else 1
         return ids, weights / total
 

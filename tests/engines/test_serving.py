@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 from stored_experts import EXPERTS, TOP_K, Checkpoint, assert_right, inputs, renormalized
 
-from narrowmm import Activation
+from narrowmm import Activation, MoE
 from narrowmm._serving import schemes, storage
 from narrowmm._serving.experts import Experts
 
@@ -62,6 +63,20 @@ def test_a_wrong_result_stops_the_loading(monkeypatch):
     monkeypatch.setattr(storage, "pack", lambda w, out: stock(w[[1, 0, 2, 3, 4, 5, 6, 7]], out=out))
     with pytest.raises(RuntimeError, match="differs from plain PyTorch"):
         load(Checkpoint("mxfp4"))
+
+
+def test_loading_leaves_the_compiling_to_the_first_call_which_reports_its_fault(monkeypatch):
+    loaded = threading.Event()
+
+    def warmup(moe, most, **how):
+        assert loaded.wait(10)
+        raise OSError("no compiler")
+
+    stock = Experts.load
+    monkeypatch.setattr(Experts, "load", lambda *given: stock(*given) or loaded.set())
+    monkeypatch.setattr(MoE, "warmup", warmup)
+    with pytest.raises(OSError, match="no compiler"):
+        load(Checkpoint("bf16"))
 
 
 def test_the_entry_points_import_nothing_heavy():

@@ -43,6 +43,7 @@ class Gated(Model):
 def assert_routes_by(gate, got, checkpoint):
     x, _ = inputs()
     logits = x.float() @ gate.weight.float().T + gate.bias
+    logits = logits.to(gate.out_dtype or x.dtype).float()
     assert_near(got, checkpoint.output(x, *renormalized(logits)), checkpoint.scheme)
 
 

@@ -19,7 +19,7 @@ from stored_experts import (
 from torch.nn.functional import gelu, silu
 from vllm_layers import IS_CPU_BUILD, RELOADS, Model, needs_cuda_platform
 
-from narrowmm._serving import experts, storage
+from narrowmm._serving import background, experts, storage
 from narrowmm.vllm import _seams
 
 # vLLM's own constructor refuses the others there, before narrowmm is asked.
@@ -330,5 +330,6 @@ def test_each_kind_is_checked_and_compiled_once(monkeypatch):
     monkeypatch.setattr(experts.MoE, "warmup", lambda moe, most, **_: warmed.append((moe, most)))
     for scheme in ("bf16", "bf16", "fp8_block"):
         Model(Checkpoint(scheme))
+    background.finish()
     assert len(checks) == 2
     assert len(set(warmed)) == 2 and {most for _, most in warmed} == {64}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from narrowmm._functions.activation import Activation
 from narrowmm._functions.routing import Routing, route
 from narrowmm._layers.module import TABLES
 from narrowmm._layers.moe import MoE
+from narrowmm._serving import background
 from narrowmm._serving.comparison import CHECKED_TOKENS, compare
 from narrowmm._serving.reference import expected_output
 from narrowmm._serving.schemes import Parameters
@@ -37,6 +39,7 @@ class Experts:
     output_scale: float = 1.0
     routing: Routing | None = None  # for calls with logits
     router: Module | None = None  # the engine's linear layer that makes them, for calls without
+    round_logits: bool = True  # as that layer does, unless it was built to give FP32
     _moe: MoE | None = field(default=None, repr=False)
     _addresses: list[int] = field(default_factory=list, repr=False)
 
@@ -68,7 +71,7 @@ class Experts:
         del parameters
         self.storage.prepare(layer, replace)
         if self._moe is None:
-            moe = self.on(layer, expert_map)
+            moe = self._on(layer, expert_map)
             if check:  # so, the first of its kind
                 self._warm_up(moe)
                 self._check_router(moe)
@@ -77,7 +80,12 @@ class Experts:
             _checked_kinds.add(kind)
 
     def on(self, layer: Module, expert_map: Tensor | None) -> MoE:
-        """The MoE on this layer's parameters. It is built anew if the engine has moved one."""
+        """The MoE on this layer's parameters, with all its kernels compiled."""
+        background.finish()
+        return self._on(layer, expert_map)
+
+    def _on(self, layer: Module, expert_map: Tensor | None) -> MoE:
+        """It is built anew if the engine has moved a parameter."""
         held: Any = layer._parameters
         addresses = [held[name].data_ptr() for name in self._names]
         router = self.router._parameters.values() if self.router else ()
@@ -98,9 +106,10 @@ class Experts:
             self.routing.bias is None,
         )
         layout = (self.storage.names, self.storage.interleaved)
-        options = (self.dtype, self.top_k, self.scale_on_input, self.batch_invariant)
+        options = (self.dtype, self.top_k, self.output_scale, self.max_tokens)
+        flags = (self.scale_on_input, self.batch_invariant, self.round_logits)
         router = self.router and [each is None for each in self.router._parameters.values()]
-        return layout, self.activation, routing, router, options, self.output_scale, self.max_tokens
+        return layout, self.activation, routing, router, options, flags
 
     def _router(self) -> dict[str, Tensor]:
         held = self.router._parameters if self.router else {}
@@ -124,15 +133,18 @@ class Experts:
             **biases,
             **(router or {}),
         }
+        if router:
+            options["round_logits"] = self.round_logits
         if self.output_scale != 1:
             options["output_scale"] = self.output_scale
         return MoE(weights.get("gate"), weights["up"], weights["down"], **options)
 
     def _warm_up(self, moe: MoE) -> None:
-        moe.warmup(self.max_tokens, dtype=self.dtype, top_k=self.top_k)
+        warm_up = partial(moe.warmup, self.max_tokens, dtype=self.dtype)
+        background.start(partial(warm_up, top_k=self.top_k))
         if self.routing is not None:
             padding = torch.empty(self.max_tokens, dtype=torch.bool, device="meta")
-            moe.warmup(self.max_tokens, dtype=self.dtype, padding=padding)
+            background.start(partial(warm_up, padding=padding))
 
     def _check_router(self, moe: MoE) -> None:
         """By its logits, as a near tie would change the layer's output by much."""

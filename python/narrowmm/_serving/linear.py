@@ -1,6 +1,7 @@
 """An engine's NVFP4 linear layer, packed into the parameter that held its codes."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,15 @@ from narrowmm._tensor.qtensor import QTensor
 _CHECKED_ROWS = 256  # from all over the matrix: an output layer's would be large in FP32
 
 _checked_kinds: set[object] = set()
+
+
+def is_plain(layer: Any, dtype: torch.dtype) -> bool:
+    """Whether it gives x @ weight.T + bias, with an unquantised weight of this type."""
+    return (
+        type(layer.quant_method).__name__ == "UnquantizedLinearMethod"
+        and layer.weight.dtype == dtype
+        and not layer.skip_bias_add
+    )
 
 
 def loaded(layer: Module, dtype: torch.dtype) -> QTensor:

@@ -8,6 +8,7 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 from torch.nn import Module
 
+from narrowmm._serving.linear import is_plain
 from narrowmm._serving.needs import require
 from narrowmm.sglang._names import routing_of
 
@@ -51,12 +52,7 @@ class Router:
             and not envs.SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS.get(),
             "its choices are simulated",
         )
-        require(
-            type(linear.quant_method).__name__ == "UnquantizedLinearMethod"
-            and linear.weight.dtype == config.params_dtype
-            and not linear.skip_bias_add,
-            "its router is not a plain linear layer",
-        )
+        require(is_plain(linear, config.params_dtype), "its router is not a plain linear layer")
         require(
             linear.weight.shape == (layer.num_local_experts, layer.hidden_size)
             and config.top_k in (None, asked.top_k),

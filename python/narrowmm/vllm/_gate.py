@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import Module
 from vllm.model_executor.models import gpt_oss
 
+from narrowmm._serving.linear import is_plain
+
 # By the exact class: a subclass may compute something else.
 _GATES = ("GateLinear", "ReplicatedLinear")
 
@@ -32,10 +34,8 @@ def take_gate(runner: Any) -> Module | None:
     gate, moe = getattr(holder, name), runner.moe_config
     if (
         type(gate).__name__ not in _GATES
-        or type(gate.quant_method).__name__ != "UnquantizedLinearMethod"
+        or not is_plain(gate, moe.in_dtype)
         or gate.weight.shape != (moe.num_experts, moe.hidden_dim)
-        or gate.weight.dtype != moe.in_dtype
-        or gate.skip_bias_add
         or runner.shared_expert_gate is not None
         or runner.do_naive_dispatch_combine
     ):

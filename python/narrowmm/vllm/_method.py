@@ -100,8 +100,9 @@ class OnNarrowmm:
                 refusal = str(error)
         routing = "routing in the kernel" if refusal is None else f"vLLM routes, as {refusal}"
         if refusal is None and self.may_take_gate:
-            self.experts.router = take_gate(runner)
-            routing += ", from its own logits" if self.experts.router else ""
+            self.experts.router = gate = take_gate(runner)
+            self.experts.round_logits = getattr(gate, "out_dtype", None) != torch.float32
+            routing += ", from its own logits" if gate else ""
         log.once(logging.INFO, layer.layer_name, f"serving {type(self).__name__}; {routing}")
 
     def apply(
