@@ -1,6 +1,9 @@
 """Shortens vLLM's start in forked processes, in ways that change no step of greedy decoding."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +15,16 @@ def import_before_forking() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for name in ("vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "torch._inductor.compile_fx"):
         import_module(name)
+    gc.freeze()
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """Tracing a model makes millions of objects, and little garbage."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*usual)
 
 
 def set_up_fork(caches: Path) -> None:

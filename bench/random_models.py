@@ -179,6 +179,6 @@ MODELS = {
     "gpt-oss-120b-16-layers": replace(_GPT_OSS, layers=16, experts=128),
     **{f"qwen3-30b-a3b-{s}": replace(_QWEN, scheme=s) for s in ("fp8", "nvfp4")},
     **{
-        f"qwen3-30b-a3b-{s}-16-layers": replace(_QWEN, scheme=s, layers=16) for s in ("bf16", "awq")
+        f"qwen3-30b-a3b-{s}-24-layers": replace(_QWEN, scheme=s, layers=24) for s in ("bf16", "awq")
     },
 }

@@ -5,19 +5,18 @@ python bench/serving.py report results/ --plot serving.png
 """
 
 import argparse
-import itertools
 import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from quick_vllm import import_before_forking, set_up_fork
+from quick_vllm import import_before_forking, seldom_collecting, set_up_fork
 from random_models import MODELS, Model
 from serving_method import Sizes, TimedEngine, warmed_up
 from serving_report import BATCHES, DEFAULT, OURS, report
@@ -25,12 +24,12 @@ from side_by_side import side_by_side
 
 OPTIONS: dict[str, dict[str, Any]] = {DEFAULT: {}, OURS: {"additional_config": {"narrowmm": True}}}
 SPARE_STEPS = 8  # keep the first sequences going while the last have their prefills
-COLD_LAYERS = 2
 SCRATCH_BYTES = 3 << 30  # what an engine takes beside its weights and its cache
 TINY = Sizes(context=4, prefill=64, steps=4, repeats=1)
 
 
 class Engine(TimedEngine):
+    @seldom_collecting()
     def __init__(self, model: Model, backend: str, sizes: Sizes, scratch: Path) -> None:
         from vllm import LLM, __version__
         from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
@@ -118,11 +117,6 @@ class Run:
         start = partial(Engine, self.model, self.backend, self.sizes, scratch / file.stem)
         return warmed_up(start, file)
 
-    def cold(self) -> "Run":
-        """Compiles what the whole model needs, in little memory."""
-        sizes = replace(self.sizes, repeats=1)
-        return replace(self, model=replace(self.model, layers=COLD_LAYERS), sizes=sizes)
-
 
 def waves(groups: list[list[Run]]) -> list[list[Run]]:
     """Fills the card with as many groups at a time as it holds."""
@@ -161,13 +155,8 @@ def time_all(options: argparse.Namespace) -> None:
         model, sizes = (MODELS[name].tiny(), TINY) if options.tiny else (MODELS[name], Sizes())
         others = [backend for each, backend in options.also if each == name]
         groups.append([Run(name, model, backend, sizes) for backend in (DEFAULT, OURS, *others)])
-    cold: dict[tuple[str, str], Run] = {}
-    for run in itertools.chain(*groups):
-        cold.setdefault((run.model.scheme, run.backend), run.cold())
     with tempfile.TemporaryDirectory() as scratch:
-        timed = partial(time_groups, scratch=Path(scratch), limit_s=options.limit)
-        failed = timed([[run] for run in cold.values()], options.folder / "cold")
-        failed += timed(groups, options.folder)
+        failed = time_groups(groups, options.folder, options.caches or Path(scratch), options.limit)
     if failed:
         sys.exit(f"Some runs failed. See {', '.join(failed)}")
 
@@ -183,6 +172,7 @@ def main() -> None:
         command.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     also = {"metavar": ("MODEL", "BACKEND"), "help": "a name for vLLM's --moe-backend"}
     timing.add_argument("--also", nargs=2, action="append", default=[], **also)
+    timing.add_argument("--caches", type=Path, help="keeps what is compiled, for the next time")
     timing.add_argument("--limit", type=float, default=1800, help="seconds for engines to start")
     timing.add_argument("--tiny", action="store_true", help="tries this script, on a CPU too")
     timing.set_defaults(function=time_all)

@@ -165,7 +165,7 @@ def served(scratch, name):
         server.join()
 
 
-GPT_OSS, FP8, BF16 = "gpt-oss-20b", "qwen3-30b-a3b-fp8", "qwen3-30b-a3b-bf16-16-layers"
+GPT_OSS, FP8, BF16 = "gpt-oss-20b", "qwen3-30b-a3b-fp8", "qwen3-30b-a3b-bf16-24-layers"
 RUNS = {
     "mxfp4.stock": partial(plain, name=GPT_OSS, options=STOCK),
     "mxfp4": partial(lifetime, name=GPT_OSS, options=OURS, reload_mode="direct"),
