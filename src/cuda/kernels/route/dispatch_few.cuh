@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/kernels/quantize/quantize_aligned.cuh"
+#include "cuda/kernels/route/first_experts.cuh"
 #include "cuda/kernels/route/slots.cuh"
 #include "cuda/kernels/route/sorted_rows.cuh"
 
@@ -19,9 +20,13 @@ bool quantize_if_spare(const FewTokensParams& params) {
   if (block < x.rows && warp_index() == 0 && x.layout == Layout::kRowMajor) {
     prefetch_values(row_address(x, 0, block), x.format, x.columns);
   }
+  const int blocks = gridDim.x - params.routing_blocks;
+  const FirstExperts& first = params.first_experts;
+  if (first.beside_router) prefetch_first_experts(first, block, blocks);
   wait_for_predecessor();
   release_successor();
-  Tokens::run(params.tokens, params.source.tokens, block, gridDim.x - params.routing_blocks);
+  if (!first.beside_router) prefetch_first_experts(first, block, blocks);
+  Tokens::run(params.tokens, params.source.tokens, block, blocks);
   return true;
 }
 

@@ -5,12 +5,13 @@
 #pragma once
 
 #include "cuda/kernels/quantize/quantize_aligned.cuh"
+#include "cuda/kernels/route/first_experts.cuh"
 #include "cuda/kernels/route/slots.cuh"
 #include "cuda/kernels/route/sorted_rows.cuh"
 
 namespace narrowmm::stages {
 
-// Dynamic shared memory: shares.words words of counts.
+// Dynamic shared memory: shares.words words of counts. Blocks after the shares prefetch.
 template <class Slots>
 __global__ void __launch_bounds__(kDispatchThreads, 1)
     count_slots_kernel(const __grid_constant__ ManyTokensParams params) {
@@ -26,6 +27,10 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
   __syncthreads();
   wait_for_predecessor();
   release_successor();
+  if (blockIdx.x >= shares.count) {
+    return prefetch_first_experts(params.first_experts, blockIdx.x - shares.count,
+                                  gridDim.x - shares.count);
+  }
   for_each_local_slot<Slots>(params.source, blockIdx.x, shares.tokens, [&](int slot, Slot chosen) {
     params.out.slot_to_row[slot] = chosen.expert;
     if (params.out.slot_weights) params.out.slot_weights[slot] = chosen.weight;

@@ -58,13 +58,27 @@ struct Slot {
   float weight;
 };
 
-// The first `routing_blocks` blocks form a cluster. The others quantise the tokens.
+// The first GEMM's weights, expert after expert, in pieces. See first_experts.cuh.
+struct FirstExperts {
+  static constexpr int kPieceBytes = 4096;
+
+  const void* up = nullptr;
+  const void* gate = nullptr;
+  int64_t batch_stride_bytes = 0;
+  uint32_t matrices = 1;
+  uint32_t matrix_pieces = 1;
+  uint32_t pieces = 0;         // to fetch
+  bool beside_router = false;  // they start before the logits are there
+};
+
+// The first `routing_blocks` blocks form a cluster. The others quantise the tokens and prefetch.
 struct FewTokensParams {
   SlotSource source;
   SortedRows out;
   int32_t routing_blocks = 1;
   int32_t block_tokens = 0;
   QuantizeParams tokens;
+  FirstExperts first_experts;
 };
 
 // Many tokens are cut into shares, one for each block of both launches.
@@ -91,6 +105,7 @@ struct ManyTokensParams {
   SortedSlots padded;     // sort_slots() only
   QuantizeParams tokens;  // for the second launch's blocks after the shares
   bool in_order = false;  // an expert's rows are in the order of their slots
+  FirstExperts first_experts;
 };
 
 }  // namespace narrowmm::stages

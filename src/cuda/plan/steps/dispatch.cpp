@@ -1,10 +1,12 @@
 // Plans routing and sorting, alone and as a layer's first step.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/plan/backend.h"
 #include "cuda/plan/steps/support.h"
+#include "numerics/addressing.h"
 #include "numerics/routing/methods.h"
 
 namespace narrowmm::cuda {
@@ -80,6 +82,49 @@ int routing_blocks(const Plan& plan, const SlotSource& source) {
   return std::min(static_cast<int>(blocks), plan.card().cluster_blocks);
 }
 
+// The bytes of one expert's codes that lie together; 0 if they are scattered.
+int64_t dense_bytes(const Matrix& weights) {
+  const formats::FormatInfo info = formats::format_info(weights.format);
+  if ((reinterpret_cast<uintptr_t>(weights.data) | weights.batch_stride_bytes) % 16 != 0) return 0;
+  if (formats::is_packed(weights.layout)) {
+    return packed::exponents_offset(packed::panels(weights.rows),
+                                    packed::chunks(weights.columns, 0), info.packed_scale_bytes);
+  }
+  const bool dense = weights.layout == Layout::kRowMajor &&
+                     weights.row_stride_bytes * 8 == weights.columns * info.bits;
+  return dense ? weights.rows * weights.row_map.step * weights.row_stride_bytes : 0;
+}
+
+// About what DRAM delivers before the first GEMM starts.
+FirstExperts first_experts(const Plan& plan, const MoeArgs& args) {
+  constexpr double kLeastChance = 0.0;
+  constexpr int64_t kBytes = 8 << 20;
+  const Matrix& up = args.up.weights;
+  const Matrix& gate = args.gate.weights;
+  const double chance =
+      1 - std::pow(1 - std::min(1.0, 1.0 * args.routing.top_k / args.placement.num_experts),
+                   args.x.rows);
+  const int64_t matrix_pieces = dense_bytes(up) / FirstExperts::kPieceBytes;
+  if (!plan.card().hopper || chance < kLeastChance || matrix_pieces == 0) return {};
+  const bool apart = is_gated(args.activation.kind) && gate.data != up.data &&
+                     gate.batch_stride_bytes == up.batch_stride_bytes &&
+                     dense_bytes(gate) == dense_bytes(up);
+  const uint32_t matrices = apart ? 2 : 1;
+  return {up.data,
+          apart ? gate.data : nullptr,
+          up.batch_stride_bytes,
+          matrices,
+          static_cast<uint32_t>(matrix_pieces),
+          static_cast<uint32_t>(
+              std::min(kBytes / FirstExperts::kPieceBytes, up.batches * matrices * matrix_pieces)),
+          args.uses_router()};
+}
+
+// One SM asks for only so many bytes at a time.
+int64_t prefetching_blocks(const Plan& plan, const FirstExperts& first) {
+  return first.pieces == 0 ? 0 : plan.sms() / 2;
+}
+
 // Those that quantise the tokens in a kernel that routes or sorts.
 struct SpareBlocks {
   StageType quantizer = nullptr;
@@ -95,8 +140,9 @@ SpareBlocks spare_blocks(const Plan& plan, const std::optional<QuantizeJob>& job
 }
 
 void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
-                    const std::optional<QuantizeJob>& quantize) {
+                    const std::optional<QuantizeJob>& quantize, const FirstExperts& first) {
   FewTokensParams params{source, out, routing_blocks(plan, source)};
+  params.first_experts = first;
   const int cluster = params.routing_blocks;
   params.block_tokens = static_cast<int32_t>(divide_up(source.tokens, cluster));
   const int slots = source.tokens * source.slots_per_token();
@@ -107,6 +153,7 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
   const SpareBlocks spare = spare_blocks(plan, quantize, threads);
   params.tokens = spare.params;
+  const int64_t spares = std::max(spare.count, prefetching_blocks(plan, first));
   const auto shared_bytes =
       static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
   const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
@@ -116,8 +163,7 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   plan.add(needs_no_sort
                ? stage_kernel(kHeader, "dispatch_one_kernel", router_type(source), spare.quantizer)
                : stage_kernel(kHeader, "dispatch_few_kernel", slots_type(source), spare.quantizer),
-           {(1 + divide_up(spare.count, cluster)) * cluster, threads, shared_bytes, cluster},
-           params);
+           {(1 + divide_up(spares, cluster)) * cluster, threads, shared_bytes, cluster}, params);
 }
 
 void add_many_tokens(Plan& plan, ManyTokensParams& params, const KernelName& placing_kernel,
@@ -139,7 +185,8 @@ void add_many_tokens(Plan& plan, ManyTokensParams& params, const KernelName& pla
   const auto cursor_bytes = static_cast<int>(experts * sizeof(int32_t));
   plan.add(stage_kernel("cuda/kernels/route/dispatch_many.cuh", "count_slots_kernel",
                         slots_type(source)),
-           {blocks, kDispatchThreads, count_bytes}, params);
+           {blocks + prefetching_blocks(plan, params.first_experts), kDispatchThreads, count_bytes},
+           params);
   plan.add(placing_kernel,
            {blocks + more_blocks, kDispatchThreads, 2 * (count_bytes + cursor_bytes)}, params);
 }
@@ -201,7 +248,7 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
                        .row_targets = args.fast_sum ? plan.scratch<RowTarget>(slots) : nullptr};
   TokenJob tokens = make_token_job(plan, args.x, recipe);
   if (!shown && takes_one_launch(plan, source)) {
-    add_few_tokens(plan, source, out, tokens.quantize);
+    add_few_tokens(plan, source, out, tokens.quantize, first_experts(plan, args));
     tokens.quantize.reset();
   } else {
     // Spare blocks save a launch, but a kernel of its own is quicker with many tokens.
@@ -211,8 +258,11 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
       beside.swap(tokens.quantize);
     }
     const SpareBlocks spare = spare_blocks(plan, beside, kDispatchThreads);
-    ManyTokensParams params{
-        .source = source, .out = out, .tokens = spare.params, .in_order = shown};
+    ManyTokensParams params{.source = source,
+                            .out = out,
+                            .tokens = spare.params,
+                            .in_order = shown,
+                            .first_experts = first_experts(plan, args)};
     add_many_tokens(
         plan, params,
         stage_kernel("cuda/kernels/route/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
