@@ -1,8 +1,8 @@
-// The router's GEMM for a token or two, as a short kernel before the decode kernels.
+// The router's GEMM for a few tokens.
 //
-// Every block of those needs every logit, and to compute them all for itself it would read
-// megabytes. Here a block takes a few experts' rows, which it fetches while the previous kernel
-// still runs, so that the step costs little more than one trip to L2.
+// Every block of the decode kernels needs every logit, and to compute them all for itself it would
+// read megabytes. Here a block takes a few experts' rows, which it fetches while the previous
+// kernel still runs, so that the step costs little more than one trip to L2.
 #pragma once
 
 #include "cuda/kernels/common/collectives.cuh"
@@ -12,41 +12,46 @@
 
 namespace narrowmm::stages::decode {
 
-inline constexpr int kLogitLaneColumns = 8;
-
-// This lane's part of a product: 8 columns in every `stride`.
-template <Format kTokens, Format kWeights>
-float lane_product(const char* token, const char* row, int first, int stride, int columns) {
-  constexpr int kAtOnce = kWeights == Format::kFp32 ? 2 : 4;
-  float sum = 0;
+// This lane's part of the products with some tokens, from `token` on: 8 columns in every `stride`.
+template <Format kTokens, Format kWeights, int kCount>
+void add_products(float (&sums)[kCount], const Matrix& x, int token, const char* row, int first,
+                  int stride) {
+  constexpr int kAtOnce = (kCount == 1 ? 4 : 2) / (kWeights == Format::kFp32 ? 2 : 1);
+  const int columns = x.columns;
+  const char* tokens = static_cast<const char*>(x.data) + token * x.row_stride_bytes;
 #pragma unroll 1
   for (; first < columns; first += kAtOnce * stride) {
-    RawFloats<kTokens, kLogitLaneColumns> values[kAtOnce] = {};
+    RawFloats<kTokens, kLogitLaneColumns> values[kAtOnce][kCount] = {};
     RawFloats<kWeights, kLogitLaneColumns> weights[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int column = first + i * stride;
       if (column >= columns) continue;
-      load_words<false>(values[i].words, token + column * float_bytes(kTokens));
       load_words<false>(weights[i].words, row + column * float_bytes(kWeights));
+#pragma unroll
+      for (int t = 0; t < kCount; ++t) {
+        if (t > 0 && token + t >= x.rows) break;
+        load_words<false>(values[i][t].words,
+                          tokens + t * x.row_stride_bytes + column * float_bytes(kTokens));
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kAtOnce * kCount; ++i) {
       float part = 0;
 #pragma unroll
-      for (int j = 0; j < kLogitLaneColumns; ++j) part += values[i][j] * weights[i][j];
-      sum += part;
+      for (int j = 0; j < kLogitLaneColumns; ++j) {
+        part += values[i / kCount][i % kCount][j] * weights[i / kCount][j];
+      }
+      sums[i % kCount] += part;
     }
   }
-  return sum;
 }
 
-template <Format kTokens, Format kWeights>
+template <Format kTokens, Format kWeights, int kTokensAtOnce>
 __global__ void __launch_bounds__(kRouterWarps* kWarpLanes, 2)
     logits_kernel(const __grid_constant__ LogitsParams params) {
   __shared__ float parts[kMostTokens][kRouterWarps];
-  // Early, unlike other first kernels: the next one reads nothing before its own wait.
-  release_successor();
+  if (params.releases_first) release_successor();
   const int experts = params.weights.rows;
   const int columns = params.weights.columns;
   const int part = warp_index() % params.row_warps;
@@ -60,20 +65,25 @@ __global__ void __launch_bounds__(kRouterWarps* kWarpLanes, 2)
 #pragma unroll 1
   for (int column = first; active && column < columns; column += stride) {
     prefetch_to_l2(row + column * float_bytes(kWeights));
-    if (expert == 0) prefetch_to_l2(x + column * float_bytes(kTokens));
+    if (expert < params.x.rows)
+      prefetch_to_l2(x + expert * params.x.row_stride_bytes + column * float_bytes(kTokens));
   }
   wait_for_predecessor();
+  release_successor();
 
   const float bias = active ? formats::read_vector(params.bias, 0, expert, 0) : 0;
 #pragma unroll 1
-  for (int token = 0; active && token < params.x.rows; ++token) {
-    float sum = lane_product<kTokens, kWeights>(x + token * params.x.row_stride_bytes, row, first,
-                                                stride, columns);
+  for (int token = 0; active && token < params.x.rows; token += kTokensAtOnce) {
+    float sums[kTokensAtOnce] = {};
+    add_products<kTokens, kWeights>(sums, params.x, token, row, first, stride);
 #pragma unroll
-    for (int distance = 1; distance < kWarpLanes; distance *= 2) {
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    for (int t = 0; t < kTokensAtOnce; ++t) {
+#pragma unroll
+      for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+        sums[t] += __shfl_xor_sync(kAllLanes, sums[t], distance);
+      }
+      if (lane_index() == 0) parts[token + t][warp_index()] = sums[t];
     }
-    if (lane_index() == 0) parts[token][warp_index()] = sum;
   }
   __syncthreads();
   if (active && part == 0 && lane_index() < params.x.rows) {

@@ -122,13 +122,15 @@ struct DownParams {
 };
 
 inline constexpr int kRouterWarps = 16;
+inline constexpr int kLogitLaneColumns = 8;
 
 struct LogitsParams {
   Matrix x;
   Matrix weights;
   Vector bias;
   Matrix logits;
-  int32_t row_warps = 1;  // that share an expert's row; a power of two
+  int32_t row_warps = 1;        // that share an expert's row; a power of two
+  bool releases_first = false;  // the next kernel reads nothing before its own wait
 };
 
 }  // namespace narrowmm::stages::decode

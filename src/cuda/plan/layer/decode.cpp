@@ -1,6 +1,5 @@
 // A layer for a few tokens: [router], gate and up, down. See kernels/decode/.
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <set>
 #include <type_traits>
@@ -8,6 +7,7 @@
 #include "core/error.h"
 #include "cuda/kernels/decode/constants.h"
 #include "cuda/plan/layer/decode_config.h"
+#include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
 #include "cuda/plan/strategy.h"
 #include "numerics/addressing.h"
@@ -40,16 +40,6 @@ struct Scratch {
   Matrix intermediate;
   Matrix logits;
 };
-
-void add_logits(Plan& plan, const MoeArgs& args, const Matrix& logits) {
-  const Matrix& weights = args.router.weights;
-  const auto block_rows = static_cast<unsigned>(divide_up(weights.rows, plan.sms()));
-  plan.add(stage_kernel("cuda/kernels/decode/logits.cuh", "decode::logits_kernel", args.x.format,
-                        weights.format),
-           {plan.sms(), kRouterWarps * kLanes, plan.card().sm_shared_bytes / 3},
-           LogitsParams{args.x, weights, args.router.bias, logits,
-                        static_cast<int32_t>(kRouterWarps / std::bit_ceil(block_rows))});
-}
 
 // What both kernels make in the same way of their vectors and weights.
 Params params_of(const Plan& plan, const MoeArgs& args, const Matrix& logits, const Matrix& vectors,
@@ -219,7 +209,7 @@ class Decode final : public Strategy<MoeArgs> {
     Plan plan(context);
     const DecodeConfig config = config_for(plan, args);
     const Scratch scratch(plan, args);
-    if (args.uses_router()) add_logits(plan, args, scratch.logits);
+    if (args.uses_router()) plan_few_logits(plan, args, scratch.logits, true);
     const Matrix& logits = args.uses_router() ? scratch.logits : args.logits;
     const DecodeRooms rooms(plan, args, config);
     add_gate_up(plan, args, config, rooms.gate_up, logits, scratch);

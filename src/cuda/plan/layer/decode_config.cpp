@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "cuda/kernels/decode/params.h"
+#include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
 #include "numerics/addressing.h"
 
@@ -15,19 +16,13 @@ namespace narrowmm::cuda {
 using namespace stages::decode;
 using formats::format_info;
 using support::divide_up;
+using support::is_aligned;
 
 namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kMostDepth = 16;
 constexpr int kMostWarps = 16;
-
-bool is_aligned(const Matrix& matrix) {
-  return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride_bytes |
-          matrix.batch_stride_bytes) %
-             16 ==
-         0;
-}
 
 // Whether the tensor cores take the codes as they are, and scales are applied to sums.
 bool keeps_scales_apart(const Matrix& weights) {
@@ -186,12 +181,7 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args) {
   if (!args.choices.ids && support::routes_from_memory(args)) {
     return "there are too many experts or groups";
   }
-  const Matrix& router = args.router.weights;
-  if (args.uses_router() &&
-      (!support::is_plain(router) || !is_aligned(router) || args.router.channel_scale.data ||
-       router.rows > int64_t{kRouterWarps} * plan.sms())) {
-    return "it cannot read this router";
-  }
+  if (args.uses_router() && !has_few_logits(plan, args)) return "it cannot read this router";
   return nullptr;
 }
 

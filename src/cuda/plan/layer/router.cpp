@@ -1,5 +1,8 @@
 #include "cuda/plan/layer/router.h"
 
+#include <bit>
+
+#include "cuda/kernels/decode/params.h"
 #include "cuda/kernels/layer/params.h"
 #include "cuda/plan/backend.h"
 #include "cuda/plan/gemm/launch.h"
@@ -60,12 +63,41 @@ void plan_in_fp32(Plan& plan, const MoeArgs& args, const Matrix& logits) {
 
 }  // namespace
 
+bool has_few_logits(const Plan& plan, const MoeArgs& args) {
+  const Matrix& weights = args.router.weights;
+  return plan.card().hopper && !args.options.batch_invariant &&
+         args.x.rows <= decode::kMostTokens && is_aligned(args.x) && is_plain(weights) &&
+         is_aligned(weights) && weights.columns % decode::kLogitLaneColumns == 0 &&
+         !args.router.channel_scale.data &&
+         weights.rows <= int64_t{decode::kRouterWarps} * plan.sms();
+}
+
+void plan_few_logits(Plan& plan, const MoeArgs& args, const Matrix& logits, bool releases_first) {
+  const Matrix& weights = args.router.weights;
+  const auto block_rows = static_cast<unsigned>(divide_up(weights.rows, plan.sms()));
+  plan.add(
+      stage_kernel("cuda/kernels/decode/logits.cuh", "decode::logits_kernel", args.x.format,
+                   weights.format, args.x.rows == 1 ? 1 : 4),
+      {plan.sms(), decode::kRouterWarps * 32, plan.card().sm_shared_bytes / 3},
+      decode::LogitsParams{args.x, weights, args.router.bias, logits,
+                           static_cast<int32_t>(decode::kRouterWarps / std::bit_ceil(block_rows)),
+                           releases_first});
+}
+
+int64_t few_logits_products(const Plan& plan, const MoeArgs& args) {
+  const Matrix& weights = args.router.weights;
+  return args.x.rows * divide_up(weights.rows, plan.sms()) * weights.columns;
+}
+
 Matrix plan_router(Plan& plan, const MoeArgs& args) {
+  constexpr int64_t kMostProducts = 48 << 10;  // beyond which tensor cores are quicker
   const Matrix& weights = args.router.weights;
   const Matrix logits = args.last_stage == LastStage::kRouter
                             ? args.out
                             : plan_matrix(plan, args.router_format(), 1, args.x.rows, weights.rows);
-  if (weights.format == args.x.format) {
+  if (has_few_logits(plan, args) && few_logits_products(plan, args) <= kMostProducts) {
+    plan_few_logits(plan, args, logits, false);
+  } else if (weights.format == args.x.format) {
     plan_on_tensor_cores(plan, args, logits);
   } else {
     plan_in_fp32(plan, args, logits);

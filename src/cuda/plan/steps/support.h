@@ -24,6 +24,14 @@ constexpr bool is_plain(const Matrix& matrix) {
          matrix.row_map.shuffle == 0 && matrix.scale_layout == ScaleLayout::kLinear;
 }
 
+// Its rows and batches start on multiples of 16 bytes.
+inline bool is_aligned(const Matrix& matrix) {
+  return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride_bytes |
+          matrix.batch_stride_bytes) %
+             16 ==
+         0;
+}
+
 // A type in narrowmm::stages, from stage_type(). It lasts as long as its thread.
 using StageType = const std::string*;
 
