@@ -97,6 +97,16 @@ def test_a_broken_expert_spoils_only_its_own_tokens(device, pair):
     assert_same_bits(layer.run(x, logits)[spared], want[spared])
 
 
+@pytest.mark.parametrize("intermediate", [1, 77, 131])
+def test_the_padding_of_the_intermediate_is_never_multiplied(device, intermediate):
+    layer = Layer(device, intermediate=intermediate)
+    x, logits = layer.tokens(19), layer.logits(19)
+    scratch = torch.zeros(layer.moe.workspace_bytes(19), dtype=torch.uint8, device=device)
+    want = layer.moe(x, logits, workspace=scratch)
+    assert_same_bits(layer.moe(x, logits, workspace=poison(scratch)), want)
+    assert want.isfinite().all()
+
+
 def run_guarded(pair, device, x_shape, out_rows, rows, **options):
     x = random_tokens(*x_shape, 256, format=pair.tokens, device=device)
     w = random_weights(4, 136, 256, format=pair.weights, device=device)

@@ -134,7 +134,10 @@ def backward_call(device, pair, tokens, intermediate=INTERMEDIATE, **options):
     source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=intermediate, **options)
     x = source.tokens(tokens).to(device).requires_grad_()
     logits = source.logits(tokens).to(device).requires_grad_()
-    y = source.moe.to(device)(x, logits)
+    layer = source.moe.to(device)
+    # initcheck takes a copy of a row's last few bytes for one of all 16, with the padding.
+    scratch = torch.zeros(layer.workspace_bytes(tokens), dtype=torch.uint8).to(device)
+    y = layer(x, logits, workspace=scratch if intermediate % 8 else None)
     gradient = source.tokens(tokens).to(device)
     return torch.cat(torch.autograd.grad(y, (x, logits), gradient), 1)
 

@@ -16,7 +16,7 @@ namespace narrowmm::stages::decode {
 template <Format kTokens, Format kWeights, int kCount>
 void add_products(float (&sums)[kCount], const Matrix& x, int token, const char* row, int first,
                   int stride) {
-  constexpr int kAtOnce = (kCount == 1 ? 4 : 2) / (kWeights == Format::kFp32 ? 2 : 1);
+  constexpr int kAtOnce = kCount > 1 ? 1 : kWeights == Format::kFp32 ? 2 : 4;
   const int columns = x.columns;
   const char* tokens = static_cast<const char*>(x.data) + token * x.row_stride_bytes;
 #pragma unroll 1
@@ -47,9 +47,10 @@ void add_products(float (&sums)[kCount], const Matrix& x, int token, const char*
   }
 }
 
+// With more registers a block would not fit beside one of the previous layer's second kernel. Two
+// would then share an SM, and so would two of the next kernel.
 template <Format kTokens, Format kWeights, int kTokensAtOnce>
-__global__ void __launch_bounds__(kRouterWarps* kWarpLanes, 2)
-    logits_kernel(const __grid_constant__ LogitsParams params) {
+__global__ void __maxnreg__(48) logits_kernel(const __grid_constant__ LogitsParams params) {
   __shared__ float parts[kMostTokens][kRouterWarps];
   if (params.releases_first) release_successor();
   const int experts = params.weights.rows;

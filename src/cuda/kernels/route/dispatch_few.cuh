@@ -21,11 +21,9 @@ bool quantize_if_spare(const FewTokensParams& params) {
     prefetch_values(row_address(x, 0, block), x.format, x.columns);
   }
   const int blocks = gridDim.x - params.routing_blocks;
-  const FirstExperts& first = params.first_experts;
-  if (first.beside_router) prefetch_first_experts(first, block, blocks);
   wait_for_predecessor();
   release_successor();
-  if (!first.beside_router) prefetch_first_experts(first, block, blocks);
+  prefetch_first_experts(params.first_experts, block, blocks);
   Tokens::run(params.tokens, params.source.tokens, block, blocks);
   return true;
 }

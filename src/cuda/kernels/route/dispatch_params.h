@@ -67,8 +67,7 @@ struct FirstExperts {
   int64_t batch_stride_bytes = 0;
   uint32_t matrices = 1;
   uint32_t matrix_pieces = 1;
-  uint32_t pieces = 0;         // to fetch
-  bool beside_router = false;  // they start before the logits are there
+  uint32_t pieces = 0;  // to fetch
 };
 
 // The first `routing_blocks` blocks form a cluster. The others quantise the tokens and prefetch.

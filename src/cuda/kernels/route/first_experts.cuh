@@ -1,5 +1,5 @@
-// DRAM is idle while a layer routes. Where most experts will get a token, the first ones' weights
-// can come to L2 meanwhile.
+// DRAM is idle while a layer routes. The first GEMM takes its experts in order, so the first ones'
+// weights are brought to L2 meanwhile, in case they get a token.
 #pragma once
 
 #include "cuda/kernels/common/collectives.cuh"

@@ -93,7 +93,7 @@ StageType constants_of(auto params) {
 
 // Packed weights take longer to multiply than to load, and gain nothing.
 NextWeights next_weights(const Plan& plan, const Matrix& down, const DecodeConfig& config) {
-  constexpr int kBlockBytes = 48 << 10;
+  constexpr int kBlockBytes = 32 << 10;
   const int piece_bytes = kBlockBytes / config.gate_up.warps / 128 * 128;
   const int64_t pieces = down.rows * down.row_stride_bytes / piece_bytes;
   if (formats::is_packed(down.layout) || pieces == 0 ||
@@ -107,13 +107,14 @@ NextWeights next_weights(const Plan& plan, const Matrix& down, const DecodeConfi
 void add_gate_up(Plan& plan, const MoeArgs& args, const DecodeConfig& config,
                  const DecodeRoom& room, const Matrix& logits, const Scratch& scratch) {
   // The second kernel takes some 4 us to route and fill its rings, and slows the first meanwhile.
-  constexpr int kReleaseBytes = 130 << 10;
-  const DecodeRings rings = config.gate_up;
+  // That takes longest beside packed weights, whose decoding keeps the schedulers busy.
   const Matrix& up = args.up.weights;
+  const int release_bytes = (formats::is_packed(up.layout) ? 200 : 90) << 10;
+  const DecodeRings rings = config.gate_up;
   const bool gated = is_gated(args.activation.kind);
   GateUpParams params{
       .common = params_of(plan, args, logits, args.x, up, scratch.intermediate, room),
-      .release_units = kReleaseBytes / ring_bytes(up.format, rings.warps, 1),
+      .release_units = release_bytes / ring_bytes(up.format, rings.warps, 1),
       .weights = {operand_of(gated ? args.gate : args.up), operand_of(args.up)},
       .activation = args.activation,
       .next = next_weights(plan, args.down.weights, config)};
@@ -156,25 +157,30 @@ DecodeConfig config_for(const Plan& plan, const MoeArgs& args) {
   return config;
 }
 
-// Against the chain, fitted to timings of both on an H100. Fewer launches save a fixed time, but
+// That a routed expert gets any token.
+double chance_of_a_token(const MoeArgs& args) {
+  const double each = std::min(1.0, 1.0 * args.routing.top_k / args.placement.num_experts);
+  return 1 - std::pow(1 - each, args.x.rows);
+}
+
+// Against the chain, on an H100, from bench/fit_decode.py. Fewer launches save a fixed time, but
 // every block handles every token, and the weights stream more slowly.
 double saved_microseconds(const Plan& plan, const MoeArgs& args) {
-  constexpr double kLaunches = 6;
-  constexpr double kRouter = 1;
-  constexpr double kFurtherToken = 0.5;
-  const Matrix& up = args.up.weights;
+  constexpr double kLaunches = 5.5;
+  constexpr double kManyTokens = 4.1;  // more than a group holds
   // For each unit that one SM multiplies.
-  const double unit = up.layout == Layout::kPacked8   ? 0.01
-                      : formats::is_packed(up.layout) ? 0.005
-                                                      : 0.001;
-  const Placement& placement = args.placement;
-  const auto tokens = static_cast<double>(args.x.rows);
-  const double chance = std::min(1.0, 1.0 * args.routing.top_k / placement.num_experts);
+  constexpr double kRowUnit = 0.0039;
+  constexpr double kPacked16Unit = 0.0055;
+  constexpr double kPacked8Unit = 0.008;
+  const Matrix& up = args.up.weights;
+  const double unit = up.layout == Layout::kPacked8    ? kPacked8Unit
+                      : up.layout == Layout::kPacked16 ? kPacked16Unit
+                                                       : kRowUnit;
   const double experts =
-      placement.shared_experts + placement.local_experts * (1 - std::pow(1 - chance, tokens));
+      args.placement.shared_experts + args.placement.local_experts * chance_of_a_token(args);
   const auto units = (is_gated(args.activation.kind) ? 3 : 2) * up.rows / kTileRows *
                      divide_up(up.columns, unit_columns(up.format));
-  return kLaunches + (args.uses_router() ? kRouter : 0) - kFurtherToken * (tokens - 1) -
+  return kLaunches - (args.x.rows > kGroupSlots ? kManyTokens : 0) -
          unit * experts * static_cast<double>(units) / plan.sms();
 }
 

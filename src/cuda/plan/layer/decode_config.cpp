@@ -194,7 +194,7 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConf
 
 std::vector<DecodeConfig> decode_configs(const Plan& plan, const MoeArgs& args) {
   std::vector<DecodeConfig> configs{
-      {{8, 3}, {8, 4}}, {{8, 2}, {8, 4}}, {{8, 3}, {16, 2}}, {{8, 2}, {16, 2}}, {{8, 2}, {8, 2}}};
+      {{8, 3}, {16, 2}}, {{8, 2}, {16, 2}}, {{8, 3}, {8, 4}}, {{8, 2}, {8, 2}}};
   if (formats::is_packed(args.up.weights.layout)) {
     configs = {{{12, 4}, {16, 2}}, {{12, 3}, {16, 2}}, {{16, 2}, {16, 2}}, {{8, 2}, {16, 2}}};
   }

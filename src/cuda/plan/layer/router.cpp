@@ -84,18 +84,14 @@ void plan_few_logits(Plan& plan, const MoeArgs& args, const Matrix& logits, bool
                            releases_first});
 }
 
-int64_t few_logits_products(const Plan& plan, const MoeArgs& args) {
-  const Matrix& weights = args.router.weights;
-  return args.x.rows * divide_up(weights.rows, plan.sms()) * weights.columns;
-}
-
 Matrix plan_router(Plan& plan, const MoeArgs& args) {
-  constexpr int64_t kMostProducts = 48 << 10;  // beyond which tensor cores are quicker
+  constexpr int64_t kMostProducts = 48 << 10;  // on an SM, beyond which tensor cores are quicker
   const Matrix& weights = args.router.weights;
+  const int64_t products = args.x.rows * divide_up(weights.rows, plan.sms()) * weights.columns;
   const Matrix logits = args.last_stage == LastStage::kRouter
                             ? args.out
                             : plan_matrix(plan, args.router_format(), 1, args.x.rows, weights.rows);
-  if (has_few_logits(plan, args) && few_logits_products(plan, args) <= kMostProducts) {
+  if (has_few_logits(plan, args) && products <= kMostProducts) {
     plan_few_logits(plan, args, logits, false);
   } else if (weights.format == args.x.format) {
     plan_on_tensor_cores(plan, args, logits);

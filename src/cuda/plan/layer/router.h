@@ -11,7 +11,6 @@ Matrix plan_router(Plan& plan, const MoeArgs& args);
 
 // Whether the short kernel of decode/logits.cuh can make them, and its launch.
 bool has_few_logits(const Plan& plan, const MoeArgs& args);
-int64_t few_logits_products(const Plan& plan, const MoeArgs& args);  // on the busiest SM
 void plan_few_logits(Plan& plan, const MoeArgs& args, const Matrix& logits, bool releases_first);
 
 }  // namespace narrowmm::cuda

@@ -1,7 +1,6 @@
 // Plans routing and sorting, alone and as a layer's first step.
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/plan/backend.h"
@@ -86,26 +85,19 @@ int routing_blocks(const Plan& plan, const SlotSource& source) {
 int64_t dense_bytes(const Matrix& weights) {
   const formats::FormatInfo info = formats::format_info(weights.format);
   if ((reinterpret_cast<uintptr_t>(weights.data) | weights.batch_stride_bytes) % 16 != 0) return 0;
-  if (formats::is_packed(weights.layout)) {
-    return packed::exponents_offset(packed::panels(weights.rows),
-                                    packed::chunks(weights.columns, 0), info.packed_scale_bytes);
-  }
+  if (formats::is_packed(weights.layout)) return formats::packed_exponents_offset(weights);
   const bool dense = weights.layout == Layout::kRowMajor &&
                      weights.row_stride_bytes * 8 == weights.columns * info.bits;
   return dense ? weights.rows * weights.row_map.step * weights.row_stride_bytes : 0;
 }
 
-// About what DRAM delivers before the first GEMM starts.
+// About what DRAM delivers before the first GEMM starts. A wrong guess costs no time.
 FirstExperts first_experts(const Plan& plan, const MoeArgs& args) {
-  constexpr double kLeastChance = 0.0;
-  constexpr int64_t kBytes = 8 << 20;
+  constexpr int64_t kBytes = 10 << 20;
   const Matrix& up = args.up.weights;
   const Matrix& gate = args.gate.weights;
-  const double chance =
-      1 - std::pow(1 - std::min(1.0, 1.0 * args.routing.top_k / args.placement.num_experts),
-                   args.x.rows);
   const int64_t matrix_pieces = dense_bytes(up) / FirstExperts::kPieceBytes;
-  if (!plan.card().hopper || chance < kLeastChance || matrix_pieces == 0) return {};
+  if (!plan.card().hopper || matrix_pieces == 0) return {};
   const bool apart = is_gated(args.activation.kind) && gate.data != up.data &&
                      gate.batch_stride_bytes == up.batch_stride_bytes &&
                      dense_bytes(gate) == dense_bytes(up);
@@ -116,8 +108,7 @@ FirstExperts first_experts(const Plan& plan, const MoeArgs& args) {
           matrices,
           static_cast<uint32_t>(matrix_pieces),
           static_cast<uint32_t>(
-              std::min(kBytes / FirstExperts::kPieceBytes, up.batches * matrices * matrix_pieces)),
-          args.uses_router()};
+              std::min(kBytes / FirstExperts::kPieceBytes, up.batches * matrices * matrix_pieces))};
 }
 
 // One SM asks for only so many bytes at a time.
