@@ -144,7 +144,11 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
   const SpareBlocks spare = spare_blocks(plan, quantize, threads);
   params.tokens = spare.params;
-  const int64_t spares = std::max(spare.count, prefetching_blocks(plan, first));
+  constexpr int kEnoughBlocks = 32;
+  // Every further block makes the first GEMM's start less evenly over the SMs.
+  const int64_t spares = spare.count >= kEnoughBlocks
+                             ? spare.count
+                             : std::max(spare.count, prefetching_blocks(plan, first));
   const auto shared_bytes =
       static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
   const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
