@@ -1,6 +1,6 @@
 """Compiling kernels while the engine loads the other layers and compiles its model.
 
-An engine runs its whole model once before it captures graphs or serves, and that run waits here.
+vLLM runs its whole model once before it captures graphs or serves, and that run waits here.
 """
 
 from collections.abc import Callable

@@ -11,6 +11,7 @@ from sglang.srt.layers.moe.topk import BypassedTopKOutput
 from sglang.srt.layers.moe.utils import get_deepep_mode
 
 from narrowmm._layers.moe import MoE
+from narrowmm._serving import background
 from narrowmm._serving.schemes import sent_tokens, takes_sent_fp8
 from narrowmm._serving.storage import parameters_of
 from narrowmm.sglang._choice import experts_for, routed_scale
@@ -47,6 +48,7 @@ class Served:
 
     def load(self, layer: Any) -> None:
         self.experts.load(layer, None, replace_parameter)
+        background.finish()  # without graphs, SGLang's first run may be a user's request
         self.is_unpacked = False
 
     def open(self, layer: Any) -> None:
