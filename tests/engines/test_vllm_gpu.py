@@ -58,7 +58,7 @@ def assert_decodes_as_it_prefills(answers):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_log_probabilities_are_stock_vllms(runs, scheme):
     ours, stock = runs(scheme, "first"), runs(f"{scheme}.stock", "first")
-    for line in ("from its own logits", "Graph capturing finished"):
+    for line in ("from its own logits", "weights at up to", "Graph capturing finished"):
         assert line in runs.log(scheme)
     assert distance(ours["prompt"], stock["prompt"]) < NEAR
     assert_decodes_as_it_prefills(ours)

@@ -19,7 +19,8 @@ class Projection(Loaded):
 
         super().__init__(flag, edit)
         self.scheme, self.rows = scheme, rows
-        options = {"quant_config": quantization_config(SCHEMES[scheme][0]), "prefix": "o_proj"}
+        settings = SCHEMES[scheme][0]
+        options = {"quant_config": settings and quantization_config(settings), "prefix": "o_proj"}
         with world(self.config):
             self.layer = ColumnParallelLinear(HIDDEN, rows, params_dtype=torch.bfloat16, **options)
 

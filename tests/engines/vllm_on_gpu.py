@@ -181,6 +181,7 @@ RUNS = {
 def run(folder, name):
     """Stores each answer as it comes, so that a later fault fails only its own test."""
     set_up_fork(folder / name)
+    os.environ["VLLM_USE_DEEP_GEMM"] = "0"  # so that narrowmm takes FP8 linear layers too
     torch.set_num_threads(1)  # a pool of threads would not survive the server's fork
     result = {}
     for key, value in RUNS[name](folder / name):

@@ -1,5 +1,6 @@
-"""An engine's NVFP4 linear layer, packed into the parameter that held its codes."""
+"""An engine's linear layers. An NVFP4 one is packed into the parameter that held its codes."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,8 @@ from narrowmm._serving.schemes import nvfp4_matrix, nvfp4_outline
 from narrowmm._serving.storage import Replace, empty_into, plain
 from narrowmm._tensor.arrangement import Arrangement
 from narrowmm._tensor.packing import pack
-from narrowmm._tensor.qtensor import QTensor
+from narrowmm._tensor.precision import format_of
+from narrowmm._tensor.qtensor import Operand, QTensor
 
 _CHECKED_ROWS = 256  # from all over the matrix: an output layer's would be large in FP32
 
@@ -50,26 +52,48 @@ def load(
     batch_invariant: bool,
 ) -> None:
     """Packs what loaded() gave. The first layer of each kind is compiled and checked."""
-    packed, (rows, columns) = pack(weight), weight.shape
-    bias = getattr(layer, "bias", None)
-    kind = (rows, columns, dtype, max_tokens, batch_invariant, bias is None, weight.device)
-    if kind not in _checked_kinds:
+    packed, bias = pack(weight), getattr(layer, "bias", None)
+
+    def prepare(x: Tensor) -> None:
         for each in [None] if bias is None else [None, plain(bias)]:
             Linear(packed, each, batch_invariant=batch_invariant)._prepare(max_tokens, dtype, dtype)
-        count, step = min(CHECKED_TOKENS[-1], max_tokens), max(1, rows // _CHECKED_ROWS)
-        generator = torch.Generator().manual_seed(0)
-        x = torch.randn(count, columns, generator=generator, dtype=dtype, device="cpu")
-        x = x.to(weight.device)
 
-        def run(tokens: int) -> Tensor:
-            parts = (packed.data, packed.global_scale)
-            return product(x[:tokens], *parts, None, rows, batch_invariant)[:, ::step]
+    def run(x: Tensor) -> Tensor:
+        return product(x, packed.data, packed.global_scale, None, len(weight.data), batch_invariant)
 
-        want = x.float() @ weight[::step].dequantize().T
-        if compare(f"a linear layer of {[rows, columns]}", run, want, dtype, fp8_tokens=False):
-            _checked_kinds.add(kind)
+    check_once(weight, dtype, max_tokens, prepare, run, (batch_invariant, bias is None))
     replace(layer, "weight", packed.data)
     empty_into(layer, "weight", weight.data.nbytes, ["weight_scale"])
+
+
+def check_once(
+    weight: Operand,
+    dtype: torch.dtype,
+    max_tokens: int,
+    prepare: Callable[[Tensor], None],
+    run: Callable[[Tensor], Tensor],
+    settings: object = None,
+    fp8_tokens: bool = False,
+) -> None:
+    """For the first layer of a kind, compiles its kernels and compares run(x) with PyTorch."""
+    rows, columns = weight.shape
+    kind = (format_of(weight), rows, columns, dtype, max_tokens, settings, weight.device)
+    if kind in _checked_kinds:
+        return
+    count, generator = min(CHECKED_TOKENS[-1], max_tokens), torch.Generator().manual_seed(0)
+    x = torch.randn(count, columns, generator=generator, dtype=dtype, device="cpu")
+    x = x.to(weight.device)
+    prepare(x)
+    step = max(1, rows // _CHECKED_ROWS)
+    if not isinstance(weight, QTensor):
+        sample = weight[::step].float()
+    elif weight._info.is_packable:
+        sample = weight[::step].dequantize()
+    else:  # its scales may span rows
+        sample = weight.dequantize()[::step]
+    name, want = f"a linear layer of {[rows, columns]}", x.float() @ sample.T
+    if compare(name, lambda tokens: run(x[:tokens])[:, ::step], want, dtype, fp8_tokens):
+        _checked_kinds.add(kind)
 
 
 # An op of its own, because engines trace linear layers once and then drop the compiler's guards.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from narrowmm._layers.moe import MoE
 from narrowmm._tensor.qtensor import Operand, QTensor
+from narrowmm._tensor.quantize import quantize
 
 Parameters = Mapping[str, Tensor]
 # Takes, from a tensor [experts, rows, ...], the rows of one projection.
@@ -115,6 +116,10 @@ def awq(group_size: int) -> Scheme:
     return Scheme(read, "qweight", ("scales", "qzeros"))
 
 
+def fp8_block_matrix(codes: Tensor, scales: Tensor) -> QTensor:
+    return QTensor("fp8_block", codes, scales)
+
+
 def nvfp4_matrix(codes: Tensor, scales: Tensor, scale: Tensor) -> QTensor:
     return QTensor("nvfp4", codes, scales, scale.view(()))
 
@@ -129,6 +134,10 @@ def nvfp4_outline(rows: int, columns: int) -> QTensor:
 def takes_sent_fp8(moe: MoE) -> bool:
     """Whether the layer would quantise its tokens as a dispatch can, which halves them."""
     return moe.act_format == "fp8_group" and moe.hidden_size % 128 == 0
+
+
+def as_sent(x: Tensor) -> QTensor:
+    return quantize(x, "fp8_group")
 
 
 def sent_tokens(values: Tensor, scales: Tensor | None) -> Operand:

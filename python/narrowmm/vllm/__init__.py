@@ -1,4 +1,4 @@
-"""Runs vLLM's experts and NVFP4 linear layers on narrowmm. docs/serving.md is its manual.
+"""Runs vLLM's experts and some linear layers on narrowmm. docs/serving.md is its manual.
 
 vllm serve MODEL --additional-config '{"narrowmm": true}'
 """
@@ -20,9 +20,11 @@ def install(config: Any) -> None:
     check_seams()
     # These import what was just checked.
     from narrowmm.vllm._choice import wrap_choice
+    from narrowmm.vllm._few_rows import wrap_few_rows
     from narrowmm.vllm._gate import wrap_gpt_oss
     from narrowmm.vllm._linear import wrap_linear_choice
 
     wrap_choice()
     wrap_gpt_oss()
     wrap_linear_choice()
+    wrap_few_rows()

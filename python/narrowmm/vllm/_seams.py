@@ -17,6 +17,7 @@ _MOE = "vllm.model_executor.layers.fused_moe"
 _METHOD = f"{_MOE}:FusedMoEMethodBase"
 _MODULAR = f"{_MOE}.modular_kernel:FusedMoEExpertsModular"
 _LINEAR = "vllm.model_executor.kernels.linear:NvFp4LinearKernel"
+_PLAIN = "vllm.model_executor.layers.linear:UnquantizedLinearMethod"
 # Functions that are overridden or called, with all their parameters.
 _FUNCTIONS = {
     f"{_MOE}:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
@@ -35,6 +36,8 @@ _FUNCTIONS = {
         "self M N K topk global_num_experts local_num_experts expert_tokens_meta activation"
     ),
     f"{_MODULAR}.moe_problem_size": "self a1 w1 w2 topk_ids",
+    f"{_PLAIN}.apply": "self layer x bias",
+    f"{_PLAIN}.process_weights_after_loading": "self layer",
     f"{_LINEAR}.apply_weights": "self layer x bias",
     f"{_LINEAR}.process_weights_after_loading": "self layer",
 }
