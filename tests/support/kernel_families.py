@@ -206,6 +206,7 @@ def _families():
     for tokens in (1, 19, 300):
         add(f"layer given {tokens}", layer_call, NVFP4, tokens, given=True)
     add("layer shared", layer_call, NVFP4, 19, shared_experts=1, num_experts=9, expert_offset=2)
+    add("layer small share", layer_call, Pair("fp8_row", "mxfp4"), 1100, num_experts=32)
     add("layer masked", layer_call, FP8_BLOCK, 36, masked=True)
     add("layer masked fp16", layer_call, Pair("fp16", "fp16"), 36, masked=True)
     for tokens in (1, 19, 300):

@@ -34,7 +34,12 @@ struct AlignedQuantizer {
       const unsigned item = step * blockDim.x + threadIdx.x;
       const unsigned row = kRowScale ? step : item / row_chunks;
       const unsigned chunk = kRowScale ? threadIdx.x : item - row * row_chunks;
-      const bool live = step <= first && (kRowScale ? chunk < row_chunks : item < chunks);
+      bool live = step <= first && (kRowScale ? chunk < row_chunks : item < chunks);
+      if (params.slots != nullptr) {
+        const bool wanted = has_slot(params, row, kRowScale || live);
+        if (!__any_sync(kAllLanes, wanted)) continue;
+        live &= wanted;
+      }
       const char* source = static_cast<const char*>(params.in.data) +
                            row * params.in.row_stride_bytes + chunk * sizeof(Raw);
       if (waits && step == first) wait_for_predecessor();
@@ -42,6 +47,16 @@ struct AlignedQuantizer {
       if (live) load_words<true>(raw.words, source);
       quantize(params.out, raw, row, chunk, live);
     }
+  }
+
+  // Eight lanes that share a row look together. The sorting may be rewriting the slots, but keeps
+  // their signs.
+  static bool has_slot(const QuantizeParams& params, unsigned row, bool live) {
+    bool found = false;
+#pragma unroll 1
+    for (int slot = threadIdx.x % 8; live && slot < params.slots_per_row; slot += 8)
+      found |= __ldcg(params.slots + int64_t{row} * params.slots_per_row + slot) >= 0;
+    return (__ballot_sync(kAllLanes, found) >> (threadIdx.x & 24) & 255) != 0;
   }
 
   static void quantize(const Matrix& out, const Raw& raw, unsigned row, unsigned chunk, bool live) {

@@ -47,6 +47,9 @@ struct QuantizeParams {
   float* row_scales = nullptr;  // takes the global scales that are measured per row
   int32_t team_shift = 0;       // log2 of a team's threads
   int32_t segments = 1;
+  // A row whose slots are all negative may be left out.
+  const int32_t* slots = nullptr;
+  int32_t slots_per_row = 0;
   LaunchOrder order = LaunchOrder::kWaitFirst;
 };
 

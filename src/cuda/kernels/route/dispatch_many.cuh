@@ -139,11 +139,11 @@ struct Share {
 };
 
 // The tokens are quantised beside both launches: by this one's spare blocks, or by the next kernel,
-// which it releases at once.
+// which it releases at once or as soon as the first has ended.
 template <class Tokens>
 __global__ void __launch_bounds__(kDispatchThreads, 2)
     place_slots_kernel(const __grid_constant__ ManyTokensParams params) {
-  release_successor();
+  if (!params.releases_late) release_successor();
   const int shares = params.shares.count;
   if (static_cast<int>(blockIdx.x) >= shares) {
     prepare_early_reads();
@@ -156,6 +156,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 2)
     return slot < share.end ? Slot{out.slot_to_row[slot], out.slot_weights[slot]} : Slot{};
   };
   wait_for_predecessor();
+  release_successor();
   Slot next = load_slot(share.begin + threadIdx.x);
   share.sum_counts(params);
   const Offsets totals =

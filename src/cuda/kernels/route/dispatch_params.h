@@ -105,6 +105,7 @@ struct ManyTokensParams {
   QuantizeParams tokens;  // for the second launch's blocks after the shares
   bool in_order = false;  // an expert's rows are in the order of their slots
   FirstExperts first_experts;
+  bool releases_late = false;  // the next kernel reads which slots are local
 };
 
 }  // namespace narrowmm::stages

@@ -1,6 +1,7 @@
 // Plans routing and sorting, alone and as a layer's first step.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/plan/backend.h"
@@ -17,7 +18,7 @@ namespace {
 
 constexpr int kLanes = 32;
 constexpr int kBlockWarps = kDispatchThreads / kLanes;
-constexpr int kLaneCapacities[] = {1, 2, 4, 8, 12, 16, 32};
+constexpr int kLaneCapacities[] = {1, 2, 4, 8, 12, 16, 20, 24, 28, 32};
 constexpr int kMostSlotsInOneLaunch = 2048;
 constexpr int64_t kMostShares = 128;
 constexpr int64_t kMostTokensBesideSorting = 1024;
@@ -114,6 +115,14 @@ FirstExperts first_experts(const Plan& plan, const MoeArgs& args) {
 // One SM asks for only so many bytes at a time.
 int64_t prefetching_blocks(const Plan& plan, const FirstExperts& first) {
   return first.pieces == 0 ? 0 : plan.sms() / 2;
+}
+
+// Enough to repay a quantiser that waits for the routing, and leaves them out.
+bool many_tokens_go_elsewhere(const MoeArgs& args) {
+  const Placement& placement = args.placement;
+  const double elsewhere = 1 - 1.0 * placement.local_experts / placement.num_experts;
+  return row_bucket(args.x.rows) > kMostTokensBesideSorting && placement.shared_experts == 0 &&
+         elsewhere > 0 && std::pow(elsewhere, args.routing.top_k) > 0.3;
 }
 
 // Those that quantise the tokens in a kernel that routes or sorts.
@@ -258,6 +267,11 @@ Dispatch plan_dispatch(Plan& plan, const MoeArgs& args, const Matrix& logits,
                             .tokens = spare.params,
                             .in_order = shown,
                             .first_experts = first_experts(plan, args)};
+    if (tokens.quantize && many_tokens_go_elsewhere(args)) {
+      params.releases_late = true;
+      tokens.quantize->params.slots = out.slot_to_row;
+      tokens.quantize->params.slots_per_row = source.slots_per_token();
+    }
     add_many_tokens(
         plan, params,
         stage_kernel("cuda/kernels/route/dispatch_many.cuh", "place_slots_kernel", spare.quantizer),
