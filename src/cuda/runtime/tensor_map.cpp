@@ -75,7 +75,9 @@ void TensorMap::encode(const void* data, std::byte* to) const {
   const CUresult result = driver().encode_tensor_map(
       &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape_.row_runs > 1 ? 5 : 3, const_cast<void*>(data),
       sizes_.data(), strides_.data(), box_.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      static_cast<CUtensorMapSwizzle>(swizzle_), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      static_cast<CUtensorMapSwizzle>(swizzle_),
+      shape_.fetches_lines ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                           : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_ERROR_INVALID_VALUE) refuse(shape_, "the driver refused it");
   check(result, "encoding a tensor map");

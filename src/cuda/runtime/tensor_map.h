@@ -19,6 +19,7 @@ struct TensorMapShape {
   // With 2 or 4, each 32 rows are that many runs, of which a box takes a row in turn. The map then
   // has five dimensions: bytes, run, row of the run, 32 rows, and the last of `sizes`.
   int row_runs = 1;
+  bool fetches_lines = false;  // L2 then fetches 128 bytes at a time, not 256
 };
 
 // A shape in the driver's terms.

@@ -34,6 +34,7 @@ struct alignas(64) GemmParams {
   WeightOperand weights[2];   // gate and up; or the only projection first
   bool one_matrix;
   int64_t exponents_offset;  // of packed weights
+  bool fetches_lines;        // see TensorMapShape
   int32_t boxes_per_batch;   // the third coordinate's step from batch to batch
 
   TokenOperand tokens;

@@ -73,7 +73,8 @@ class CandidateList {
       found.push_back({{tokens_, warpgroups, slabs, chunks, 0, 1, 1, true}});
     };
     if (tokens_ == 128 || ((tokens_ == 144 || tokens_ == 152) && !problem_.uniform)) add(2, 2, 1);
-    if (tokens_ == 128) add(2, 1, 2);
+    // A second, shorter tile would run ahead, and the two would each read the weights from DRAM.
+    if (tokens_ == 128 && problem_.rows <= 128) add(2, 1, 2);
     if (tokens_ == 64) add(1, 1, 4);
   }
 

@@ -156,8 +156,10 @@ double memory_microseconds(const Costs& costs, const TileConfig& config, const G
   const double bytes = problem.expected_weight_bytes();
   const double token_bytes =
       load.token_tiles * load.width * std::ceil(channel_tiles) * chunks * kChunkBytes;
-  const bool strided = problem.kind.source != WeightSource::kPacked;
-  const double traffic = bytes * (strided ? 1 + costs.short_row_cost / config.chunks : 1) +
+  // Routed flipped tiles have short rows too, but were timed no slower for them.
+  const bool short_rows =
+      problem.kind.source != WeightSource::kPacked && (problem.uniform || !config.flipped);
+  const double traffic = bytes * (short_rows ? 1 + costs.short_row_cost / config.chunks : 1) +
                          costs.token_byte_cost * token_bytes;
   // The stages being multiplied are not in flight, and tiles that share weights load the same ones.
   const double stages = std::max(0.3, config.stages - (config.tokens > 32 ? 2.2 : 0.9));

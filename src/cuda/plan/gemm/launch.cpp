@@ -84,11 +84,23 @@ void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmP
                           : kMostHandTiles;
   // Tiles that share weights find them in L2 only if they run together. Flipped ones differ much in
   // length, so their blocks would drift apart within a long hand.
-  params.most_hand = draws && config.flipped
-                         ? static_cast<uint32_t>(std::min<int64_t>(divide_up(32, tile_stages), 4))
-                         : kMostHandTiles;
+  const int most_flipped = launch.row_targets != nullptr ? 2 : 4;
+  params.most_hand =
+      draws && config.flipped
+          ? static_cast<uint32_t>(std::min<int64_t>(divide_up(32, tile_stages), most_flipped))
+          : kMostHandTiles;
   params.announces_rows = launch.announces_rows;
   params.awaited_arrivals = launch.awaited_arrivals;
+}
+
+// Weights can be the first to leave L2 only if a stage uses all that was fetched for it. Fetching
+// single lines costs DRAM up to 2%, so something must gain from the room.
+bool fetches_lines(const GemmLaunch& launch, const TileConfig& config,
+                   const GemmGeometry& geometry) {
+  const bool one_tile = launch.tiles.entries == nullptr && launch.out.rows <= config.tokens;
+  return (launch.spares_cache || one_tile) && launch.weights.leading_columns == 0 &&
+         config.chunks * geometry.row_chunk_bytes == kChunkBytes &&
+         launch.weights.matrix().row_stride_bytes % kChunkBytes == 0;
 }
 
 // What the kernel fetches before its tokens. More only queues up in front of them.
@@ -184,6 +196,7 @@ void plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& co
   params.channel_tiles = static_cast<int32_t>(channel_tiles);
 
   describe_schedule(launch, config, params);
+  params.fetches_lines = fetches_lines(launch, config, geometry);
 
   const int64_t clusters =
       std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1, token_tiles * channel_tiles);
@@ -191,7 +204,8 @@ void plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& co
   describe_overlap(plan, launch, config, blocks * geometry.weight_stage_bytes, params);
   plan.add(kernel_name(problem.kind, config),
            {blocks, geometry.threads, geometry.shared_bytes, config.split}, params,
-           plan.card().hopper ? weight_maps(launch.weights, geometry) : std::vector<MapField>());
+           plan.card().hopper ? weight_maps(launch.weights, geometry, params.fetches_lines)
+                              : std::vector<MapField>());
 }
 
 uint32_t announcements(const GemmLaunch& launch, const TileConfig& config) {

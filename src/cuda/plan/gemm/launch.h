@@ -36,6 +36,7 @@ struct GemmLaunch {
   // gemm/schedule/handover.cuh.
   bool announces_rows = false;
   uint32_t awaited_arrivals = 0;
+  bool spares_cache = false;               // L2 holds something that is worth more than the weights
   const RowTarget* row_targets = nullptr;  // if not null, rows are added to these rows of `out`
   int32_t slab_tiles = 0;
 };

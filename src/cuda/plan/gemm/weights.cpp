@@ -235,7 +235,8 @@ void describe_weights(const GemmWeights& weights, GemmParams& params) {
   std::ranges::copy(weights.operands, params.weights);
 }
 
-std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry& geometry) {
+std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry& geometry,
+                                  bool fetches_lines) {
   std::vector<MapField> maps;
   const auto add = [&](size_t offset, auto shape_of) {
     maps.push_back(
@@ -248,6 +249,7 @@ std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry
     add(offsetof(GemmParams, tensor_maps), [&](const Matrix& each, const GemmGeometry& tile) {
       TensorMapShape shape = box_shape(each, tile);
       shape.row_runs = weights.row_runs;
+      shape.fetches_lines = fetches_lines;
       return shape;
     });
   }

@@ -29,6 +29,7 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
 
 void describe_weights(const GemmWeights& weights, GemmParams& params);
 // For Hopper's copy engine.
-std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry& geometry);
+std::vector<MapField> weight_maps(const GemmWeights& weights, const GemmGeometry& geometry,
+                                  bool fetches_lines);
 
 }  // namespace narrowmm::cuda

@@ -112,6 +112,7 @@ class LayerPlanner {
       between.quantize.reset();
     }
     const bool adds = sums() && sum_in_gemm(plan_, args_, dispatch, configs[1], second_);
+    share_cache(adds);
     // Beside the sorting, when DRAM is idle; but not while `out` still holds the tokens.
     const bool clears_late = adds && args_.out.data == args_.x.data;
     if (adds && !clears_late) plan_clear(plan_, args_.out, stages::LaunchOrder::kWaitLast);
@@ -130,7 +131,7 @@ class LayerPlanner {
       plan_finalize(plan_,
                     {second_.out, args_.slots_per_token(), dispatch.slot_to_row,
                      Vector{dispatch.slot_weights}, args_.out},
-                    local_slots() * static_cast<double>(args_.x.rows));
+                    local_rows());
     } else if (second_.out.format != args_.out.format) {
       plan_narrow_slots(plan_, second_.out, dispatch, args_.out);
     }
@@ -145,6 +146,16 @@ class LayerPlanner {
   // Those that a token is expected to have.
   double local_slots() const {
     return args_.routing.top_k * local_share() + args_.placement.shared_experts;
+  }
+
+  double local_rows() const { return local_slots() * static_cast<double>(args_.x.rows); }
+
+  // Tokens that several experts read are worth keeping in L2, and so are rows that mostly fit it.
+  void share_cache(bool adds) {
+    constexpr double kMostKeptBytes = 64e6;
+    const double row_bytes = local_rows() * static_cast<double>(second_.out.row_stride_bytes);
+    first_.spares_cache = !masked_ && local_slots() > 2;
+    second_.spares_cache = adds || (first_.spares_cache && row_bytes < kMostKeptBytes);
   }
 
   // The GEMM takes tokens in `format`, which come in `given`.

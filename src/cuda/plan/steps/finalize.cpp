@@ -25,7 +25,7 @@ void plan_finalize(Plan& plan, const FinalizeArgs& args, double scratch_rows) {
       threads <= int64_t{plan.sms()} * kFinalizeThreads ? 32 : kFinalizeThreads;
   // A few rows cost DRAM nothing, and most of very many have left L2 by now.
   constexpr double kLeastDiscardedBytes = 2e6;
-  constexpr double kMostDiscardedBytes = 160e6;
+  constexpr double kMostDiscardedBytes = 100e6;
   const double scratch_bytes = scratch_rows * static_cast<double>(rows.row_stride_bytes);
   const bool discards = plan.card().hopper && rows.row_stride_bytes % kCacheLineBytes == 0 &&
                         scratch_bytes > kLeastDiscardedBytes && scratch_bytes < kMostDiscardedBytes;

@@ -21,7 +21,8 @@ struct StridedWeights {
   static constexpr int kBoxes = G::kChunks * kRowChunkBytes / kBoxBytes;
   static constexpr bool kRegroups = G::kKind.regroups_rows;
   static constexpr int kHalfRows = G::kRows / 2;
-  // L2 fetches 256 bytes of a row at a time. What a stage leaves of them must stay for the next.
+  // L2 usually fetches 256 bytes of a row at once. What a stage leaves of them must stay for the
+  // next.
   static constexpr bool kWholeFetches = G::kChunks * kRowChunkBytes >= 256;
   // The codes are the MMA's own type, and need no decoding.
   static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
@@ -60,7 +61,8 @@ struct StridedWeights {
     void load(const Stage<G>& stage, int first_chunk) const {
 #if NARROWMM_HOPPER
       if (ptx::elected()) {
-        const uint64_t policy = ptx::cache_policy(work_.reads_weights_once && kWholeFetches);
+        const uint64_t policy =
+            ptx::cache_policy(work_.reads_weights_once && (kWholeFetches || params_.fetches_lines));
         constexpr int kSideBytes = Side::kInBoxes ? G::kGeometry.side_stage_bytes : 0;
         const typename Side::Tiles tiles(params_, work_, first_chunk);
         if (warp_ == 0) {
