@@ -230,6 +230,7 @@ def _families():
     for pair, draw in (w4a8, by_groups):
         wide = (pair, draw, 560, "t144w2s2c1d3b1k1")
         add(f"layer rescaled {pair}", grouped_layer_call, *wide, fast_accum=True)
+        add(f"layer promoted {pair}", grouped_layer_call, *wide)
     for intermediate, tile in ((INTERMEDIATE, 128), (256, 128), (256, 152)):
         add(f"layer flipped {intermediate} {tile}", flipping_layer_call, intermediate, tile)
     add("layer discarding", discarding_layer_call)

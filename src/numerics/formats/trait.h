@@ -22,6 +22,8 @@ inline constexpr int kWholeRow = 1 << 30;
 inline constexpr Format kE4m3Element = Format::kFp8;
 // Layout::kPacked8 serves all tokens that run in FP8. These stand for them.
 inline constexpr Format kPacked8Tokens = Format::kFp8Row;
+// The tokens whose scales change along a row and are applied to sums.
+inline constexpr Format kGroupScaledTokens = Format::kFp8Group;
 
 // FP8 tensor cores and cuBLASLt multiply E4M3 codes, and apply FP32 scales to the sums. This says
 // what shares a scale, or that a format is not of this kind.

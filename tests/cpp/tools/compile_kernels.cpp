@@ -180,6 +180,12 @@ Jobs covering_jobs() {
         jobs,
         {Format::kBf16, placed(packed_view(kOffline, weights_in(Format::kNvfp4), Format::kBf16))},
         8);
+  if (hopper) {  // its tile has no register to spare
+    const Matrix weights = packed_view(kOffline, weights_in(Format::kMxfp4), Format::kFp8Group);
+    GemmArgs wide = grouped_gemm({Format::kFp8Group, placed(weights)}, kEpilogues[0], 1024);
+    wide.up.bias = {};
+    add_gemm(jobs, wide, "t144w2s2c1d6b1k1");
+  }
   if (hopper)
     add_configs(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kBf16)}, kEpilogues[1], 1024),
                 true);

@@ -29,23 +29,23 @@ class TokenLoader {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
       rows_[pass] = safe_row(work, pass * kTokensPerPass + line);
-    if constexpr (kWritesRatios) {
-      scales_[0] = tokens.scales + work.batch * tokens.scale_batch_stride;
-      fetch_scales(first_chunk);
-    } else if constexpr (G::kKind.token_group_scales) {
-      scales_left_ = work.tokens - loader_thread<G>();
+    if constexpr (G::kKind.token_group_scales) {
+      const int token = ScaleLines<G>::token_at(loader_thread<G>());
+      scales_left_ = work.tokens - token;
 #pragma unroll
       for (int pass = 0; pass < kScalePasses; ++pass) {
-        const uint32_t row = safe_row(work, pass * G::kLoaderThreads + loader_thread<G>());
+        const uint32_t row = safe_row(work, pass * G::kLoaderThreads + token);
         scales_[pass] =
             tokens.scales + work.batch * tokens.scale_batch_stride + row * tokens.scale_row_stride;
         ptx::keep(scales_[pass]);
       }
+      if constexpr (kWritesRatios) fetch_scales(first_chunk);
     }
   }
 
   // Loads the next stage, which starts at `first_chunk`.
   void load(const Stage<G>& stage, int first_chunk) {
+    if constexpr (kWritesRatios) write_ratios(stage, first_chunk);
     const uint32_t row_bytes = params_.columns * kElementBytes;
     const uint32_t to = stage.tokens() + to_;
     const auto stride = static_cast<uint32_t>(params_.tokens.row_stride_bytes);
@@ -55,6 +55,7 @@ class TokenLoader {
       const int chunk = i % G::kChunks;
       const uint32_t byte = byte_ + chunk * kChunkBytes;  // wraps round in the leading columns
       const uint32_t at = (to ^ first % 8 * 16) + (chunk * G::kTokens + first) * kChunkBytes;
+      if constexpr (kShortOfRegisters) ptx::keep(rows_[i / G::kChunks]);
       const char* from = from_ + uint64_t{rows_[i / G::kChunks]} * stride + chunk * kChunkBytes;
       // A wide tile is rarely half empty, and there are few predicates: its last token is repeated.
       const bool wanted = i / G::kChunks + 5 < kPasses || first < lines_left_;
@@ -65,9 +66,7 @@ class TokenLoader {
       }
     }
     if constexpr (kWritesRatios) {
-      write_ratios(stage);
       ptx::barrier_arrive_after_copies_and_stores(stage.full_barrier());
-      fetch_scales(first_chunk + G::kChunks);
     } else {
       if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
       ptx::barrier_arrive_after_copies(stage.full_barrier());
@@ -82,6 +81,8 @@ class TokenLoader {
   static constexpr int kPasses = (G::kTokens + kTokensPerPass - 1) / kTokensPerPass;
   static constexpr int kScalePasses = (G::kTokens + G::kLoaderThreads - 1) / G::kLoaderThreads;
   static constexpr bool kWritesRatios = G::kKind.token_group_scales && G::kGeometry.rescales;
+  // Then a row is kept as its number, and not as its offset in 64 bits.
+  static constexpr bool kShortOfRegisters = kWritesRatios || G::kGeometry.promotes_in_halves;
 
   // The epilogue zeroes the sums of a row that this had to move.
   uint32_t safe_row(const Work& work, int token) const {
@@ -104,42 +105,35 @@ class TokenLoader {
     }
   }
 
-  // A stage ahead, so that the loader does not wait for them. A row's last scale is repeated. The
-  // eight threads that copy the same tokens take one in eight each.
-  void fetch_scales(int first_chunk) {
-    const TokenOperand& tokens = params_.tokens;
-    const uint32_t piece = Thread().lane % 8;
-#pragma unroll
-    for (uint32_t& row : rows_) ptx::keep(row);  // there are no registers for whole addresses
+  // A stage ahead, so that the loader does not wait for them. A row's last scale is repeated.
+  void fetch_scales(uint32_t first_chunk) {
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {
-      uint32_t row = rows_[8 * pass];
-#pragma unroll
-      for (int i = 1; i < 8 && 8 * pass + i < kPasses; ++i)
-        row = piece == i ? rows_[8 * pass + i] : row;
+      if (pass * G::kLoaderThreads >= scales_left_) break;
 #pragma unroll
       for (int chunk = 0; chunk < G::kChunks; ++chunk) {
-        const int64_t column = min(first_chunk + chunk, params_.chunks - 1);
-        fetched_scales_[pass][chunk] = __ldcg(scales_[0] + row * tokens.scale_row_stride +
-                                              column * tokens.scale_column_stride);
+        const uint32_t column = min(first_chunk + chunk, params_.chunks - 1U);
+        fetched_scales_[pass][chunk] =
+            __ldca(scales_[pass] + column * params_.tokens.scale_column_stride);
       }
     }
   }
 
-  void write_ratios(const Stage<G>& stage) {
-    const Thread thread;
+  // In place of scales, each chunk's line has ratios, and one more has the units after the last.
+  void write_ratios(const Stage<G>& stage, int first_chunk) {
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {
-      const uint32_t token =
-          (8 * pass + thread.lane % 8) * kTokensPerPass + thread.warp % 4 * 4 + thread.lane / 8;
-      if (token >= G::kTokens) break;
+      const int first = pass * G::kLoaderThreads;
+      if (first >= scales_left_) break;
+      const uint32_t place = (first + loader_thread<G>()) * 4;
 #pragma unroll
       for (int chunk = 0; chunk < G::kChunks; ++chunk) {
-        ptx::store_shared(TokenRatios<G>::address(stage, chunk, token),
+        ptx::store_shared(ScaleLines<G>::address(stage, chunk) + place,
                           units_[pass].move_to(fetched_scales_[pass][chunk]));
       }
-      ptx::store_shared(TokenRatios<G>::address(stage, G::kChunks, token), units_[pass].value());
+      ptx::store_shared(ScaleLines<G>::address(stage, G::kChunks) + place, units_[pass].value());
     }
+    fetch_scales(first_chunk + G::kChunks);
   }
 
   const GemmParams& params_;
@@ -150,7 +144,7 @@ class TokenLoader {
   const char* from_;
   uint32_t rows_[kPasses];
   const float* scales_[kScalePasses];
-  float fetched_scales_[kScalePasses][G::kChunks];
+  float fetched_scales_[kScalePasses][G::kChunks] = {};
   SumUnit units_[kScalePasses];
 };
 

@@ -68,7 +68,7 @@ struct GemmKind {
   ActivationKind activation = ActivationKind::kNone;
   bool plain_activation = false;  // no limit, beta or scale around it
   Format out = Format::kBf16;
-  bool quantizes_groups = false;  // a flipped tile stores `out` in the format of its tokens
+  bool quantizes_groups = false;  // it stores `out` in the format of its tokens
   bool vector_loads = true;       // token rows are whole runs of 16 bytes
   bool vector_stores = true;      // output rows are whole, aligned runs of 8 channels
   bool hopper = true;
@@ -123,10 +123,13 @@ struct GemmGeometry {
   bool side_in_tiles = false;  // it loads the whole 128x4 tiles that hold them
   int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
-  int chunk_scales = 1;        // that a row has in a chunk, if so
-  bool promotes = false;       // partial sums are added to FP32 sums by ordinary instructions
-  bool rescales = false;       // see gemm/mainloop/rescaling.cuh
-  bool warp_mma = false;       // sums that are not promoted are made by mma.sync, not wgmma
+  int chunk_scales = 1;             // that a row has in a chunk, if so
+  bool promotes = false;            // partial sums are added to FP32 sums by ordinary instructions
+  bool rescales = false;            // see gemm/mainloop/rescaling.cuh
+  bool interleaves_scales = false;  // see gemm/token_scales.cuh
+  bool holds_groups = false;        // whole ones of its output, so that it can quantise them
+  bool warp_mma = false;            // sums that are not promoted are made by mma.sync, not wgmma
+  bool promotes_in_halves = false;
   int part_tokens = 0;         // of one partial sum
   int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
   int widths[8] = {};          // of the MMA, widest first, so that a tile can fit its batch's rows
@@ -150,6 +153,7 @@ struct GemmGeometry {
   int side_at = 0;
   int token_scales_at = 0;
   int staging_at = 0;
+  int groups_at = 0;  // see gemm/epilogue/groups.cuh
   int barriers_at = 0;
   int mailbox_at = 0;
   int shared_bytes = 0;
@@ -190,7 +194,7 @@ struct GemmGeometry {
     // runs out of registers.
     rescales = kind.fast_accum && kind.hopper && !kind.batch_invariant && tile.tokens > 64 &&
                tile.slabs == 2 && kind.source == WeightSource::kPacked && chunk_scales == 1 &&
-               scales_after_mma != kind.token_group_scales;
+               scales_after_mma != kind.token_group_scales && tile.tokens % 16 == 0;
     promotes = !rescales && (scales_after_mma || kind.token_group_scales ||
                              (kind.element == formats::kE4m3Element && !kind.fast_accum));
   }
@@ -233,7 +237,14 @@ struct GemmGeometry {
     math_registers = loader_registers = registers_with(resident_blocks);
     // A wide tile takes what the loading warpgroup can spare. That holds an address for every
     // sixteenth token.
-    const int loader_need = tile.tail_tokens() != 0 ? 40 : tile.tokens > 160 ? 72 : 56;
+    // With every register that the loaders can spare, packed weights' widest tile of four slabs
+    // holds half of a slab's partial sums, and most of their tokens' scales.
+    promotes_in_halves = promotes && kind.hopper && kind.source == WeightSource::kPacked &&
+                         kind.element == formats::kE4m3Element && chunk_scales == 1 &&
+                         tile.tokens == 144 && tile.warpgroups == 2 && tile.slabs == 2 &&
+                         tile.chunks == 1 && tile.split == 1;
+    const bool takes_all = tile.tail_tokens() != 0 || promotes_in_halves;
+    const int loader_need = takes_all ? 40 : tile.tokens > 160 ? 72 : 56;
     if (kind.hopper && tile.tokens > 16 && math_registers > loader_need && math_registers < 248) {
       const int pool = math_registers * (tile.warpgroups + 1);
       math_registers = formats::at_most((pool - loader_need) / tile.warpgroups, 248) / 8 * 8;
@@ -281,21 +292,27 @@ struct GemmGeometry {
     if (part_tokens == 0) needed_registers = 256;
     early_scale_groups = formats::at_most(
         formats::at_least((math_registers - needed_registers) / 4, 1), part_tokens / 8);
+    if (promotes_in_halves && !kind.adds_rows && !kind.token_vector && !kind.channel_vectors)
+      early_scale_groups = part_tokens / 8 - 2;
   }
 
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
     const int side_rows = side_in_tiles ? (rows + 127) / 128 * 128 : rows / side_sharing;
     side_stage_bytes = side_rows * side_units * side_unit_bytes;
-    if (kind.token_group_scales) {
-      token_scale_stage_bytes = rescales ? (tile.chunks + 1) * ((tile.tokens + 15) / 16) * 64
-                                         : tile.chunks * tile.tokens * 4;
-    }
+    if (kind.token_group_scales)
+      token_scale_stage_bytes = (tile.chunks + (rescales ? 1 : 0)) * tile.tokens * 4;
+    const bool packed_by_groups =
+        kind.token_group_scales && kind.source == WeightSource::kPacked && tile.tokens % 16 == 0;
+    interleaves_scales = packed_by_groups;
+    holds_groups = tile.flipped || (packed_by_groups && kind.hopper && tile.warpgroups == 2 &&
+                                    tile.slabs == 2 && channels == 128 && tile.split == 1);
     weights_at = tile.stages * token_stage_bytes;
     side_at = weights_at + tile.stages * weight_stage_bytes;
     token_scales_at = side_at + tile.stages * side_stage_bytes;
     staging_at = token_scales_at + tile.stages * token_scale_stage_bytes;
-    barriers_at = staging_at + math_threads * (tile.flipped ? 64 : 16);
+    groups_at = staging_at + math_threads * (tile.flipped ? 64 : 16);
+    barriers_at = groups_at + (holds_groups && !tile.flipped ? tile.tokens * 24 : 0);
     mailbox_at = barriers_at + tile.stages * 16;
     shared_bytes = mailbox_at + 2 * kMailboxBytes;
   }

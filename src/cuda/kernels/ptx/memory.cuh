@@ -140,6 +140,15 @@ inline void store_shared(uint32_t to, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
 }
 
+// The low half of `value`.
+inline void store_shared2(uint32_t to, uint32_t value) {
+  asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "r"(value) : "memory");
+}
+
+inline void store_shared8(uint32_t to, uint2 v) {
+  asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(to), "r"(v.x), "r"(v.y) : "memory");
+}
+
 inline void store_shared16(uint32_t to, const float* v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v[0]), "f"(v[1]),
                "f"(v[2]), "f"(v[3])

@@ -28,14 +28,26 @@ inline bool divides_by_reciprocal(float scale, uint32_t largest) {
 
 // One reciprocal and a correction by the exact remainder give the division's own quotients. The
 // signs are arranged to keep -0.
+class Divisor {
+ public:
+  explicit Divisor(float value) : value_(value), reciprocal_(reciprocal_in_range(value)) {}
+
+  float value() const { return value_; }
+  float quotient(float dividend) const {
+    const float estimate = formats::multiply(dividend, reciprocal_);
+    const float excess = formats::multiply_add(estimate, value_, -dividend);
+    return formats::multiply_add(-excess, reciprocal_, estimate);
+  }
+
+ private:
+  float value_;
+  float reciprocal_;
+};
+
 template <class F, class Values>
 Chunk<F::kBits> encode_quotients(const Values& values, float scale) {
-  const float reciprocal = reciprocal_in_range(scale);
-  const auto quotient = [&](int i) {
-    const float estimate = formats::multiply(values[i], reciprocal);
-    const float excess = formats::multiply_add(estimate, scale, -values[i]);
-    return formats::multiply_add(-excess, reciprocal, estimate);
-  };
+  const Divisor divisor(scale);
+  const auto quotient = [&](int i) { return divisor.quotient(values[i]); };
   Chunk<F::kBits> chunk{};
 #pragma unroll
   for (int i = 0; i < kChunkValues; i += 2) {

@@ -24,7 +24,7 @@ struct GemmProblem {
   double live_batches = 1;  // that have rows
   double live_variance = 0;
   bool follows_gemm = false;  // in its call, so it can load weights while that one runs
-  bool feeds_groups = false;  // its output is then quantised, as a flipped tile can do itself
+  bool feeds_groups = false;  // its output is then quantised, as some tiles can do themselves
 
   void expect_uniform(int64_t batch_rows);
   // Each of `tokens` goes to each batch with `chance`; the batches are `share` of all that exist.

@@ -67,14 +67,18 @@ bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promo
     return rows > (problem.uniform && config.slabs == 2 ? kFlippedWarpgroupTokens : 16);
   if (problem.uniform && tile >= 64 && tile <= rows) return true;
   const bool packed = problem.kind.source == WeightSource::kPacked && !promotes;
+  const bool suits_144 =
+      packed ||
+      GemmGeometry(problem.kind, {.tokens = 144, .warpgroups = 2, .slabs = 2, .chunks = 1})
+          .promotes_in_halves;
   if (!problem.uniform && problem.kind.hopper) {
     // Rows that take several tiles are spread evenly, and one more tile costs little. The widest
     // tile's MMAs cannot shrink below half of it, which uneven routing would mostly leave idle.
-    if (rows > 256) return tile == 160 || (packed && tile == 144);
+    if (rows > 256) return tile == 160 || (suits_144 && tile == 144);
     // Hot experts would decode their weights once for each 32 rows, and 48 cost the others little.
     if (packed && mean >= 15 && rows <= 48) return tile == 48;
     // The widest tile that decodes four slabs a stage is worth more overflows.
-    if (packed && narrowest(rows_within(1.3), 144) == 144) return tile == 144;
+    if (suits_144 && narrowest(rows_within(1.3), 144) == 144) return tile == 144;
   }
   // Several tiles of more than 160 tokens pay only where they halve the decoding.
   const bool takes_widest = !promotes && problem.kind.hopper && (rows <= 288 || packed);
@@ -127,7 +131,8 @@ double tile_microseconds(const Costs& costs, const TileConfig& config, const Gem
   const double stages = ceil_ratio(ceil_ratio(chunks, config.chunks), config.split);
   const double units = std::min(chunks, stages * config.chunks) * config.slabs;
   const double width = mma_width(config, geometry, tile_tokens, problem.uniform);
-  const double promoted = geometry.promotes ? width : 0;
+  // The constants were fitted to narrower partial sums, which are waited for more often.
+  const double promoted = geometry.promotes_in_halves ? width / 2 : geometry.promotes ? width : 0;
   const double decode = decode_effort(problem.kind, geometry);
 
   const double issue =
@@ -233,7 +238,7 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
             3;
   }
   if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
-  if (problem.feeds_groups && !config.flipped) {
+  if (problem.feeds_groups && !geometry.holds_groups) {
     time += costs.quantizer_microseconds +
             3 * problem.rows * static_cast<double>(problem.channels) / kBytesPerMicrosecond;
   }

@@ -170,10 +170,11 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
 void plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& config) {
   const bool uniform = launch.tiles.entries == nullptr;
   const GemmProblem problem = problem_of(plan, launch);
-  if (config.flipped ? !problem.can_flip : problem.kind.quantizes_groups) {
+  const GemmGeometry geometry(problem.kind, config);
+  if ((config.flipped && !problem.can_flip) ||
+      (problem.kind.quantizes_groups && !geometry.holds_groups)) {
     throw std::logic_error("the config " + config_name(config) + " was chosen for another GEMM");
   }
-  const GemmGeometry geometry(problem.kind, config);
   GemmParams params{};
   describe_weights(launch.weights, params);
   describe_epilogue(launch, params);

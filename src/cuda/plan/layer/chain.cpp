@@ -107,7 +107,7 @@ class LayerPlanner {
 
   void finish(const std::vector<TileConfig>& configs, bool hands_over) {
     auto [dispatch, between] = plan_rows(configs[0].tokens);
-    if (configs[0].flipped && feeds_groups()) {
+    if (feeds_groups() && GemmGeometry(problem_of(plan_, first_).kind, configs[0]).holds_groups) {
       first_.quantized_out = between.operand;
       between.quantize.reset();
     }
@@ -202,7 +202,7 @@ class LayerPlanner {
     return open_ ? open_->up_launch(first_) : std::nullopt;
   }
 
-  // Whether the intermediate is quantised in groups that a flipped tile holds whole.
+  // Whether the intermediate is quantised in groups that a tile can hold whole.
   bool feeds_groups() const {
     return !open_ && second_.tokens.scale_kind == TokenScales::kPerGroup &&
            intermediate_.is_narrow() && intermediate_.column_phase == 0 &&

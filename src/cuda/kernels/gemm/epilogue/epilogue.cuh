@@ -1,6 +1,7 @@
 // From a warp's sums to the output: scales, bias, activation and the store.
 #pragma once
 
+#include "cuda/kernels/gemm/epilogue/groups.cuh"
 #include "cuda/kernels/gemm/epilogue/numbers.cuh"
 #include "cuda/kernels/gemm/epilogue/split.cuh"
 #include "cuda/kernels/gemm/epilogue/store.cuh"
@@ -53,7 +54,16 @@ class Epilogue {
   }
 
   void finish(const Sums<G>& sums) const {
-    using Writer = TileWriter<G>;
+    if constexpr (G::kKind.quantizes_groups) {
+      finish_through<GroupWriter<G>>(sums);
+    } else {
+      finish_through<TileWriter<G>>(sums);
+    }
+  }
+
+ private:
+  template <class Writer>
+  void finish_through(const Sums<G>& sums) const {
     if constexpr (G::kSplit > 1) SplitSums<G>::publish(sums, work_.tokens);
     const Thread thread;
     const Factors factors = gather_factors(thread);
@@ -77,7 +87,6 @@ class Epilogue {
     if constexpr (G::kSplit > 1) SplitSums<G>::finish();
   }
 
- private:
   static constexpr bool kTokenFactors = G::kKind.token_row_scales || G::kKind.token_vector;
   static constexpr uint32_t kNoToken = formats::kSignBit;  // as a factor, -0
   static constexpr int kTokenPasses = (G::kTokens + 31) / 32;

@@ -11,17 +11,45 @@
 
 namespace narrowmm {
 
+// Turns a batch of 16-bit values round, through the warp's staging area.
 template <class G>
-class TileWriter {
+class Transposer {
  public:
   static constexpr int kRuns = G::kWarpChannels / 8;
   static constexpr int kBatchTokens = 32 / kRuns;
 
-  TileWriter(const GemmParams& params, const Work& work) : stride_(params.out_row_stride_bytes) {
-    const Thread thread;
-    write_at_ =
-        staged(thread, thread.lane / 8 / kRuns * 8 + thread.lane % 8, thread.lane / 8 % kRuns);
-    read_at_ = staged(thread, thread.lane / kRuns, thread.lane % kRuns);
+  explicit Transposer(Thread thread = {})
+      : write_at_(
+            staged(thread, thread.lane / 8 / kRuns * 8 + thread.lane % 8, thread.lane / 8 % kRuns)),
+        read_at_(staged(thread, thread.lane / kRuns, thread.lane % kRuns)) {}
+
+  // Lane l gets run l % kRuns of token l / kRuns.
+  uint4 transpose(const uint32_t (&pairs)[4]) const {
+    __syncwarp();
+    ptx::store_matrices_transposed(write_at_, pairs);
+    __syncwarp();
+    return ptx::load_shared16(read_at_);
+  }
+
+ private:
+  // 16 bytes, placed so that neither writing nor reading conflicts.
+  static uint32_t staged(Thread thread, uint32_t token, uint32_t run) {
+    const int slot = token * kRuns + (run ^ token * kRuns / 8 % kRuns);
+    return shared_base() + G::kGeometry.staging_at + (thread.warp * 32 + slot) * 16;
+  }
+
+  uint32_t write_at_;
+  uint32_t read_at_;
+};
+
+template <class G>
+class TileWriter {
+ public:
+  static constexpr int kRuns = Transposer<G>::kRuns;
+  static constexpr int kBatchTokens = Transposer<G>::kBatchTokens;
+
+  TileWriter(const GemmParams& params, const Work& work, Thread thread = {})
+      : transposer_(thread), stride_(params.out_row_stride_bytes) {
     const int token = kVectors ? thread.lane / kRuns : thread.lane % 4 * 2;
     const int channel = G::first_row(thread, kVectors ? thread.lane % kRuns * 8 : thread.lane / 4);
     channels_left_ = params.channels - (work.channel_tile * G::kChannels + channel);
@@ -67,12 +95,6 @@ class TileWriter {
     return kBytes == 1 ? formats::infinity_to_nan(value) : value;
   }
 
-  // 16 bytes of the warp's staging area, placed so that neither writing nor reading conflicts.
-  static uint32_t staged(Thread thread, uint32_t token, uint32_t run) {
-    const int slot = token * kRuns + (run ^ token * kRuns / 8 % kRuns);
-    return shared_base() + G::kGeometry.staging_at + (thread.warp * 32 + slot) * 16;
-  }
-
   void store_vectors(int first_token, const float2 (&values)[4], const RowTargets<G>& targets) {
     uint32_t pairs[4];
 #pragma unroll
@@ -84,10 +106,7 @@ class TileWriter {
         pairs[i] = formats::Pair<G::kKind.out>::of(values[i].x, values[i].y);
       }
     }
-    __syncwarp();
-    ptx::store_matrices_transposed(write_at_, pairs);
-    __syncwarp();
-    const uint4 run = ptx::load_shared16(read_at_);
+    const uint4 run = transposer_.transpose(pairs);
     flush();
     held_ = run;
     holds_ = first_token < tokens_left_;
@@ -96,9 +115,8 @@ class TileWriter {
     held_to_ = to_ + uint64_t{row} * stride_;
   }
 
+  Transposer<G> transposer_;
   uint32_t stride_;
-  uint32_t write_at_;
-  uint32_t read_at_;
   int tokens_left_;
   int channels_left_;
   char* to_;

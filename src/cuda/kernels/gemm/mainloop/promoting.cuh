@@ -16,22 +16,23 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
   float part[kWidth / 2];
   ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(part, fragments,
                                                                          stage.operand(position));
-  const auto load_scales = [&](int group) -> uint2 {
-    if constexpr (!G::kKind.token_group_scales) return {__float_as_uint(1), __float_as_uint(1)};
-    return ptx::load_shared8(stage.token_scales() + lane() % 4 * 8 + (position + group * 8) * 4);
+  const int first = token / 8;
+  const int early = first + G::kGeometry.early_scale_groups;
+  const int last = first + kWidth / 8;
+  // An interleaved pair of groups is not split.
+  const int late = ScaleLines<G>::kInterleaved && early < last ? early / 2 * 2 : early;
+  float2 token_scales[G::kTokens / 8];
+  const auto load_scales = [&](int from, int to) {
+    if (G::kKind.token_group_scales) ScaleLines<G>::load(token_scales, stage, chunk, from, to);
   };
-  constexpr int kEarly = G::kGeometry.early_scale_groups;
-  uint2 token_scales[kWidth / 8];
-#pragma unroll
-  for (int group = 0; group < kEarly; ++group) token_scales[group] = load_scales(group);
+  load_scales(first, late);
   ptx::wait_for_mmas<0>();
-#pragma unroll
-  for (int group = kEarly; group < kWidth / 8; ++group) token_scales[group] = load_scales(group);
+  load_scales(late, last);
   ptx::pin_sums<kWidth / 2>(part);
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) {
-    const float token_scale =
-        __uint_as_float(i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y);
+    const float2& pair = token_scales[first + i / 4];
+    const float token_scale = !G::kKind.token_group_scales ? 1 : i % 2 == 0 ? pair.x : pair.y;
     float& sum = sums[token / 2 + i];
     sum = __fmaf_rn(part[i], row_scales[G::kKind.shared_scales ? 0 : i / 2 % 2] * token_scale, sum);
   }

@@ -3,7 +3,7 @@
 // to this one before its products are added. That needs no registers for partial sums.
 #pragma once
 
-#include "cuda/kernels/gemm/ring.cuh"
+#include "cuda/kernels/gemm/token_scales.cuh"
 
 namespace narrowmm {
 
@@ -25,18 +25,6 @@ class SumUnit {
  private:
   float unit_ = 0;
   float least_ = 0;
-};
-
-// In place of tokens' scales, a stage has a line of ratios for each chunk, then one of the units
-// after its last. The four tokens that a lane has out of 16 lie together.
-template <class G>
-struct TokenRatios {
-  static constexpr int kLineBytes = G::kGeometry.token_scale_stage_bytes / (G::kChunks + 1);
-
-  static uint32_t address(const Stage<G>& stage, int line, uint32_t token) {
-    const uint32_t place = token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
-    return stage.token_scales() + line * kLineBytes + place * 4;
-  }
 };
 
 // Does nothing unless the variant rescales.
@@ -68,6 +56,7 @@ class Rescaling {
   // By the rows' factors, or by a line of the tokens'.
   static void multiply(SlabSums& sums, float lane_factor, const Stage<G>& stage, int line) {
     float row_factors[2 * G::kSlabs];
+    float2 token_factors[G::kTokens / 8];
     if constexpr (kByRows) {
 #pragma unroll
       for (int i = 0; i < 2 * G::kSlabs; ++i) row_factors[i] = __shfl_sync(~0U, lane_factor, i, 4);
@@ -75,20 +64,13 @@ class Rescaling {
     ptx::wait_for_mmas<0>();
     pin(sums);
 #pragma unroll
-    for (int first = 0; first < kCount; first += 8) {
-      uint4 loaded{};
-      if constexpr (!kByRows) {
-        loaded =
-            ptx::load_shared16(TokenRatios<G>::address(stage, line, 2 * first) + lane() % 4 * 16);
-      }
-      const uint32_t token_factors[2][2] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+    for (int i = 0; i < kCount; ++i) {
+      if (!kByRows && i % 8 == 0) ScaleLines<G>::load(token_factors, stage, line, i / 4, i / 4 + 2);
 #pragma unroll
-      for (int i = 0; i < min(8, kCount - first); ++i) {
-#pragma unroll
-        for (int slab = 0; slab < G::kSlabs; ++slab) {
-          sums[slab][first + i] *= kByRows ? row_factors[2 * slab + i / 2 % 2]
-                                           : __uint_as_float(token_factors[i / 4][i % 2]);
-        }
+      for (int slab = 0; slab < G::kSlabs; ++slab) {
+        sums[slab][i] *= kByRows      ? row_factors[2 * slab + i / 2 % 2]
+                         : i % 2 == 0 ? token_factors[i / 4].x
+                                      : token_factors[i / 4].y;
       }
     }
     pin(sums);
