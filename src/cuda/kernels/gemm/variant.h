@@ -281,6 +281,9 @@ struct GemmGeometry {
     if (!promotes) return;
     if (!kind.hopper) held += 16;
     if (chunk_scales > 2) held += is_packed && !kind.hopper ? 12 : 8;
+    // What these epilogues load ahead leaves room only for thirds beside the tokens' scales.
+    const bool loads_ahead = kind.channel_vectors || kind.token_vector || kind.adds_rows;
+    if (promotes_in_halves && kind.token_group_scales && loads_ahead) held += 8;
     // One set, and the widest partial sum that fits.
     for (int width = formats::at_most(tile.tokens, kind.hopper ? 80 : 56);
          width >= formats::at_most(tile.tokens, 32); width -= 8) {
@@ -292,8 +295,7 @@ struct GemmGeometry {
     if (part_tokens == 0) needed_registers = 256;
     early_scale_groups = formats::at_most(
         formats::at_least((math_registers - needed_registers) / 4, 1), part_tokens / 8);
-    if (promotes_in_halves && !kind.adds_rows && !kind.token_vector && !kind.channel_vectors)
-      early_scale_groups = part_tokens / 8 - 2;
+    if (promotes_in_halves) early_scale_groups = formats::at_most(part_tokens / 8, 7);
   }
 
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
