@@ -25,7 +25,8 @@ class Stage {
     if (threadIdx.x < G::kStages) {
       Stage stage;
       stage.index_ = threadIdx.x;
-      ptx::barrier_init(stage.full_barrier(), G::kLoaderThreads + NARROWMM_HOPPER);
+      constexpr int kEach = G::kLoadersWriteRatios ? 2 : 1;  // stores take an arrival of their own
+      ptx::barrier_init(stage.full_barrier(), kEach * G::kLoaderThreads + NARROWMM_HOPPER);
       ptx::barrier_init(stage.empty_barrier(), G::kMathThreads / kLanesPerArrival);
       ptx::fence_async_proxy();
     }

@@ -66,11 +66,11 @@ class TokenLoader {
       }
     }
     if constexpr (kWritesRatios) {
-      ptx::barrier_arrive_after_copies_and_stores(stage.full_barrier());
-    } else {
-      if constexpr (G::kKind.token_group_scales) load_scales(stage, first_chunk);
-      ptx::barrier_arrive_after_copies(stage.full_barrier());
+      ptx::barrier_arrive(stage.full_barrier());
+    } else if constexpr (G::kKind.token_group_scales) {
+      load_scales(stage, first_chunk);
     }
+    ptx::barrier_arrive_after_copies(stage.full_barrier());
     byte_ += G::kChunks * kChunkBytes;
     from_ += G::kChunks * kChunkBytes;
   }
@@ -80,7 +80,7 @@ class TokenLoader {
   static constexpr int kTokensPerPass = G::kLoaderThreads / 8;
   static constexpr int kPasses = (G::kTokens + kTokensPerPass - 1) / kTokensPerPass;
   static constexpr int kScalePasses = (G::kTokens + G::kLoaderThreads - 1) / G::kLoaderThreads;
-  static constexpr bool kWritesRatios = G::kKind.token_group_scales && G::kGeometry.rescales;
+  static constexpr bool kWritesRatios = G::kLoadersWriteRatios;
   // Then a row is kept as its number, and not as its offset in 64 bits.
   static constexpr bool kShortOfRegisters = kWritesRatios || G::kGeometry.promotes_in_halves;
 

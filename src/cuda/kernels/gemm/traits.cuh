@@ -41,6 +41,7 @@ struct GemmTraits {
   static constexpr int kMathThreads = kGeometry.math_threads;
   static constexpr int kLoaderThreads = kGeometry.loader_threads;
   static constexpr int kLoaderWarps = kLoaderThreads / 32;
+  static constexpr bool kLoadersWriteRatios = kKind.token_group_scales && kGeometry.rescales;
 
   // A gated tile has its gate rows first, then its up rows. In each slab a thread holds two rows,
   // its `halves`: a gate row and its up row, or two rows 8 apart. A warp's channels are adjacent.

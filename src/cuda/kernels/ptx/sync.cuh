@@ -28,12 +28,6 @@ inline void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// The same, and publishes this thread's earlier stores too.
-inline void barrier_arrive_after_copies_and_stores(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
-  barrier_arrive(barrier);
-}
-
 // Arrives, and holds the phase open until the copy engine has delivered `bytes`.
 inline void barrier_arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
