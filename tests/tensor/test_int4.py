@@ -84,12 +84,24 @@ def test_only_the_weight_is_rounded_and_never_its_scale(device, kind):
     assert ((got - want).abs() <= 1.05 * half_a_step).all()
 
 
+@pytest.mark.parametrize("group_size", [32, 64, 128, -1])
+def test_weights_with_zero_points_are_not_rounded_to_bf16(device, group_size):
+    w = random_int4(256, 256, device=device, group_size=group_size)
+    x = torch.eye(256, dtype=torch.bfloat16, device=device)
+    for rows in (3, 256):
+        got = nm.gemm(x[:rows], nm.pack(w), out_dtype=torch.float32)
+        assert_rows_close(got, oracle.values(w).T[:rows], 1e-6)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize("group_size", [32, 128])
-def test_bf16_tokens_meet_every_fp16_scale(group_size):
+def test_bf16_tokens_meet_every_fp16_scale(group_size, zero_points):
     scales = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.float16)
     scales = scales[:, None].repeat(1, 128 // group_size)
-    drawn = random_int4(len(scales), 128, device="cuda", group_size=group_size)
+    drawn = random_int4(
+        len(scales), 128, device="cuda", group_size=group_size, zero_points=zero_points
+    )
     w = nm.QTensor("int4", drawn.data, scales, zero_points=drawn.zero_points, group_size=group_size)
     x = torch.eye(128, dtype=torch.bfloat16, device="cuda")
     got, want = nm.gemm(x, nm.pack(w), out_dtype=torch.float32).T, oracle.values(w)
@@ -110,7 +122,7 @@ def test_stages_that_hold_half_a_scales_columns(dtype):
             assert_rows_close(got, oracle.gemm(x, w), GEMM_BOUND, config)
 
 
-@pytest.mark.parametrize("group_size", [128, -1])
+@pytest.mark.parametrize("group_size", [32, 128, -1])
 def test_layer_with_zero_points(device, group_size):
     sizes = [(128, 384), (128, 384), (384, 128)]
     matrices = [random_int4(4, *size, device=device, group_size=group_size) for size in sizes]

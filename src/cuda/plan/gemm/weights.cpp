@@ -29,11 +29,6 @@ int32_t leading_columns(const Matrix& m) {
   return scales_run_along_rows(m) ? m.column_phase % formats::group_size(m) : 0;
 }
 
-bool needs_bare_codes(const Matrix& m) {
-  return format_info(m.format).decode_rounds &&
-         (formats::is_narrow(m) || m.layout == Layout::kPacked8);
-}
-
 // The most columns, up to a chunk, that always lie under one scale, counted from a chunk's start.
 int columns_per_packed_scale(const Matrix& m, Format element) {
   const int columns = std::gcd(formats::group_size(m), chunk_columns_of(element));
@@ -48,7 +43,7 @@ bool is_readable(const Card& card, const Matrix& m, Format element) {
            m.row_map.step == 1 && m.row_map.shuffle == 0;
   }
   // These are decoded only from the packed layout.
-  if (info.has_zero_points || needs_bare_codes(m)) return false;
+  if (info.has_zero_points || needs_bare_codes(m, element)) return false;
   if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
       m.row_stride_bytes > kMostRowStrideBytes || m.batch_stride_bytes < 0 ||
       leading_columns(m) * info.bits % 128 != 0) {
@@ -180,6 +175,13 @@ TensorMapShape side_box_shape(const Matrix& m, const GemmGeometry& geometry) {
 
 }  // namespace
 
+// Zero points can give a whole group one sign, and BF16's errors then add up instead of cancelling.
+bool needs_bare_codes(const Matrix& m, Format element) {
+  const formats::FormatInfo info = format_info(m.format);
+  return info.decode_rounds && (formats::is_narrow(m) || m.layout == Layout::kPacked8 ||
+                                (info.has_zero_points && element == Format::kBf16));
+}
+
 Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
   if (!format_info(tokens).is_quantized()) return tokens;
   // FP8 arithmetic takes FP32 scales or none: others have to be multiplied into 16-bit values.
@@ -216,7 +218,8 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
   weights.group_size = formats::group_size(first);
   if (formats::is_packed(first.layout)) {
     weights.source = WeightSource::kPacked;
-    weights.group_size = needs_bare_codes(first) ? columns_per_packed_scale(first, element) : 0;
+    weights.group_size =
+        needs_bare_codes(first, element) ? columns_per_packed_scale(first, element) : 0;
   }
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
   return weights;

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "cuda/kernels/decode/params.h"
+#include "cuda/plan/gemm/weights.h"
 #include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
 #include "numerics/addressing.h"
@@ -47,9 +48,7 @@ bool are_scales_readable(const Matrix& weights) {
 bool is_readable(const MoeArgs& args, const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (weights.column_phase != 0 || weights.row_map.shuffle != 0) return false;
-  // Rounded weights are too coarse for a narrow matrix, and for any matrix in E4M3.
-  if (info.decode_rounds && !keeps_scales_apart(weights) &&
-      (formats::is_narrow(weights) || weights.layout == Layout::kPacked8)) {
+  if (needs_bare_codes(weights, decode_element(args, weights)) && !keeps_scales_apart(weights)) {
     return false;
   }
   // FP16 tokens stay FP16, which cannot hold every weight that has a narrow scale multiplied in.
