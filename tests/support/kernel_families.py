@@ -223,7 +223,7 @@ def _families():
     w4a8 = (Pair("fp8_row", "int4"), partial(random_weights, format="int4", group_size=128))
     by_groups = (Pair("fp8_group", "mxfp4"), partial(random_weights, format="mxfp4"))
     int8 = (Pair("bf16", "int8"), partial(random_weights, format="int8", group_size=32))
-    for tokens in (1, 19):
+    for tokens in (1, 19, 300):
         add(f"layer zero points {tokens}", grouped_layer_call, INT4, random_int4, tokens)
     for pair, draw in (w4a8, int8):
         add(f"layer decode {pair}", grouped_layer_call, pair, draw, 1)
