@@ -194,7 +194,12 @@ const char* decode_fault(const Plan& plan, const MoeArgs& args, const DecodeConf
 std::vector<DecodeConfig> decode_configs(const Plan& plan, const MoeArgs& args) {
   std::vector<DecodeConfig> configs{
       {{8, 3}, {16, 2}}, {{8, 2}, {16, 2}}, {{8, 3}, {8, 4}}, {{8, 2}, {8, 2}}};
-  if (formats::is_packed(args.up.weights.layout)) {
+  // Several FP32 scales in 128 columns take more registers than 24 warps can have.
+  const Matrix& up = args.up.weights;
+  if (format_info(up.format).scale_bytes == 4 && formats::group_size(up) < 128) {
+    configs = {{{8, 3}, {8, 4}}, {{8, 2}, {8, 4}}, {{8, 2}, {8, 2}}, {{8, 2}, {16, 2}}};
+  }
+  if (formats::is_packed(up.layout)) {
     configs = {{{12, 4}, {16, 2}}, {{12, 3}, {16, 2}}, {{16, 2}, {16, 2}}, {{8, 2}, {16, 2}}};
   }
   std::erase_if(configs, [&](const auto& config) { return decode_fault(plan, args, config); });
