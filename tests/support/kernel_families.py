@@ -129,15 +129,21 @@ def flipping_gemm_call(device, tile, side):
     return nm.gemm(x, w.to(device), config=f"{tile}b1k1f" if is_hopper(device) else None)
 
 
+def odd_layer_call(device):
+    """With zeroed scratch: initcheck takes a row's last, short copy for one of 16 bytes."""
+    source = Layer("cpu", BF16, experts=4, hidden=HIDDEN, intermediate=77)
+    x, logits = source.tokens(19).to(device), source.logits(19).to(device)
+    layer = source.moe.to(device)
+    scratch = torch.zeros(layer.workspace_bytes(19), dtype=torch.uint8).to(device)
+    return layer(x, logits, workspace=scratch)
+
+
 def backward_call(device, pair, tokens, intermediate=INTERMEDIATE, **options):
     """The gradients of the tokens and of the logits, side by side."""
     source = Layer("cpu", pair, experts=4, hidden=HIDDEN, intermediate=intermediate, **options)
     x = source.tokens(tokens).to(device).requires_grad_()
     logits = source.logits(tokens).to(device).requires_grad_()
-    layer = source.moe.to(device)
-    # initcheck takes a copy of a row's last few bytes for one of all 16, with the padding.
-    scratch = torch.zeros(layer.workspace_bytes(tokens), dtype=torch.uint8).to(device)
-    y = layer(x, logits, workspace=scratch if intermediate % 8 else None)
+    y = source.moe.to(device)(x, logits)
     gradient = source.tokens(tokens).to(device)
     return torch.cat(torch.autograd.grad(y, (x, logits), gradient), 1)
 
@@ -233,6 +239,7 @@ def _families():
         add(f"layer promoted {pair}", grouped_layer_call, *wide)
     for intermediate, tile in ((INTERMEDIATE, 128), (256, 128), (256, 152)):
         add(f"layer flipped {intermediate} {tile}", flipping_layer_call, intermediate, tile)
+    add("layer odd", odd_layer_call)
     add("layer discarding", discarding_layer_call)
     for tile, side in (("t64w1s1c4d3", 128), ("t128w2s2c1d4", 32), ("t144w2s2c1d4", 64)):
         add(f"gemm flipped {tile}", flipping_gemm_call, tile, side)
@@ -240,7 +247,7 @@ def _families():
     for tokens in (1, 300):
         add(f"backward {tokens}", backward_call, NVFP4, tokens)
     add("backward share", backward_call, FP8_BLOCK, 19, num_experts=9, expert_offset=2)
-    add("backward odd", backward_call, BF16, 19, 77, scale_on_input=True, method="softmax")
+    add("backward odd", backward_call, BF16, 19, 72, scale_on_input=True, method="softmax")
     for format in ("int4", "fp8_row"):
         add(f"backward gemm {format}", gemm_backward_call, format)
 
