@@ -156,8 +156,9 @@ class _Draw:
             groups = k // _AWQ_GROUP
             return {
                 "qweight": self.codes(count, k, n // 2).view(torch.int32),
-                "qzeros": self.codes(count, groups, n // 2).view(torch.int32),
-                "scales": self.near(deviation / 6.5, count, groups, n).bfloat16(),
+                # Each is 7 or 8, so that a group's mean is near zero, as in trained weights.
+                "qzeros": ((self.codes(count, groups, n // 2) & 0x11) + 0x77).view(torch.int32),
+                "scales": self.near(deviation / 4.6, count, groups, n).bfloat16(),
             }
         step = deviation / _E2M1_DEVIATION
         if scheme == "mxfp4":

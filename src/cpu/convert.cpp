@@ -4,6 +4,7 @@
 #include "cpu/backend.h"
 #include "cpu/parallel.h"
 #include "cpu/spans.h"
+#include "numerics/balance.h"
 #include "numerics/formats/format_list.h"
 #include "numerics/packing.h"
 
@@ -47,7 +48,6 @@ void pack_row(const Matrix& in, const Matrix& out, int64_t batch, int64_t row) {
   for (int64_t chunk = 0; chunk < target.chunks; ++chunk) {
     spread |= formats::pack_chunk_scales<F>(in, batch, row, chunk, exponent, out.layout, target);
   }
-  *target.mark = packed::row_mark(out.layout == Layout::kPacked8, spread);
   for (int64_t run = 0; run < 2 * target.chunks; ++run) {
     const int64_t first = run * 32 - packed::leading_columns(in.column_phase);
     if (in.layout == Layout::kRowMajor && first >= 0 && first % 2 == 0 &&
@@ -60,13 +60,18 @@ void pack_row(const Matrix& in, const Matrix& out, int64_t batch, int64_t row) {
       *target.word(run, lane) = formats::packed_word<F>(in, batch, row, run, lane, out.layout);
     }
   }
+  formats::Balance balance;
+  if (formats::may_be_lopsided<F>(out.layout)) {
+    for (int64_t run = 0; run < 2 * target.chunks; ++run) balance.add_run(out, target, run);
+  }
+  *target.mark = packed::row_mark(out.layout == Layout::kPacked8, spread, balance.is_lopsided());
 }
 
 template <class F>
 void pack_padding_row(const Matrix& out, int64_t batch, int64_t stored_row) {
   const formats::PackedRow<F> target(out, batch, stored_row);
   *target.exponent = formats::padding_row_exponent<F>();
-  *target.mark = packed::row_mark(out.layout == Layout::kPacked8, false);
+  *target.mark = packed::row_mark(out.layout == Layout::kPacked8);
   for (int64_t chunk = 0; chunk < target.chunks; ++chunk) {
     formats::pack_chunk_scales<F>(out, batch, out.rows, chunk, 0, out.layout, target);
   }

@@ -17,14 +17,15 @@
 // relative to the row's largest, which keeps decoded weights inside the MMA type's range.
 //
 // A row's mark says which layout the bytes are in, and whether the row is spread: its scales lie so
-// far apart that FP16 cannot hold its decoded weights under any one exponent.
+// far apart that FP16 cannot hold its decoded weights under any one exponent. It also says whether
+// the row is lopsided: see numerics/balance.h.
 #pragma once
 
 #include <cstdint>
 
 namespace narrowmm::packed {
 
-inline constexpr int kVersion = 2;  // goes up with every change to what a packed byte means
+inline constexpr int kVersion = 3;  // goes up with every change to what a packed byte means
 inline constexpr int kPanelRows = 32;
 inline constexpr int kChunkColumns = 64;
 inline constexpr int kRowCodeBytes = kChunkColumns / 2;
@@ -32,8 +33,10 @@ inline constexpr int kChunkCodeBytes = kPanelRows * kRowCodeBytes;
 inline constexpr int kLongBlockColumns = 2 * kChunkColumns;
 
 inline constexpr uint32_t kSpreadRow = 1;
-constexpr uint32_t row_mark(bool for_fp8, bool spread) {
-  return kVersion << 2 | (for_fp8 ? 2 : 0) | (spread ? kSpreadRow : 0);
+inline constexpr uint32_t kLopsidedRow = 2;
+constexpr uint32_t row_mark(bool for_fp8, bool spread = false, bool lopsided = false) {
+  return kVersion << 3 | (for_fp8 ? 4 : 0) | (lopsided ? kLopsidedRow : 0) |
+         (spread ? kSpreadRow : 0);
 }
 
 constexpr int leading_columns(int column_phase) { return column_phase % 32; }

@@ -159,12 +159,6 @@ uint32_t widen_pair(E4M3 /*type*/, uint32_t codes) {
 }
 
 template <Format kElement>
-uint32_t widen_pair(BFloat16 /*type*/, uint32_t codes) {
-  static_assert(Pair<kElement>::kBf16);
-  return codes;
-}
-
-template <Format kElement>
 uint32_t widen_pair(E8M0 /*type*/, uint32_t codes) {
   using P = Pair<kElement>;
   static_assert(P::kBf16);

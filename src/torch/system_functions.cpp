@@ -62,20 +62,19 @@ Json list_formats() {
   for (int index = 0; index < formats::kFormatCount; ++index) {
     items.push_back(json_of(formats::format_info(static_cast<Format>(index))));
   }
-  return {
-      {"formats", items},
-      {"packed8_tokens", formats::format_info(formats::kPacked8Tokens).name},
-      {"packed_marks",
-       {{"packed16", packed::row_mark(false, false)}, {"packed8", packed::row_mark(true, false)}}},
-      {"limits",
-       {{"rows", kMaxRows},
-        {"columns", kMaxColumns},
-        {"depth", kMaxDepth},
-        {"batches", kMaxBatches},
-        {"experts", kMaxExperts},
-        {"top_k", kMaxTopK},
-        {"shared_experts", kMaxSharedExperts},
-        {"tile_rows", kMaxTileRows}}}};
+  return {{"formats", items},
+          {"packed8_tokens", formats::format_info(formats::kPacked8Tokens).name},
+          {"packed_marks",
+           {{"packed16", packed::row_mark(false)}, {"packed8", packed::row_mark(true)}}},
+          {"limits",
+           {{"rows", kMaxRows},
+            {"columns", kMaxColumns},
+            {"depth", kMaxDepth},
+            {"batches", kMaxBatches},
+            {"experts", kMaxExperts},
+            {"top_k", kMaxTopK},
+            {"shared_experts", kMaxSharedExperts},
+            {"tile_rows", kMaxTileRows}}}};
 }
 
 Json list_activations() {

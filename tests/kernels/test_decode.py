@@ -25,6 +25,8 @@ PAIRS = [
     Pair("bf16", "mxfp8"),
     Pair("fp16", "fp16"),
     Pair("fp16", "fp8_block"),
+    Pair("fp16", "int4"),
+    Pair("fp8_row", "int4"),
 ]
 
 

@@ -231,6 +231,8 @@ def _families():
     int8 = (Pair("bf16", "int8"), partial(random_weights, format="int8", group_size=32))
     for tokens in (1, 19, 300):
         add(f"layer zero points {tokens}", grouped_layer_call, INT4, random_int4, tokens)
+    short_groups = partial(random_int4, group_size=32)
+    add("layer decode zero points 32", grouped_layer_call, INT4, short_groups, 1)
     for pair, draw in (w4a8, int8):
         add(f"layer decode {pair}", grouped_layer_call, pair, draw, 1)
     for pair, draw in (w4a8, by_groups):

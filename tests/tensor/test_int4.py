@@ -20,6 +20,19 @@ each_kind = pytest.mark.parametrize(
 )
 
 
+def with_codes(w, data):
+    zeros = None if w.zero_points is None else torch.zeros_like(w.zero_points)
+    return nm.QTensor("int4", data, w.scales, zero_points=zeros, group_size=w.group_size)
+
+
+def balanced(w):
+    return with_codes(w, w.data)
+
+
+def one_signed(w):
+    return with_codes(w, w.data & 0x77)
+
+
 def assert_same_tensors(got, want):
     assert (got.format, got.group_size, got.shape) == ("int4", want.group_size, want.shape)
     assert_same_bits(got.data, want.data)
@@ -77,20 +90,55 @@ def test_gemm(device, kind, dtype):
 @pytest.mark.parametrize("kind", KINDS[2:], ids=str)
 def test_only_the_weight_is_rounded_and_never_its_scale(device, kind):
     """Rounding both would put weights up to twice as far from their values."""
-    w = random_int4(128, 256, device=device, **kind)
+    w = balanced(random_int4(128, 256, device=device, **kind))
     x = torch.eye(256, dtype=torch.bfloat16, device=device)
     got, want = nm.gemm(x, nm.pack(w), out_dtype=torch.float32).T, oracle.values(w)
     half_a_step = torch.exp2(want.abs().log2().floor() - 8)
     assert ((got - want).abs() <= 1.05 * half_a_step).all()
 
 
+@each_kind
 @pytest.mark.parametrize("group_size", [32, 64, 128, -1])
-def test_weights_with_zero_points_are_not_rounded_to_bf16(device, group_size):
-    w = random_int4(256, 256, device=device, group_size=group_size)
+def test_lopsided_rows_are_not_rounded_to_bf16(device, kind, group_size):
+    w = one_signed(random_int4(256, 256, device=device, group_size=group_size, **kind))
     x = torch.eye(256, dtype=torch.bfloat16, device=device)
-    for rows in (3, 256):
-        got = nm.gemm(x[:rows], nm.pack(w), out_dtype=torch.float32)
-        assert_rows_close(got, oracle.values(w).T[:rows], 1e-6)
+    for rows, operand in ((3, nm.pack(w)), (256, nm.pack(w)), (256, w)):
+        got = nm.gemm(x[:rows], operand, out_dtype=torch.float32)
+        assert_rows_close(got, oracle.values(w).T[:rows], 2e-5, operand.layout)
+
+
+def some_rows_lopsided(rows, *shape, device):
+    w = random_int4(*shape, device=device, group_size=32, **KINDS[0])
+    w.data[..., rows, :] = one_signed(w).data[..., rows, :]
+    return w
+
+
+def test_packing_marks_the_lopsided_rows(device):
+    rows = [0, 37, 95]
+    marks = nm.pack(some_rows_lopsided(rows, 96, 1000, device=device)).data.flatten()[-96:]
+    assert (marks != marks[1]).nonzero().flatten().tolist() == rows
+
+
+@pytest.mark.gpu
+def test_every_tile_finds_a_lone_lopsided_row():
+    rows = [0, 575, 1099]
+    w = some_rows_lopsided(rows, 1100, 320, device="cuda")
+    x, packed = torch.eye(320, dtype=torch.bfloat16, device="cuda"), nm.pack(w)
+    for config in ("t32w1s1c2d4b1k2", "t64w3s2c2d4b1k1", "t144w2s2c2d3b1k1", "t288w2s1c1d4b1k1"):
+        got = nm.gemm(x, packed, out_dtype=torch.float32, config=config).T
+        assert_rows_close(got[rows], oracle.values(w)[rows], 2e-5, config)
+
+
+@pytest.mark.gpu
+def test_a_lopsided_row_changes_no_other_row_under_batch_invariant():
+    w = nm.pack(some_rows_lopsided([70], 512, 320, device="cuda"))
+    x = uneven(100, 320, device="cuda").bfloat16()
+    first, *others = (
+        nm.gemm(x, w, out_dtype=torch.float32, batch_invariant=True, config=config)
+        for config in ("t8w1s1c4d4b2k1", "t48w3s1c2d4b1k1", "t112w2s2c1d4b1k1")
+    )
+    for other in others:
+        assert_same_bits(other, first)
 
 
 @pytest.mark.gpu
@@ -126,6 +174,17 @@ def test_stages_that_hold_half_a_scales_columns(dtype):
 def test_layer_with_zero_points(device, group_size):
     sizes = [(128, 384), (128, 384), (384, 128)]
     matrices = [random_int4(4, *size, device=device, group_size=group_size) for size in sizes]
+    layer = Layer(device, INT4, matrices=matrices)
+    for tokens in token_counts(device):
+        layer.check_tokens(tokens)
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_layer_whose_weights_all_have_one_sign(device, group_size):
+    """With rounded weights, one row in fifty would exceed the bound."""
+    kind = {"scale_dtype": torch.bfloat16, "zero_points": False, "group_size": group_size}
+    sizes = [(128, 384), (128, 384), (384, 128)]
+    matrices = [one_signed(random_int4(4, *size, device=device, **kind)) for size in sizes]
     layer = Layer(device, INT4, matrices=matrices)
     for tokens in token_counts(device):
         layer.check_tokens(tokens)

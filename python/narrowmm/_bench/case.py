@@ -65,16 +65,27 @@ def random_weights(*shape: int, recipe: Recipe, device: torch.device, seed: int)
         values[..., 1::4] = values[..., 2::4] = 0
     if recipe.weights == "bf16":
         return values
-    weights = quantize(values, recipe.weights, group_size=recipe.group_size)
-    if not recipe.zero_points or weights.scales is None:
-        return weights
-    offsets = random_tensor(*weights.scales.shape, device=device, seed=seed + 1)
+    if recipe.zero_points:
+        return _with_zero_points(values, recipe.group_size or 32)
+    return quantize(values, recipe.weights, group_size=recipe.group_size)
+
+
+def _with_zero_points(values: torch.Tensor, group_size: int) -> QTensor:
+    """INT4 whose codes span each group from its least value to its largest, as AWQ's do."""
+    columns = values.shape[-1]
+    groups = torch.nn.functional.pad(values, (0, -columns % group_size))
+    groups = groups.unflatten(-1, (-1, group_size))
+    least, largest = groups.aminmax(dim=-1, keepdim=True)
+    scales = (largest - least) / 15
+    zero_points = (-8 - least / scales).round().clamp(-8, 7)
+    codes = (groups / scales + zero_points).round().clamp(-8, 7).to(torch.int8)
+    codes = codes.flatten(-2)[..., :columns]
     return QTensor(
-        recipe.weights,
-        weights.data,
-        weights.scales.half(),
-        zero_points=offsets.round().to(torch.int8),
-        group_size=recipe.group_size,
+        "int4",
+        (codes[..., ::2] & 15 | codes[..., 1::2] << 4).view(torch.uint8),
+        scales[..., 0].half(),
+        zero_points=zero_points[..., 0].to(torch.int8),
+        group_size=group_size,
     )
 
 

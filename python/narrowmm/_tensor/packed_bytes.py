@@ -85,8 +85,8 @@ def wrap_packed(data: Tensor) -> QTensor:
             "wrap_packed: the matrices in data differ in format, shape or layout, expected all to "
             "be packed alike; wrap each kind by itself"
         )
-    # The lowest bit of a mark is the row's own.
-    if (data[..., matrix_bytes - 1] >> 1 != mark >> 1).any():
+    # The two lowest bits of a mark are the row's own.
+    if (data[..., matrix_bytes - 1] >> 2 != mark >> 2).any():
         raise ValueError(
             "wrap_packed: data was packed by a version of narrowmm with another layout; pack the "
             "weights anew"

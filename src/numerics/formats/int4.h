@@ -90,6 +90,16 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
     }
   }
 
+  // What the rounding left out of `rounded`, the i-th pair of BF16 weights from decode_chunk().
+  static uint32_t rest_of(uint32_t rounded, uint2 words, ChunkScales stored, int i) {
+    using P = Pair<Format::kBf16>;
+    const auto [scales, rests] =
+        split_scales<Format::kBf16>(stored, 1 / row_factor<Format::kBf16>(0));
+    const uint32_t value = anchored_pair<Format::kBf16>(words, stored, i);
+    const uint32_t most = P::multiply_add(value, both_halves(scales, i / 4), rounded ^ 0x80008000U);
+    return P::multiply_add(value, both_halves(rests, i / 4), most);
+  }
+
   // For scales that are applied to sums: code - zero point, over kBareFactor.
   template <Format kElement>
   static constexpr float kBareFactor =
@@ -118,14 +128,12 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
             second.low, (first.zero_points & 15) | (second.zero_points & ~15U)};
   }
 
- private:
-  using Halves = Pair<kFp16Scales ? Format::kFp16 : Format::kBf16>;
-
   static float scale_of(ChunkScales stored, int group) {
     if constexpr (ScaleType::kBits == 32) return from_bits(group == 0 ? stored.low : stored.high);
-    return Halves::half(stored.low, group);
+    return Pair < kFp16Scales ? Format::kFp16 : Format::kBf16 > ::half(stored.low, group);
   }
 
+ private:
   // The nibble that stands for zero in each group, in a half each, XORed with `flip`.
   static uint32_t zero_nibbles(ChunkScales stored, uint32_t flip) {
     if constexpr (kHasZeroPoints)
@@ -150,28 +158,40 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
     }
   }
 
+  // Both groups' scales times `factor`, each as a sum of two.
+  template <Format kElement>
+  static uint2 split_scales(ChunkScales stored, float factor) {
+    using P = Pair<kElement>;
+    const float first = scale_of(stored, 0) * factor;
+    const float second = scale_of(stored, 1) * factor;
+    const uint32_t heads = P::of(first, second);
+    return {heads, P::of(first - P::half(heads, 0), second - P::half(heads, 1))};
+  }
+
+  // The chunk's i-th pair of codes, less their zero point.
+  template <Format kElement>
+  static uint32_t anchored_pair(uint2 words, ChunkScales stored, int i) {
+    const uint32_t word = (i < 4 ? words.x : words.y) >> (i % 4 * 4);
+    const uint32_t offsets = zero_nibbles(stored, kIntegerAnchor<kElement> | 0x80008000U);
+    return Pair<kElement>::add(mask_and_flip(word, 0xF000FU, kIntegerAnchor<kElement>),
+                               both_halves(offsets, i / 4));
+  }
+
   template <Format kElement>
   static void decode_anchored(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
     using P = Pair<kElement>;
     // A scale with more bits than the MMA's type is a sum of two, so that only the weight rounds.
     constexpr bool kHasRest = ScaleType::kBits == 32;
     const float factor = P::kBf16 ? 1.0F : fp16_factor(exponent);
-    uint32_t scales = stored.low;
-    uint32_t rests = 0;
+    auto [scales, rests] = split_scales<kElement>(stored, factor);
     if constexpr (kFp16Scales) {
-      scales = P::multiply(scales, P::of(factor, factor));
-    } else if constexpr (kHasRest || !P::kBf16) {
-      const float first = scale_of(stored, 0) * factor;
-      const float second = scale_of(stored, 1) * factor;
-      scales = P::of(first, second);
-      if (kHasRest) rests = P::of(first - P::half(scales, 0), second - P::half(scales, 1));
+      scales = P::multiply(stored.low, P::of(factor, factor));
+    } else if constexpr (P::kBf16 && !kHasRest) {
+      scales = stored.low;
     }
-    const uint32_t offsets = zero_nibbles(stored, kIntegerAnchor<kElement> | 0x80008000U);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t word = (i < 4 ? words.x : words.y) >> (i % 4 * 4);
-      const uint32_t value = P::add(mask_and_flip(word, 0xF000FU, kIntegerAnchor<kElement>),
-                                    both_halves(offsets, i / 4));
+      const uint32_t value = anchored_pair<kElement>(words, stored, i);
       const uint32_t scale = both_halves(scales, i / 4);
       out[i] = kHasRest
                    ? P::multiply_add(value, scale, P::multiply(value, both_halves(rests, i / 4)))

@@ -181,7 +181,7 @@ TEST(Pack, MarksARowThatFp16CannotHold) {
   source.scale_bytes.assign({130, 106, 130, 105, 130, 0});
   std::fill_n(source.bytes.begin() + 80, 16, 0x80);  // the last block is all +-0
   const std::vector<uint8_t> bytes = converted(source, {Layout::kPacked16}).bytes;
-  const int usual = packed::row_mark(false, false);
+  const int usual = packed::row_mark(false);
   EXPECT_EQ(std::vector<int>(bytes.end() - 32, bytes.end() - 28),
             (std::vector{usual, usual + 1, usual, usual}));
 }

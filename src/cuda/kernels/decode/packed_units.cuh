@@ -4,7 +4,7 @@
 //
 // A lane reads 16 bytes at once, which are the words of two lanes of the packed layout. Lanes 0 and
 // 1 of a row so cover an even chunk, and lanes 2 and 3 the next, whose bytes are XORed with 64 to
-// lie in other banks. Together they cover a long block, whose scale is applied to sums.
+// lie in other banks.
 #pragma once
 
 #include "cuda/kernels/decode/block.cuh"
@@ -19,7 +19,6 @@ struct PackedUnits {
   static constexpr bool kThroughFp8 = kLayout == Layout::kPacked8;
   static constexpr Format kDecoded = kThroughFp8 ? formats::kE4m3Element : kElement;
   static constexpr bool kLong = kScaleColumns == packed::kLongBlockColumns;
-  static_assert(kLong || !F::template kDecodeReadsExponent<kDecoded>);
 
   static constexpr int kChunks = 4;
   static constexpr packed::Blocks blocks() { return formats::packed_blocks<F>(kLong); }
@@ -31,7 +30,8 @@ struct PackedUnits {
   static constexpr int kScalesAt = kChunks * kChunkBytes;
   static constexpr int kZeroPointsAt = kScalesAt + kBlocks * kTileRows * kScaleBytes;
 
-  // Where a vector keeps the four values from `column` of a span.
+  // Where a vector keeps the kVectorRun values from `column` of a span.
+  static constexpr int kVectorRun = 4;
   static constexpr int vector_offset(unsigned column) {
     const unsigned chunk = column / 64;
     const unsigned line = column / 16 % 2;
@@ -45,13 +45,7 @@ struct PackedUnits {
     return static_cast<const uint8_t*>(
         matrix.data)[expert * matrix.batch_stride_bytes + params.exponents_offset + row];
   }
-  static float row_scale(uint32_t stored) {
-    if constexpr (kLong) {
-      return F::template kBareFactor<kDecoded>;
-    } else {
-      return F::template row_factor<kDecoded>(stored);
-    }
-  }
+  static float row_scale(uint32_t stored) { return F::template row_factor<kDecoded>(stored); }
 
   // Where this lane copies a tile of expert 0 from.
   class Source {
@@ -115,21 +109,19 @@ struct PackedUnits {
 
   // The product of row lane / 4 and vector lane % 4. `vector` is where this lane reads.
   static float multiply(uint32_t unit, uint32_t vector) {
+    static_assert(!F::template kDecodeReadsExponent<kDecoded>);
     const unsigned lane = lane_index();
     const unsigned odd = lane % 4 / 2;
     const uint32_t codes = unit + odd * kChunkBytes + ((lane / 4 * 32 + lane % 2 * 16) ^ odd * 64);
     Products<kElement> products;
-    float total = 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const unsigned row = (kLong ? i : 2 * i + odd) * kTileRows + lane / 4;
       const uint4 words = ptx::load_shared16(codes + 2 * i * kChunkBytes);
-      const formats::ChunkScales scales = load_chunk_scales<F, kScaleBytes>(
-          unit + kScalesAt + row * kScaleBytes, unit + kZeroPointsAt + row);
+      const formats::ChunkScales scales = load_scales(unit, 2 * i + odd);
       uint32_t a[8];
       uint32_t b[8];
-      decode({words.x, words.y}, scales, a);
-      decode({words.z, words.w}, scales, b);
+      F::template decode_chunk<kDecoded>({words.x, words.y}, scales, 0, a);
+      F::template decode_chunk<kDecoded>({words.z, words.w}, scales, 0, b);
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
         uint32_t halves[2][4];
@@ -137,20 +129,15 @@ struct PackedUnits {
         for (int j = 0; j < 8; ++j) halves[j / 4][j % 4] = pair_of(a, b, line, j / 4, j % 4);
         products.add(halves[0], halves[1], vector + (2 * i + line) * kVectorLineBytes);
       }
-      if constexpr (kLong) {
-        total = __fmaf_rn(products.sum(), F::Scale::decode(scales.low), total);
-        products = {};
-      }
     }
-    return kLong ? total : products.sum();
+    return products.sum();
   }
 
-  static void decode(uint2 words, formats::ChunkScales scales, uint32_t* out) {
-    if constexpr (kLong) {
-      F::template decode_bare<kDecoded>(words, scales, out);
-    } else {
-      F::template decode_chunk<kDecoded>(words, scales, 0, out);
-    }
+  // Of row lane / 4.
+  static formats::ChunkScales load_scales(uint32_t unit, unsigned block) {
+    const unsigned row = block * kTileRows + static_cast<unsigned>(lane_index()) / 4;
+    return load_chunk_scales<F, kScaleBytes>(unit + kScalesAt + row * kScaleBytes,
+                                             unit + kZeroPointsAt + row);
   }
 
   // The inverse of vector_offset(), from the decoded registers of two lanes of the layout.

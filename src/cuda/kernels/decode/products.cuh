@@ -18,7 +18,8 @@ inline uint16_t half_of(uint32_t word, int half) {
   return halves[half];
 }
 
-template <Format kElement>
+// With two chains, an MMA need not wait for the last.
+template <Format kElement, int kChains = 2>
 class Products {
  public:
   // Eight of this lane's weights for each half. Their partners are the 16 bytes that lane
@@ -28,14 +29,16 @@ class Products {
     const uint32_t first[] = {low[0], high[0], low[1], high[1]};
     const uint32_t second[] = {low[2], high[2], low[3], high[3]};
     ptx::mma<kElement>(sums_[0], first, values.x, values.y);
-    ptx::mma<kElement>(sums_[1], second, values.z, values.w);
+    ptx::mma<kElement>(sums_[kChains - 1], second, values.z, values.w);
   }
 
   float sum() const { return (sums_[0][0] + sums_[0][3]) + (sums_[1][0] + sums_[1][3]); }
-  float sum_of_half(int half) const { return sums_[0][3 * half] + sums_[1][3 * half]; }
+  float sum_of_half(int half) const {
+    return kChains == 1 ? sums_[0][3 * half] : sums_[0][3 * half] + sums_[1][3 * half];
+  }
 
  private:
-  float sums_[2][4] = {};  // two chains, so that an MMA need not wait for the last
+  float sums_[2][4] = {};
 };
 
 }  // namespace narrowmm::stages::decode

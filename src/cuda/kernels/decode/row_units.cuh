@@ -33,7 +33,8 @@ struct RowUnits {
     return row % 2 * 64 + (kScalesHalves ? row / 2 % 2 * 32 : 0);
   }
 
-  // Where a vector keeps the four values from `column` of a span.
+  // Where a vector keeps the kVectorRun values from `column` of a span.
+  static constexpr int kVectorRun = 4;
   static constexpr int vector_offset(unsigned column) {
     if constexpr (F::kBits == 16 || kScalesHalves) return 2 * column;
     return column / 64 * kVectorLineBytes + (column / 8 % 2 * 4 + column / 16 % 4) * 16 +

@@ -1,14 +1,16 @@
 // What a decode kernel fixes at compile time.
 #pragma once
 
-#include "cuda/kernels/decode/packed_units.cuh"
+#include "cuda/kernels/decode/bare_units.cuh"
 #include "cuda/kernels/decode/row_units.cuh"
 
 namespace narrowmm::stages::decode {
 
 template <Format kWeights, Layout kLayout, int kScaleColumns, Format kElement>
 constexpr auto units_of() {
-  if constexpr (formats::is_packed(kLayout)) {
+  if constexpr (formats::TraitOf<kWeights>::kDecodeRounds) {
+    return BareUnits<formats::TraitOf<kWeights>, kLayout, kScaleColumns, kElement>{};
+  } else if constexpr (formats::is_packed(kLayout)) {
     return PackedUnits<formats::TraitOf<kWeights>, kLayout, kScaleColumns, kElement>{};
   } else {
     return RowUnits<formats::TraitOf<kWeights>, kScaleColumns, kElement>{};

@@ -83,10 +83,14 @@ class Vectors {
       static_assert(V::kInput == V::kElement);
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int offset = V::Units::vector_offset(lane * kLaneColumns + 4 * i);
-      *shared_at<uint2>(V::kRingBytes + span * kSpanBytes + offset) = {raw.words[2 * i],
-                                                                       raw.words[2 * i + 1]};
+    for (int i = 0; i < kLaneColumns; i += V::Units::kVectorRun) {
+      const int to =
+          V::kRingBytes + span * kSpanBytes + V::Units::vector_offset(lane * kLaneColumns + i);
+      if constexpr (V::Units::kVectorRun == 4) {
+        *shared_at<uint2>(to) = {raw.words[i / 2], raw.words[i / 2 + 1]};
+      } else {
+        *shared_at<uint32_t>(to) = raw.words[i / 2];
+      }
     }
   }
 };

@@ -8,6 +8,7 @@
 #include "cuda/kernels/gemm/epilogue/epilogue.cuh"
 #include "cuda/kernels/gemm/epilogue/flipped.cuh"
 #include "cuda/kernels/gemm/epilogue/tail.cuh"
+#include "cuda/kernels/gemm/mainloop/lopsided.cuh"
 #include "cuda/kernels/gemm/mainloop/mainloop.cuh"
 #include "cuda/kernels/gemm/mainloop/promoting.cuh"
 #include "cuda/kernels/gemm/mainloop/small_blocks.cuh"
@@ -55,6 +56,7 @@ void load_hand(const GemmParams& params, Hand tiles, Stage<G>& stage, int preloa
     const Work work = tiles.work();
     const typename Source::Loader weights(params, work);
     TokenLoader<G> tokens(params, work, range.begin);
+    if constexpr (G::kGeometry.checks_balance) LopsidedRows<G>::load_marks(params, work, stage);
 #pragma unroll 1
     for (int chunk = range.begin; chunk < range.end; chunk += G::kChunks, stage.advance()) {
       stage.wait_empty();
@@ -108,6 +110,10 @@ void multiply_tile(const GemmParams& params, const Work& work, Stage<G>& stage) 
     accumulate_promoting(sums, stage, weights, range, work.tokens);
   } else if constexpr (G::kGeometry.warp_mma) {
     accumulate_by_warp(sums, stage, weights, range, work.tokens);
+  } else if constexpr (!G::kGeometry.checks_balance) {
+    accumulate_by_warpgroup(sums, stage, weights, range, work.tokens);
+  } else if (LopsidedRows<G>::are_in_tile(stage)) {
+    LopsidedRows<G>::accumulate(sums, stage, weights, range);
   } else {
     accumulate_by_warpgroup(sums, stage, weights, range, work.tokens);
   }

@@ -52,7 +52,8 @@ constexpr uint32_t regrouped_row(uint32_t stored, int runs) {
 struct GemmKind {
   Format weights = Format::kBf16;
   WeightSource source = WeightSource::kStrided;
-  int group_size = 0;        // of the weights' scales; 0 if packed ones are decoded with the codes
+  int group_size = 0;        // of the weights' scales; 0 if packed ones always go into the weights
+  bool may_round = false;    // packed weights may take their scales all the same, and be rounded
   bool long_blocks = false;  // see numerics/packed_layout.h
   // Of each row of unpacked scales or metadata: 1, 4 or 16 bytes; kScaleTileBytes for whole tiles.
   int side_alignment = 1;
@@ -124,11 +125,12 @@ struct GemmGeometry {
   int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
   int chunk_scales = 1;             // that a row has in a chunk, if so
+  bool checks_balance = false;      // see gemm/mainloop/lopsided.cuh
   bool promotes = false;            // partial sums are added to FP32 sums by ordinary instructions
   bool rescales = false;            // see gemm/mainloop/rescaling.cuh
   bool interleaves_scales = false;  // see gemm/token_scales.cuh
   bool holds_groups = false;        // whole ones of its output, so that it can quantise them
-  bool warp_mma = false;            // sums that are not promoted are made by mma.sync, not wgmma
+  bool warp_mma = false;            // sums are made by mma.sync, not wgmma
   bool promotes_in_halves = false;
   int part_tokens = 0;         // of one partial sum
   int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
@@ -170,16 +172,18 @@ struct GemmGeometry {
       weight_stage_bytes = rows / packed::kPanelRows *
                            formats::packed_blocks(kind.weights, kind.long_blocks)
                                .chunk_offset(stage_columns / packed::kChunkColumns);
-      scales_after_mma = kind.group_size != 0;
+      // Scaling a narrow tile's few sums is quicker than scaling its weights.
+      const bool rounds = kind.may_round && (tile.tokens > 16 || kind.batch_invariant);
+      scales_after_mma = kind.group_size != 0 && !rounds;
+      checks_balance = rounds && kind.element == Format::kBf16;
     } else if (kind.source == WeightSource::kSparse) {
       side_bytes = stage_columns / 8;
     } else if (weights.has_scales() && kind.group_size != formats::kWholeRow) {
       side_bytes = (stage_columns + kind.group_size - 1) / kind.group_size * weights.scale_bytes;
       if (weights.group_rows > 1) side_sharing = 8;
-      // A scale goes into the weights only if the MMA's type holds their product's whole range.
+      // A scale goes into the weights only if the MMA's type holds their product.
       const bool within_fp16 = weights.scale == formats::NumberType::kE4m3;
-      const bool within_bf16 = within_fp16 || weights.scale == formats::NumberType::kE8m0 ||
-                               weights.scale == formats::NumberType::kBf16;
+      const bool within_bf16 = within_fp16 || weights.scale == formats::NumberType::kE8m0;
       scales_after_mma = !(kind.element == Format::kFp16 ? within_fp16 : within_bf16);
     }
     if (side_bytes != 0) {
@@ -205,7 +209,7 @@ struct GemmGeometry {
     const bool widens = kind.source == WeightSource::kStrided && row_chunk_bytes < kChunkBytes;
     warp_mma = !kind.hopper ||
                (tile.tokens <= (widens ? 16 : 8) && kind.element != formats::kE4m3Element &&
-                kind.source != WeightSource::kSparse && !promotes && !kind.batch_invariant);
+                kind.source != WeightSource::kSparse && !kind.batch_invariant);
   }
 
   constexpr void choose_widths(const TileConfig& tile) {
@@ -275,6 +279,7 @@ struct GemmGeometry {
     const packed::Blocks blocks = formats::packed_blocks(kind.weights, kind.long_blocks);
     if (is_packed && blocks.scale_bytes + blocks.zero_point_bytes > 4) held += 4;
     if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
+    if (checks_balance && tile.warpgroups == 4) held += 4;
     if (tile.tokens > 32 && tile.chunks == 4) held += 24;
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
@@ -301,7 +306,7 @@ struct GemmGeometry {
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
     const int side_rows = side_in_tiles ? (rows + 127) / 128 * 128 : rows / side_sharing;
-    side_stage_bytes = side_rows * side_units * side_unit_bytes;
+    side_stage_bytes = checks_balance ? rows : side_rows * side_units * side_unit_bytes;
     if (kind.token_group_scales)
       token_scale_stage_bytes = (tile.chunks + (rescales ? 1 : 0)) * tile.tokens * 4;
     const bool packed_by_groups =

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/ptx/dependent_launch.cuh"
 #include "cuda/kernels/quantize/code_chunks.cuh"
+#include "numerics/balance.h"
 #include "numerics/packing.h"
 
 namespace narrowmm::stages {
@@ -41,6 +42,20 @@ void pack_run(const Matrix& in, int64_t batch, int64_t row, int64_t column, uint
   }
 }
 
+// Of a row that the warp has just written.
+template <class F>
+bool is_lopsided(const Matrix& matrix, const formats::PackedRow<F>& row) {
+  __syncwarp();
+  formats::Balance balance;
+  for (int64_t run = lane_index(); run < 2 * row.chunks; run += kWarpLanes)
+    balance.add_run(matrix, row, run);
+  for (int step = 1; step < kWarpLanes; step *= 2) {
+    balance.of_means += __shfl_xor_sync(kAllLanes, balance.of_means, step);
+    balance.of_weights += __shfl_xor_sync(kAllLanes, balance.of_weights, step);
+  }
+  return balance.is_lopsided();
+}
+
 template <class F, Layout kLayout>
 void pack_row(const MatrixPair& params, int64_t batch, int64_t row) {
   const Matrix& in = params.in;
@@ -71,7 +86,9 @@ void pack_row(const MatrixPair& params, int64_t batch, int64_t row) {
     spread |= formats::pack_chunk_scales<F>(in, batch, row, chunk, exponent, kLayout, target);
   }
   spread = __any_sync(kAllLanes, spread);
-  if (lane_index() == 0) *target.mark = packed::row_mark(kLayout == Layout::kPacked8, spread);
+  const bool lopsided = formats::may_be_lopsided<F>(kLayout) && is_lopsided(out, target);
+  if (lane_index() == 0)
+    *target.mark = packed::row_mark(kLayout == Layout::kPacked8, spread, lopsided);
 }
 
 // Rows past the view's are the last panel's padding.

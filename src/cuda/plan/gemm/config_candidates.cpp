@@ -38,7 +38,7 @@ class CandidateList {
       found.push_back({{tokens_, warpgroups, slabs, chunks, 0, blocks, split}, sm_shares});
     }
   }
-  bool promotes() const { return GemmGeometry(problem_.kind, {}).promotes; }
+  bool promotes() const { return GemmGeometry(problem_.kind, {.tokens = tokens_}).promotes; }
   bool decodes() const { return row_bytes_ < kChunkBytes; }
   // A second GEMM with a short K is bound by memory, and shallow stages keep more of it in flight.
   bool has_short_rows() const {

@@ -29,12 +29,9 @@ using blas::Scaling;
 using blas::Type;
 using formats::Fp8Scaling;
 using support::divide_up;
+using support::is_aligned;
 
 constexpr int kAlignmentBytes = 16;
-
-bool is_aligned(const void* data) {
-  return reinterpret_cast<uintptr_t>(data) % kAlignmentBytes == 0;
-}
 
 Fp8Scaling fp8_scaling(const Matrix& matrix) {
   return formats::format_info(matrix.format).fp8_scaling;

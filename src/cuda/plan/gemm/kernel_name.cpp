@@ -29,13 +29,13 @@ std::string initialisers(const Struct& value, std::pair<const char*, Types Struc
 
 std::string text_of(const GemmKind& kind) {
   using Struct = GemmKind;
-  return initialisers(kind, FIELD(weights), FIELD(source), FIELD(group_size), FIELD(long_blocks),
-                      FIELD(side_alignment), FIELD(regroups_rows), FIELD(element),
-                      FIELD(fast_accum), FIELD(batch_invariant), FIELD(token_group_scales),
-                      FIELD(token_row_scales), FIELD(token_vector), FIELD(channel_vectors),
-                      FIELD(shared_scales), FIELD(activation), FIELD(plain_activation), FIELD(out),
-                      FIELD(quantizes_groups), FIELD(vector_loads), FIELD(vector_stores),
-                      FIELD(hopper), FIELD(adds_rows));
+  return initialisers(kind, FIELD(weights), FIELD(source), FIELD(group_size), FIELD(may_round),
+                      FIELD(long_blocks), FIELD(side_alignment), FIELD(regroups_rows),
+                      FIELD(element), FIELD(fast_accum), FIELD(batch_invariant),
+                      FIELD(token_group_scales), FIELD(token_row_scales), FIELD(token_vector),
+                      FIELD(channel_vectors), FIELD(shared_scales), FIELD(activation),
+                      FIELD(plain_activation), FIELD(out), FIELD(quantizes_groups),
+                      FIELD(vector_loads), FIELD(vector_stores), FIELD(hopper), FIELD(adds_rows));
 }
 
 std::string text_of(const TileConfig& config) {

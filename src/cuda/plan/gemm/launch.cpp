@@ -22,8 +22,7 @@ bool is_always(const PerBatch& number, float value) {
 bool takes_vector_stores(const Matrix& out) {
   const int run_bytes = formats::format_info(out.format).bits;
   return out.format != Format::kFp32 && out.columns % 8 == 0 &&
-         reinterpret_cast<uintptr_t>(out.data) % run_bytes == 0 &&
-         out.row_stride_bytes % run_bytes == 0 &&
+         support::is_aligned(out.data, run_bytes) && out.row_stride_bytes % run_bytes == 0 &&
          (out.batches == 1 || out.batch_stride_bytes % run_bytes == 0);
 }
 
@@ -140,6 +139,9 @@ GemmProblem problem_of(const Plan& plan, const GemmLaunch& launch) {
   kind.element = launch.tokens.element;
   kind.fast_accum = launch.fast_accum && kind.element == formats::kE4m3Element;
   kind.batch_invariant = launch.batch_invariant;
+  kind.may_round = kind.source == WeightSource::kPacked && kind.group_size != 0 &&
+                   !formats::is_narrow(weights) && kind.element != formats::kE4m3Element &&
+                   (plan.card().hopper || kind.element == Format::kFp16);
   kind.token_group_scales = launch.tokens.scale_kind == TokenScales::kPerGroup;
   kind.token_row_scales = launch.tokens.scale_kind == TokenScales::kPerRow;
   kind.token_vector =

@@ -4,17 +4,14 @@
 #include <cstddef>
 #include <numeric>
 
-#include "cuda/plan/steps/steps.h"
+#include "cuda/plan/steps/support.h"
 #include "numerics/addressing.h"
 
 namespace narrowmm::cuda {
 namespace {
 
 using formats::format_info;
-
-bool is_aligned(const void* address, int bytes) {
-  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
-}
+using support::is_aligned;
 
 int64_t row_bytes(const Matrix& m) {
   return m.columns * format_info(m.format).bits / (m.layout == Layout::kSparse ? 16 : 8);
@@ -37,13 +34,12 @@ int columns_per_packed_scale(const Matrix& m, Format element) {
 
 bool is_readable(const Card& card, const Matrix& m, Format element) {
   const formats::FormatInfo info = format_info(m.format);
-  if (!is_aligned(m.data, 16) || m.batch_stride_bytes % 16 != 0) return false;
+  if (!is_aligned(m.data) || m.batch_stride_bytes % 16 != 0) return false;
   if (formats::is_packed(m.layout)) {
     return (m.layout == Layout::kPacked8) == (element == formats::kE4m3Element) &&
            m.row_map.step == 1 && m.row_map.shuffle == 0;
   }
-  // These are decoded only from the packed layout.
-  if (info.has_zero_points || needs_bare_codes(m, element)) return false;
+  if (info.has_zero_points) return false;  // they are read only from the packed layout
   if (m.layout == Layout::kColumnMajor || m.row_stride_bytes % 16 != 0 || m.row_stride_bytes <= 0 ||
       m.row_stride_bytes > kMostRowStrideBytes || m.batch_stride_bytes < 0 ||
       leading_columns(m) * info.bits % 128 != 0) {
@@ -130,7 +126,7 @@ int side_alignment(const Matrix& m) {
 bool has_whole_scale_tiles(const Matrix& m) {
   return m.scale_layout == ScaleLayout::k128x4 && !formats::is_packed(m.layout) &&
          scales_run_along_rows(m) && format_info(m.format).scale_bytes == 1 &&
-         m.column_phase == 0 && formats::scale_columns(m) % 4 == 0 && is_aligned(m.scales, 16) &&
+         m.column_phase == 0 && formats::scale_columns(m) % 4 == 0 && is_aligned(m.scales) &&
          m.scale_batch_stride % 16 == 0;
 }
 
@@ -175,13 +171,6 @@ TensorMapShape side_box_shape(const Matrix& m, const GemmGeometry& geometry) {
 
 }  // namespace
 
-// Zero points can give a whole group one sign, and BF16's errors then add up instead of cancelling.
-bool needs_bare_codes(const Matrix& m, Format element) {
-  const formats::FormatInfo info = format_info(m.format);
-  return info.decode_rounds && (formats::is_narrow(m) || m.layout == Layout::kPacked8 ||
-                                (info.has_zero_points && element == Format::kBf16));
-}
-
 Format mma_element(const Card& card, const Matrix& weights, Format tokens) {
   if (!format_info(tokens).is_quantized()) return tokens;
   // FP8 arithmetic takes FP32 scales or none: others have to be multiplied into 16-bit values.
@@ -219,7 +208,7 @@ GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& u
   if (formats::is_packed(first.layout)) {
     weights.source = WeightSource::kPacked;
     weights.group_size =
-        needs_bare_codes(first, element) ? columns_per_packed_scale(first, element) : 0;
+        format_info(first.format).decode_rounds ? columns_per_packed_scale(first, element) : 0;
   }
   if (first.layout == Layout::kSparse) weights.source = WeightSource::kSparse;
   return weights;

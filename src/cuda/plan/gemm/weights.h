@@ -24,9 +24,6 @@ struct GemmWeights {
   const Matrix& matrix() const { return operands[0].matrix; }
 };
 
-// Whether weights rounded to `element` would be too coarse, so that scales must be applied to sums.
-bool needs_bare_codes(const Matrix& m, Format element);
-
 // `gate` is null if ungated. Weights that the kernel cannot read are converted on every call.
 GemmWeights plan_weights(Plan& plan, const Projection* gate, const Projection& up, Format element);
 

@@ -7,7 +7,6 @@
 
 #include "core/error.h"
 #include "cuda/kernels/decode/params.h"
-#include "cuda/plan/gemm/weights.h"
 #include "cuda/plan/layer/router.h"
 #include "cuda/plan/steps/support.h"
 #include "numerics/addressing.h"
@@ -27,8 +26,8 @@ constexpr int kMostWarps = 16;
 
 // Whether the tensor cores take the codes as they are, and scales are applied to sums.
 bool keeps_scales_apart(const Matrix& weights) {
-  if (formats::is_packed(weights.layout)) return formats::packed_blocks(weights).is_long;
   const formats::FormatInfo info = format_info(weights.format);
+  if (formats::is_packed(weights.layout)) return info.decode_rounds;
   return info.runs_in_fp8() || info.scale == formats::NumberType::kFp32;
 }
 
@@ -48,16 +47,13 @@ bool are_scales_readable(const Matrix& weights) {
 bool is_readable(const MoeArgs& args, const Matrix& weights) {
   const formats::FormatInfo info = format_info(weights.format);
   if (weights.column_phase != 0 || weights.row_map.shuffle != 0) return false;
-  if (needs_bare_codes(weights, decode_element(args, weights)) && !keeps_scales_apart(weights)) {
-    return false;
-  }
   // FP16 tokens stay FP16, which cannot hold every weight that has a narrow scale multiplied in.
   if (args.x.format == Format::kFp16 && decode_element(args, weights) != Format::kFp16) {
     return false;
   }
   if (formats::is_packed(weights.layout)) {
-    return weights.row_map.step == 1 &&
-           (reinterpret_cast<uintptr_t>(weights.data) | weights.batch_stride_bytes) % 16 == 0;
+    return weights.row_map.step == 1 && is_aligned(weights.data) &&
+           weights.batch_stride_bytes % 16 == 0;
   }
   return weights.layout == Layout::kRowMajor && (info.bits == 8 || info.bits == 16) &&
          weights.columns * info.bits % 128 == 0 && is_aligned(weights) &&

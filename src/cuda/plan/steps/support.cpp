@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <stdexcept>
 
 #include "numerics/formats/format_list.h"
@@ -18,6 +19,19 @@ int64_t most_tiles(int64_t rows, int64_t runs, int token_tile) {
 }
 
 }  // namespace
+
+int64_t dense_bytes(const Matrix& weights) {
+  const formats::FormatInfo info = formats::format_info(weights.format);
+  if (!is_aligned(weights.data) || weights.batch_stride_bytes % 16 != 0) return 0;
+  if (formats::is_packed(weights.layout)) return formats::packed_exponents_offset(weights);
+  const bool dense = weights.layout == Layout::kRowMajor &&
+                     weights.row_stride_bytes * 8 == weights.columns * info.bits;
+  return dense ? weights.rows * weights.row_map.step * weights.row_stride_bytes : 0;
+}
+
+double chance_of_a_token(const Routing& routing, const Placement& placement, int64_t tokens) {
+  return 1 - std::pow(1 - std::min(1.0, 1.0 * routing.top_k / placement.num_experts), tokens);
+}
 
 // "fp8_row" is Format::kFp8Row.
 std::string argument_text(Format format) {

@@ -24,13 +24,25 @@ constexpr bool is_plain(const Matrix& matrix) {
          matrix.row_map.shuffle == 0 && matrix.scale_layout == ScaleLayout::kLinear;
 }
 
+inline bool is_aligned(const void* address, int bytes = 16) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
 // Its rows and batches start on multiples of 16 bytes.
 inline bool is_aligned(const Matrix& matrix) {
-  return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride_bytes |
-          matrix.batch_stride_bytes) %
-             16 ==
-         0;
+  return is_aligned(matrix.data) && (matrix.row_stride_bytes | matrix.batch_stride_bytes) % 16 == 0;
 }
+
+// The bytes of one batch's codes that lie together and can be prefetched; 0 if they are scattered.
+int64_t dense_bytes(const Matrix& weights);
+
+// Of all routed experts, those that are held here.
+constexpr double local_share(const Placement& placement) {
+  return 1.0 * placement.local_experts / placement.num_experts;
+}
+
+// That a routed expert gets any of `tokens`.
+double chance_of_a_token(const Routing& routing, const Placement& placement, int64_t tokens);
 
 // A type in narrowmm::stages, from stage_type(). It lasts as long as its thread.
 using StageType = const std::string*;

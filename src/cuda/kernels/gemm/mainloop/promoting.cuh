@@ -14,8 +14,13 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
   constexpr int kWidth = G::kGeometry.part_tokens;
   const int position = chunk * G::kTokens + token;
   float part[kWidth / 2];
-  ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(part, fragments,
-                                                                         stage.operand(position));
+  if constexpr (G::kGeometry.warp_mma) {
+    ptx::warp_mmas<G::kElement, kWidth, false, kFirst, kLast>(
+        part, fragments, stage.tokens() + position * kChunkBytes);
+  } else {
+    ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(part, fragments,
+                                                                           stage.operand(position));
+  }
   const int first = token / 8;
   const int early = first + G::kGeometry.early_scale_groups;
   const int last = first + kWidth / 8;
@@ -26,9 +31,9 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
     if (G::kKind.token_group_scales) ScaleLines<G>::load(token_scales, stage, chunk, from, to);
   };
   load_scales(first, late);
-  ptx::wait_for_mmas<0>();
+  if constexpr (!G::kGeometry.warp_mma) ptx::wait_for_mmas<0>();
   load_scales(late, last);
-  ptx::pin_sums<kWidth / 2>(part);
+  if constexpr (!G::kGeometry.warp_mma) ptx::pin_sums<kWidth / 2>(part);
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) {
     const float2& pair = token_scales[first + i / 4];

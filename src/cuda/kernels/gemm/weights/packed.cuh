@@ -181,6 +181,17 @@ struct PackedWeights {
       fragments.pin();
     }
 
+    // Replaces what decode() made of `codes` by what its rounding left out.
+    static void keep_rests(Fragments& fragments, const Codes& codes) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const formats::ChunkScales scales = codes.scales[i / 8][0];
+        uint32_t& pair = fragments.at(i / 8, i % 8);
+        pair = F::rest_of(pair, codes.words[i / 8][0], kLong ? F::paired(scales, scales) : scales,
+                          i % 8);
+      }
+    }
+
     // A block scale that is applied to sums, for a column counted from the stage's first.
     float scale(const Stage<G>& stage, int first_chunk, int slab, int half, int column) const {
       constexpr int kBytes = F::Scale::kBits / 8;

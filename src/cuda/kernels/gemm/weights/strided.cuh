@@ -230,12 +230,10 @@ struct StridedWeights {
              byte / kBoxBytes * G::kRows * kBoxBytes;
     }
 
-    // The scales from `column`: two, or one if it spans the chunk.
     uint32_t two_scales(const Stage<G>& stage, int first_chunk, int slab, int half,
                         int column) const {
       const uint32_t at = side_.address(stage, first_chunk, slab, half, column);
       constexpr int kBytes = Side::kItemBytes;
-      if constexpr (Side::kItemColumns >= kChunkColumns) return ptx::load_shared<kBytes>(at);
       if constexpr (Side::kAligned) return ptx::load_shared<2 * kBytes>(at);
       return ptx::load_shared<kBytes>(at) | ptx::load_shared<kBytes>(at + kBytes) << 8 * kBytes;
     }
