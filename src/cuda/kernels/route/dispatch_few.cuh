@@ -1,7 +1,7 @@
 // Routes, sorts and quantises a few tokens in one launch.
 //
 // The blocks of the first cluster route a share of the tokens each, and write their slots into the
-// first block's shared memory. That block sorts them. All later blocks quantise.
+// first block's shared memory. That block sorts them. Later blocks quantise and prefetch.
 #pragma once
 
 #include "cuda/kernels/quantize/quantize_aligned.cuh"
@@ -82,7 +82,12 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
     dispatch_few_kernel(const __grid_constant__ FewTokensParams params) {
   const SlotSource& source = params.source;
   const int block = blockIdx.x;
-  if (quantize_if_spare<Tokens>(params)) return;
+  if (quantize_if_spare<Tokens>(params)) {
+    const int busy = params.routing_blocks + params.quantizing_blocks;
+    if (block >= busy)
+      prefetch_chosen_experts<Slots>(params.first_experts, source, block - busy, gridDim.x - busy);
+    return;
+  }
 
   prefetch_routing(source, block * params.block_tokens + warp_index());
   const bool clustered = params.routing_blocks > 1;

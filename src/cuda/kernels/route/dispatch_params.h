@@ -67,7 +67,8 @@ struct FirstExperts {
   int64_t batch_stride_bytes = 0;
   uint32_t matrices = 1;
   uint32_t matrix_pieces = 1;
-  uint32_t pieces = 0;  // to fetch
+  uint32_t pieces = 0;       // to fetch from the start
+  uint32_t slot_pieces = 0;  // and for each slot that a block routes
 };
 
 // The first `routing_blocks` blocks form a cluster. The others quantise the tokens and prefetch.
@@ -77,6 +78,7 @@ struct FewTokensParams {
   int32_t routing_blocks = 1;
   int32_t block_tokens = 0;
   QuantizeParams tokens;
+  int32_t quantizing_blocks = 0;  // that have tokens to quantise
   FirstExperts first_experts;
 };
 

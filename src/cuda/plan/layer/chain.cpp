@@ -105,9 +105,11 @@ class LayerPlanner {
     return {dispatch, between};
   }
 
-  void finish(const std::vector<TileConfig>& configs, bool hands_over) {
+  void finish() {
+    const std::vector<GemmProblem> problems = this->problems();
+    const std::vector<TileConfig> configs = this->configs(problems);
     auto [dispatch, between] = plan_rows(configs[0].tokens);
-    if (feeds_groups() && GemmGeometry(problem_of(plan_, first_).kind, configs[0]).holds_groups) {
+    if (problems[0].feeds_groups && GemmGeometry(problems[0].kind, configs[0]).holds_groups) {
       first_.quantized_out = between.operand;
       between.quantize.reset();
     }
@@ -118,7 +120,8 @@ class LayerPlanner {
     if (adds && !clears_late) plan_clear(plan_, args_.out, stages::LaunchOrder::kWaitLast);
     const bool separated = open_ || between.needs_kernel() || clears_late;
     // A flipped tile has other rows than its unflipped namesake.
-    first_.announces_rows = hands_over && !separated && configs[0].flipped == configs[1].flipped;
+    first_.announces_rows =
+        should_hand_over(problems[0]) && !separated && configs[0].flipped == configs[1].flipped;
     if (first_.announces_rows) second_.awaited_arrivals = announcements(first_, configs[0]);
     plan_gemm_launch(plan_, first_, configs[0]);
     if (const auto up = up_launch()) plan_gemm_launch(plan_, *up, configs[2]);
@@ -140,9 +143,7 @@ class LayerPlanner {
  private:
   bool sums() const { return !masked_ && args_.last_stage == LastStage::kSum; }
 
-  double local_share() const {
-    return masked_ ? 1 : 1.0 * args_.placement.local_experts / args_.placement.num_experts;
-  }
+  double local_share() const { return masked_ ? 1 : support::local_share(args_.placement); }
   // Those that a token is expected to have.
   double local_slots() const {
     return args_.routing.top_k * local_share() + args_.placement.shared_experts;
@@ -289,9 +290,7 @@ class Chain : public Strategy<MoeArgs> {
       plan_router(plan, args);
       return plan;
     }
-    LayerPlanner planner(plan, args);
-    const std::vector<GemmProblem> problems = planner.problems();
-    planner.finish(planner.configs(problems), planner.should_hand_over(problems[0]));
+    LayerPlanner(plan, args).finish();
     return plan;
   }
 };

@@ -1,6 +1,5 @@
 // A layer for a few tokens: [router], gate and up, down. See kernels/decode/.
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <type_traits>
 
@@ -95,11 +94,8 @@ StageType constants_of(auto params) {
 NextWeights next_weights(const Plan& plan, const Matrix& down, const DecodeConfig& config) {
   constexpr int kBlockBytes = 32 << 10;
   const int piece_bytes = kBlockBytes / config.gate_up.warps / 128 * 128;
-  const int64_t pieces = down.rows * down.row_stride_bytes / piece_bytes;
-  if (formats::is_packed(down.layout) || pieces == 0 ||
-      down.row_stride_bytes * 8 != down.columns * formats::format_info(down.format).bits) {
-    return {};
-  }
+  const int64_t pieces = dense_bytes(down) / piece_bytes;
+  if (formats::is_packed(down.layout) || pieces == 0) return {};
   return {down.data, down.batch_stride_bytes, divisor(pieces), piece_bytes,
           ring_bytes(down.format, config.down.warps, config.down.depth) * plan.sms() / piece_bytes};
 }
@@ -157,12 +153,6 @@ DecodeConfig config_for(const Plan& plan, const MoeArgs& args) {
   return config;
 }
 
-// That a routed expert gets any token.
-double chance_of_a_token(const MoeArgs& args) {
-  const double each = std::min(1.0, 1.0 * args.routing.top_k / args.placement.num_experts);
-  return 1 - std::pow(1 - each, args.x.rows);
-}
-
 // Against the chain, on an H100, from bench/fit_decode.py. Fewer launches save a fixed time, but
 // every block handles every token, and the weights stream more slowly.
 double saved_microseconds(const Plan& plan, const MoeArgs& args) {
@@ -177,7 +167,8 @@ double saved_microseconds(const Plan& plan, const MoeArgs& args) {
                       : up.layout == Layout::kPacked16 ? kPacked16Unit
                                                        : kRowUnit;
   const double experts =
-      args.placement.shared_experts + args.placement.local_experts * chance_of_a_token(args);
+      args.placement.shared_experts +
+      args.placement.local_experts * chance_of_a_token(args.routing, args.placement, args.x.rows);
   const auto units = (is_gated(args.activation.kind) ? 3 : 2) * up.rows / kTileRows *
                      divide_up(up.columns, unit_columns(up.format));
   return kLaunches - (args.x.rows > kGroupSlots ? kManyTokens : 0) -

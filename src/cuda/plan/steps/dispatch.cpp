@@ -6,7 +6,6 @@
 #include "cuda/kernels/route/dispatch_params.h"
 #include "cuda/plan/backend.h"
 #include "cuda/plan/steps/support.h"
-#include "numerics/addressing.h"
 #include "numerics/routing/methods.h"
 
 namespace narrowmm::cuda {
@@ -82,16 +81,6 @@ int routing_blocks(const Plan& plan, const SlotSource& source) {
   return std::min(static_cast<int>(blocks), plan.card().cluster_blocks);
 }
 
-// The bytes of one expert's codes that lie together; 0 if they are scattered.
-int64_t dense_bytes(const Matrix& weights) {
-  const formats::FormatInfo info = formats::format_info(weights.format);
-  if ((reinterpret_cast<uintptr_t>(weights.data) | weights.batch_stride_bytes) % 16 != 0) return 0;
-  if (formats::is_packed(weights.layout)) return formats::packed_exponents_offset(weights);
-  const bool dense = weights.layout == Layout::kRowMajor &&
-                     weights.row_stride_bytes * 8 == weights.columns * info.bits;
-  return dense ? weights.rows * weights.row_map.step * weights.row_stride_bytes : 0;
-}
-
 // About what DRAM delivers before the first GEMM starts. A wrong guess costs no time.
 FirstExperts first_experts(const Plan& plan, const MoeArgs& args) {
   constexpr int64_t kBytes = 10 << 20;
@@ -112,15 +101,22 @@ FirstExperts first_experts(const Plan& plan, const MoeArgs& args) {
               std::min(kBytes / FirstExperts::kPieceBytes, up.batches * matrices * matrix_pieces))};
 }
 
-// One SM asks for only so many bytes at a time.
-int64_t prefetching_blocks(const Plan& plan, const FirstExperts& first) {
-  return first.pieces == 0 ? 0 : plan.sms() / 2;
+// One SM asks for only so many bytes at a time. `more` is a further share of the first pieces.
+int64_t prefetching_blocks(const Plan& plan, const FirstExperts& first, double more = 0) {
+  return first.pieces == 0 ? 0 : std::lround(plan.sms() * (1 + more) / 2);
+}
+
+// For each local slot of `blocks` tokens, so that they fetch `pieces` in all.
+uint32_t slot_pieces(double pieces, const SlotSource& source, int64_t blocks) {
+  constexpr double kMostPieces = 256;
+  const double slots = source.routing.top_k * local_share(source.placement) * blocks;
+  return slots > 0 ? static_cast<uint32_t>(std::lround(std::min(pieces / slots, kMostPieces))) : 0;
 }
 
 // Enough to repay a quantiser that waits for the routing, and leaves them out.
 bool many_tokens_go_elsewhere(const MoeArgs& args) {
   const Placement& placement = args.placement;
-  const double elsewhere = 1 - 1.0 * placement.local_experts / placement.num_experts;
+  const double elsewhere = 1 - local_share(placement);
   return row_bucket(args.x.rows) > kMostTokensBesideSorting && placement.shared_experts == 0 &&
          elsewhere > 0 && std::pow(elsewhere, args.routing.top_k) > 0.3;
 }
@@ -153,16 +149,22 @@ void add_few_tokens(Plan& plan, const SlotSource& source, const SortedRows& out,
   const int threads = least_threads > kRowThreads ? kDispatchThreads : kRowThreads;
   const SpareBlocks spare = spare_blocks(plan, quantize, threads);
   params.tokens = spare.params;
+  const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
+                             source.placement.expert_map == nullptr &&
+                             source.slots_per_token() <= kLanes;
+  // The chosen experts make up for the first ones that get no token.
+  const double missed =
+      needs_no_sort ? 0 : 1 - chance_of_a_token(source.routing, source.placement, source.tokens);
   constexpr int kEnoughBlocks = 32;
   // Every further block makes the first GEMM's start less evenly over the SMs.
   const int64_t spares = spare.count >= kEnoughBlocks
                              ? spare.count
-                             : std::max(spare.count, prefetching_blocks(plan, first));
+                             : std::max(spare.count, prefetching_blocks(plan, first, missed));
+  params.quantizing_blocks = static_cast<int32_t>(spare.count);
+  params.first_experts.slot_pieces =
+      slot_pieces(first.pieces * missed, source, spares - spare.count);
   const auto shared_bytes =
       static_cast<int>(slots * sizeof(Slot) + source.batches() * sizeof(int32_t));
-  const bool needs_no_sort = source.tokens == 1 && is_routed(source) &&
-                             source.placement.expert_map == nullptr &&
-                             source.slots_per_token() <= kLanes;
   constexpr const char* kHeader = "cuda/kernels/route/dispatch_few.cuh";
   plan.add(needs_no_sort
                ? stage_kernel(kHeader, "dispatch_one_kernel", router_type(source), spare.quantizer)

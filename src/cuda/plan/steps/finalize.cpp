@@ -13,8 +13,8 @@ using namespace support;
 void plan_finalize(Plan& plan, const FinalizeArgs& args, double scratch_rows) {
   const Matrix& rows = args.rows;
   const int64_t steps = divide_up(args.out.columns, kFinalizeColumns);
-  const bool vectors = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 &&
-                       rows.row_stride_bytes % 16 == 0 && steps * kFinalizeColumns <= rows.columns;
+  const bool vectors = is_aligned(rows.data) && rows.row_stride_bytes % 16 == 0 &&
+                       steps * kFinalizeColumns <= rows.columns;
   // With many tokens, a warp uses the slots that it has loaded for several runs of columns.
   const bool many = row_bucket(args.out.rows) * steps > int64_t{plan.sms()} * 16 * kFinalizeThreads;
   const int runs = many ? 4 : 1;

@@ -62,7 +62,7 @@ void quantize_rows(Plan& plan, const Matrix& in, const Matrix& out, GlobalScaleK
 
 bool is_aligned_matrix(const Matrix& matrix) {
   return is_plain(matrix) && matrix.batches == 1 && matrix.column_phase == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && matrix.row_stride_bytes % 16 == 0;
+         is_aligned(matrix.data) && matrix.row_stride_bytes % 16 == 0;
 }
 
 // Null unless AlignedQuantizer can do the work.
