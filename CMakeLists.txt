@@ -3,6 +3,7 @@ project(narrowmm VERSION 0.1.0 LANGUAGES CXX)
 
 option(NARROWMM_TORCH "Build the PyTorch ops" OFF)
 option(NARROWMM_TESTS "Build the C++ tests" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one file" ON)
 set(NARROWMM_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 set(NARROWMM_OUTPUT_DIR "${PROJECT_BINARY_DIR}/lib" CACHE PATH "Where the binaries go")
 

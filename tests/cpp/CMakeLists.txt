@@ -1,7 +1,5 @@
 find_package(GTest REQUIRED)
 include_directories(.)
-# Most of a test file's compile time goes to GoogleTest's headers.
-set(CMAKE_UNITY_BUILD ON)
 
 file(GLOB test_sources CONFIGURE_DEPENDS cpu/*.cpp cuda/*.cpp numerics/*.cpp ops/*.cpp support/*.cpp)
 add_executable(narrowmm_tests ${test_sources})

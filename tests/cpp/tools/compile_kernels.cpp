@@ -159,7 +159,11 @@ Jobs covering_jobs() {
   Jobs jobs;
   // Cards start at different points, so that together they try more combinations.
   size_t turn = cuda::card_of(kOffline).capability;
-  for (const Pair& pair : format_pairs(hopper)) {
+  const std::vector<Pair> pairs = format_pairs(hopper);
+  // The other cards share their code, and each takes a third of the pairs.
+  const size_t step = hopper ? 1 : 3;
+  for (size_t i = turn % step; i < pairs.size(); i += step) {
+    const Pair& pair = pairs[i];
     ++turn;
     add_gemm(jobs, grouped_gemm(pair, kEpilogues[turn % std::size(kEpilogues)],
                                 kRowCounts[turn % std::size(kRowCounts)]));
@@ -191,6 +195,8 @@ Jobs covering_jobs() {
                 true);
   const Pair packed{Format::kBf16,
                     placed(packed_view(kOffline, weights_in(Format::kInt4Zp), Format::kBf16))};
+  if (hopper)  // two main loops, and no register to spare
+    add_gemm(jobs, grouped_gemm(packed, kEpilogues[1], 1024), "t144w2s2c2d3b1k1");
   if (hopper) add_backward(jobs, {{packed, block_fp8}}, {{kEpilogues[1]}});
   return jobs;
 }
