@@ -25,7 +25,7 @@
 
 namespace narrowmm::packed {
 
-inline constexpr int kVersion = 3;  // goes up with every change to what a packed byte means
+inline constexpr int kVersion = 4;  // goes up with every change to what a packed byte means
 inline constexpr int kPanelRows = 32;
 inline constexpr int kChunkColumns = 64;
 inline constexpr int kRowCodeBytes = kChunkColumns / 2;

@@ -16,37 +16,55 @@
 
 namespace narrowmm::formats {
 
-// In kPacked16, half h of a word holds weights h, 2 + h, 4 + h and 6 + h, so that one mask and
-// shift moves a pair into an MMA register. With s for a sign and m for a magnitude:
+// In kPacked16, a word holds four pairs: weights 2r and 2r + 1 are the halves of pair r. In BF16 a
+// half is a sign at bit 15 and a magnitude at bits 8 to 6. Three pairs are stored in that form,
+// rotated by 3r bits, so that a rotation and a mask restore them. The last fills the bits that
+// remain, from where one multiplication moves them all. With s for a sign and m for a magnitude:
 //
-//   bit     15  14  13  12  11..9  8..6  5..3  2..0
-//   pair    s0  s2  s3  s1   m3     m0    m1    m2
+//   bit     15  14..12  11..9  8..6  5   4          3   2   1..0
+//   pair    s0  m2      m1     m0    s2  m3's last  s3  s1  m3's first two
 //
 // In kPacked8 the magnitudes keep their places. Weight i's sign is the top bit of byte i, and
 // weight 4 + i's is bit 3 of that byte.
 struct E2M1Words {
-  static constexpr int magnitude_bit(int weight, Layout layout) {
-    if (layout == Layout::kPacked8) return 4 * weight;
-    return weight % 2 * 16 + ((0x9036 >> (weight / 2 * 4)) & 15);
+  static constexpr uint32_t kSigns = 0x80008000U;
+  static constexpr uint32_t kBf16Bits = kSigns | 0x1C001C0U;
+
+  static constexpr uint32_t rotated_left(uint32_t word, int bits) {
+    return word << (bits & 31) | word >> (-bits & 31);
   }
-  static constexpr int sign_bit(int weight, Layout layout) {
-    if (layout == Layout::kPacked8) return weight % 4 * 8 + (weight < 4 ? 7 : 3);
-    return weight % 2 * 16 + ((0xDECF >> (weight / 2 * 4)) & 15);
+  // Has pair r at kBf16Bits, among other bits.
+  static constexpr uint32_t placed_pair(uint32_t word, int r) {
+    return r < 3 ? rotated_left(word, -3 * r) : (word & 0x1B001BU) * (1 << 2 | 1 << 7 | 1 << 12);
   }
+  static constexpr uint32_t stored_pair(uint32_t pair, int r) {
+    return r < 3 ? rotated_left(pair, 3 * r)
+                 : (pair >> 2 & 0x100010U) | (pair >> 7 & 0x30003U) | (pair >> 12 & 0x80008U);
+  }
+  static constexpr int fp8_sign_bit(int weight) { return weight % 4 * 8 + (weight < 4 ? 7 : 3); }
 
   static constexpr uint32_t pack_word(uint32_t codes, Layout layout) {
-    uint32_t word = 0;
-    for (int i = 0; i < 8; ++i) {
-      word |= ((codes >> 4 * i) & 7) << magnitude_bit(i, layout);
-      word |= ((codes >> (4 * i + 3)) & 1) << sign_bit(i, layout);
+    uint32_t word = layout == Layout::kPacked8 ? codes & 0x77777777U : 0;
+    if (layout == Layout::kPacked8) {
+      for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << fp8_sign_bit(i);
+    } else {
+      for (int r = 0; r < 4; ++r) {
+        const uint32_t two = (codes >> 8 * r & 255) * 0x1001U;
+        word |= stored_pair((two & 0x70007U) << 6 | (two & 0x80008U) << 12, r);
+      }
     }
     return word;
   }
   static constexpr uint32_t unpack_word(uint32_t word, Layout layout) {
-    uint32_t codes = 0;
-    for (int i = 0; i < 8; ++i) {
-      codes |= ((word >> magnitude_bit(i, layout)) & 7) << 4 * i;
-      codes |= ((word >> sign_bit(i, layout)) & 1) << (4 * i + 3);
+    uint32_t codes = layout == Layout::kPacked8 ? word & 0x77777777U : 0;
+    if (layout == Layout::kPacked8) {
+      for (int i = 0; i < 8; ++i) codes |= (word >> fp8_sign_bit(i) & 1) << (4 * i + 3);
+    } else {
+      for (int r = 0; r < 4; ++r) {
+        const uint32_t pair = placed_pair(word, r);
+        const uint32_t two = (pair >> 6 & 0x70007U) | (pair >> 12 & 0x80008U);
+        codes |= ((two | two >> 12) & 255) << 8 * r;
+      }
     }
     return codes;
   }
@@ -55,16 +73,10 @@ struct E2M1Words {
   // Pair r of a kPacked16 word, times 2^(1 - bias).
   template <Format kElement>
   static uint32_t tiny_pair(uint32_t word, int r) {
-    constexpr uint32_t kSigns = 0x80008000U;
-    constexpr uint32_t kMagnitudes = 0x70007U << kE2M1Bit<kElement>;
-    const int sign_shift = 15 - sign_bit(2 * r, Layout::kPacked16);
-    const int shift = kE2M1Bit<kElement> - magnitude_bit(2 * r, Layout::kPacked16);
-    if (shift == sign_shift) return (word << shift) & (kSigns | kMagnitudes);
-    if (Pair<kElement>::kBf16 && r == 2) {  // one multiply does both shifts without a collision
-      return ((word & 0x40074007U) * 66) & (kSigns | kMagnitudes);
-    }
-    const uint32_t moved = shift >= 0 ? word << shift : word >> -shift;
-    return (moved & kMagnitudes) | ((word << sign_shift) & kSigns);
+    const uint32_t pair = placed_pair(word, r);
+    if constexpr (Pair<kElement>::kBf16) return pair & kBf16Bits;
+    const uint32_t magnitudes = r == 1 || r == 2 ? placed_pair(word, r - 1) : pair << 3;
+    return mask_and_flip(magnitudes, 0x70007U << kE2M1Bit<kElement>, pair & kSigns);
   }
 
   template <Format kElement>

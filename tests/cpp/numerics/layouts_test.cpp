@@ -125,16 +125,27 @@ TEST(Pack, IsLosslessForAnyShapeAndPhase) {
 }
 
 TEST(Pack, WordsHaveTheKernelsBitOrder) {
-  const int signs[] = {15, 12, 14, 13};
-  const int magnitudes[] = {6, 3, 0, 9};
+  const int signs[] = {15, 31, 18, 2, 21, 5, 3, 19};
+  const uint32_t fives[] = {5 << 6, 5 << 9, 5 << 12, 1 << 1 | 1 << 4};
   for (int i = 0; i < 8; ++i) {
     const int half = i % 2 * 16;
     EXPECT_EQ(Mxfp4::pack_word(0xDU << 4 * i, Layout::kPacked16),
-              (1U << signs[i / 2] | 5U << magnitudes[i / 2]) << half);
+              1U << signs[i] | fives[i / 2] << half);
     EXPECT_EQ(Mxfp4::pack_word(0xDU << 4 * i, Layout::kPacked8),
               5U << 4 * i | 1U << (8 * (i % 4) + (i < 4 ? 7 : 3)));
     EXPECT_EQ(Int4::pack_word(0xDU << 4 * i, Layout::kPacked16),
               0x88888888U ^ (0xDU << (half + i / 2 * 4)));
+  }
+}
+
+// The multiplication that moves the last pair must carry into no bit of either half.
+TEST(Pack, EveryLastPairSurvivesItsNeighbours) {
+  for (uint32_t last = 0; last < 256; ++last) {
+    for (const uint32_t others : {0U, 0xFFFFFFU}) {
+      const uint32_t codes = last << 24 | others;
+      EXPECT_EQ(Mxfp4::unpack_word(Mxfp4::pack_word(codes, Layout::kPacked16), Layout::kPacked16),
+                codes);
+    }
   }
 }
 
