@@ -143,7 +143,7 @@ def test_a_lopsided_row_changes_no_other_row_under_batch_invariant():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("zero_points", [False, True])
-@pytest.mark.parametrize("group_size", [32, 128])
+@pytest.mark.parametrize("group_size", [32, 64, 128])
 def test_bf16_tokens_meet_every_fp16_scale(group_size, zero_points):
     scales = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.float16)
     scales = scales[:, None].repeat(1, 128 // group_size)
@@ -157,6 +157,26 @@ def test_bf16_tokens_meet_every_fp16_scale(group_size, zero_points):
     half_a_step = torch.exp2(want.abs().log2().floor() - 8)
     assert ((got - want).abs() <= 1.05 * half_a_step)[finite].all()
     assert not got[~finite].isfinite().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("codes", [balanced, one_signed])
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_bf16_tokens_meet_every_bf16_scale(group_size, codes):
+    """Each row also has a scale that is up to 2^120 times smaller."""
+    scales = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.bfloat16)
+    scales = scales[~(scales.abs() < 2.0**-120) | (scales == 0), None].repeat(1, 256 // group_size)
+    scales[:, -1] = (scales[:, 0].abs() * 2.0**-120).clamp_min(2.0**-120)
+    kind = {"group_size": group_size, **KINDS[0]}
+    data = codes(random_int4(len(scales), 256, device="cuda", **kind)).data
+    w = nm.QTensor("int4", data, scales, group_size=group_size)
+    x = torch.eye(256, dtype=torch.bfloat16, device="cuda")
+    got, want = nm.gemm(x, nm.pack(w), out_dtype=torch.float32).T, oracle.values(w)
+    inside = scales[:, 0].abs() < 2.0**121
+    half_a_step = torch.exp2(want.abs().log2().floor() - 8)
+    right = (got - want).abs() <= half_a_step
+    assert right[inside].all()
+    assert (right | ~got.isfinite()).all()
 
 
 @pytest.mark.gpu

@@ -45,8 +45,8 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
     return codes;
   }
 
-  // BF16 holds any scale. For FP16 the row's largest is moved to 2^11, where nothing overflows.
-  // Scales that are FP16 already are only ever moved down.
+  // For FP16 the row's largest scale is moved to 2^11, where nothing overflows. Scales that are
+  // FP16 already are only ever moved down.
   static constexpr bool kFp16Scales = ScaleType::kType == NumberType::kFp16;
   static constexpr uint32_t kUnmoved = E8M0::kOne + 11;
   static constexpr uint32_t exponent_key(uint32_t scale, bool /*has_values*/) {
@@ -68,16 +68,24 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   }
 
 #ifdef __CUDA_ARCH__
-  template <Format kElement>
-  static constexpr bool kDecodeReadsExponent = kElement == Format::kFp16;
-
   // FP16 scales have more bits than BF16 and little range: see decode_in_two_factors().
   template <Format kElement>
   static constexpr bool kTakesTwoFactors = kFp16Scales&& kElement == Format::kBf16;
 
+  // BF16 holds eight times a BF16 scale, so one multiply-add gives a weight, rounded once. Scales
+  // are first moved as far up as the row allows, because the nibbles read as tiny numbers.
+  template <Format kElement>
+  static constexpr bool kTakesOneStep =
+      ScaleType::kType == NumberType::kBf16&& kElement == Format::kBf16 && !kHasZeroPoints;
+  static int headroom(uint32_t exponent) { return min(max(254 - int(exponent), 7), 127); }
+
+  template <Format kElement>
+  static constexpr bool kDecodeReadsExponent = kElement == Format::kFp16 || kTakesOneStep<kElement>;
+
   template <Format kElement>
   static float row_factor(uint32_t exponent) {
     if constexpr (kTakesTwoFactors<kElement>) return 0x1p22F;
+    if constexpr (kTakesOneStep<kElement>) return power_of_two(133 - headroom(exponent));
     return kDecodeReadsExponent<kElement> ? E8M0::decode(exponent) * 0x1p-11F : 1.0F;
   }
 
@@ -85,16 +93,23 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   static void decode_chunk(uint2 words, ChunkScales stored, uint32_t exponent, uint32_t* out) {
     if constexpr (kTakesTwoFactors<kElement>) {
       decode_in_two_factors(words, stored, out);
+    } else if constexpr (kTakesOneStep<kElement>) {
+      using P = Pair<kElement>;
+      const uint32_t factors = P::multiply(stored.low, P::power_of_two(headroom(exponent)));
+      multiply_exactly<kElement>(words, stored, factors, P::multiply(factors, P::power_of_two(-4)),
+                                 out);
     } else {
       decode_anchored<kElement>(words, stored, exponent, out);
     }
   }
 
   // What the rounding left out of `rounded`, the i-th pair of BF16 weights from decode_chunk().
-  static uint32_t rest_of(uint32_t rounded, uint2 words, ChunkScales stored, int i) {
+  static uint32_t rest_of(uint32_t rounded, uint2 words, ChunkScales stored, uint32_t exponent,
+                          int i) {
     using P = Pair<Format::kBf16>;
-    const auto [scales, rests] =
-        split_scales<Format::kBf16>(stored, 1 / row_factor<Format::kBf16>(0));
+    const float inverse = kTakesOneStep<Format::kBf16> ? power_of_two(headroom(exponent) - 133)
+                                                       : 1 / row_factor<Format::kBf16>(0);
+    const auto [scales, rests] = split_scales<Format::kBf16>(stored, inverse);
     const uint32_t value = anchored_pair<Format::kBf16>(words, stored, i);
     const uint32_t most = P::multiply_add(value, both_halves(scales, i / 4), rounded ^ 0x80008000U);
     return P::multiply_add(value, both_halves(rests, i / 4), most);
@@ -142,8 +157,8 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
   }
 
   // A half's low byte reads as a multiple of the type's least number. This gives (nibble - zero) *
-  // that number * the group's factor, if the type holds it. The high nibble of a byte takes the
-  // factor's sixteenth in place of a shift.
+  // that number * the group's factor, if the type holds the zero's share. The high nibble of a byte
+  // takes the factor's sixteenth in place of a shift.
   template <Format kElement>
   static void multiply_exactly(uint2 words, ChunkScales stored, uint32_t factors,
                                uint32_t sixteenths, uint32_t* out) {

@@ -2,8 +2,7 @@
 // numerics/balance.h. It multiplies each chunk twice, the second time with what the rounding left
 // out. That is slow, but trained weights have no such rows.
 //
-// It stays this plain because ptxas has no registers for a second pipelined loop, and a branch
-// inside the usual one costs every tile 6 to 17%.
+// It is a loop of its own because a branch inside the usual one costs every tile 6 to 17%.
 #pragma once
 
 #include "cuda/kernels/gemm/mainloop/mainloop.cuh"
@@ -50,7 +49,7 @@ class LopsidedRows {
         Fragments fragments;
         weights.decode(fragments, codes, slab);
         multiply(sums.slabs[slab], fragments, stage, chunk);
-        weights.keep_rests(fragments, codes);
+        weights.keep_rests(fragments, codes, slab);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           if ((own >> (2 * slab + i / 8) & 1) == 0) fragments.at(i / 8, i % 8) = 0;

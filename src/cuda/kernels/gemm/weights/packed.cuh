@@ -173,7 +173,7 @@ struct PackedWeights {
     }
 
     void decode(Fragments& fragments, const Codes& codes, int slab) const {
-      if constexpr (kLong && kPieces == 1 && !kReadsExponents) {
+      if constexpr (kOneScaleInChunk && kPieces == 1 && !kReadsExponents) {
         decode_across_rows(fragments, codes);
       } else {
         decode_along_rows(fragments, codes, slab);
@@ -182,13 +182,13 @@ struct PackedWeights {
     }
 
     // Replaces what decode() made of `codes` by what its rounding left out.
-    static void keep_rests(Fragments& fragments, const Codes& codes) {
+    void keep_rests(Fragments& fragments, const Codes& codes, int slab) const {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const formats::ChunkScales scales = codes.scales[i / 8][0];
         uint32_t& pair = fragments.at(i / 8, i % 8);
         pair = F::rest_of(pair, codes.words[i / 8][0], kLong ? F::paired(scales, scales) : scales,
-                          i % 8);
+                          exponents_[2 * slab + i / 8], i % 8);
       }
     }
 
@@ -208,6 +208,7 @@ struct PackedWeights {
     }
 
    private:
+    static constexpr bool kOneScaleInChunk = G::kKind.group_size == packed::kChunkColumns;
     static constexpr bool kReadsExponents =
         F::template kDecodeReadsExponent<G::kElement> && !kBareCodes;
 
