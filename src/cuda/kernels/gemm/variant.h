@@ -107,7 +107,7 @@ struct GemmGeometry {
         chunk_columns(chunk_columns_of(kind.element)) {
     size_weights(kind, tile);
     choose_instruction(kind, tile);
-    choose_widths(tile);
+    choose_widths(kind, tile);
     share_registers(kind, tile);
     place_stages(kind, tile);
   }
@@ -136,7 +136,8 @@ struct GemmGeometry {
   int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
   int widths[8] = {};          // of the MMA, widest first, so that a tile can fit its batch's rows
   int width_count = 0;
-  int fixed_width = 0;  // of a first MMA, where one is too narrow for the tile
+  int fixed_width = 0;               // of a first MMA, where one is too narrow for the tile
+  bool loop_for_each_width = false;  // or else one loop, which branches round its MMAs
 
   int math_threads = 0;
   int loader_threads = 0;
@@ -212,7 +213,7 @@ struct GemmGeometry {
                 kind.source != WeightSource::kSparse && !kind.batch_invariant);
   }
 
-  constexpr void choose_widths(const TileConfig& tile) {
+  constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
     fixed_width = tile.tokens > 256 ? tile.tokens / 2 : 0;
     widths[width_count++] = tile.tokens - fixed_width;
     // Tiles are chosen with some room, so most fall a little below the top: the steps are finest
@@ -223,6 +224,10 @@ struct GemmGeometry {
       const int width = formats::at_least(widths[width_count - 1] - units * unit, 32);
       if (width < widths[width_count - 1]) widths[width_count++] = width;
     }
+    // That nearly doubles the time to compile, and was timed to pay only here.
+    loop_for_each_width = kind.source == WeightSource::kPacked && kind.group_size == 0 &&
+                          !kind.token_group_scales && tile.tokens > 64 && tile.tokens <= 160 &&
+                          tile.split == 1;
   }
 
   // Each of an SM's four schedulers has 512 registers a lane, handed to warps in eights.
@@ -279,7 +284,7 @@ struct GemmGeometry {
     const packed::Blocks blocks = formats::packed_blocks(kind.weights, kind.long_blocks);
     if (is_packed && blocks.scale_bytes + blocks.zero_point_bytes > 4) held += 4;
     if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
-    if (checks_balance && tile.warpgroups == 4) held += 4;
+    if (checks_balance && (tile.warpgroups == 4 || tile.slabs * tile.tokens > 288)) held += 4;
     if (tile.tokens > 32 && tile.chunks == 4) held += 24;
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments

@@ -28,6 +28,14 @@ struct Fragments {
 #pragma unroll
     for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
   }
+
+  // Stores that never run, which ptxas cannot know. Unlike pin(), they reach it.
+  void seem_used(int not_negative) const {
+#pragma unroll
+    for (const auto& four : a) {
+      if (not_negative < 0) ptx::store_shared16(0, uint4{four[0], four[1], four[2], four[3]});
+    }
+  }
 };
 
 namespace ptx {

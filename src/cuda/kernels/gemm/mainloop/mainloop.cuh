@@ -24,26 +24,34 @@ int width_index(int tokens) {
   }
 }
 
-// Finds the width bit by bit: three tests that the compiler can make once for the whole tile.
-template <class G, int kBit = 4, int kIndex = 0>
-void start_fitted_mmas(int index, float* sums, const Fragments& weights, uint32_t tokens) {
-  if constexpr (kBit == 0) {
+// Starts a slab's MMAs at one of the widths.
+template <class G, int kIndex>
+struct FittedMmas {
+  void operator()(float* sums, const Fragments& weights, uint32_t tokens) const {
     ptx::start_mmas<G::kElement, G::kSparse, G::kGeometry.widths[kIndex], true>(sums, weights,
                                                                                 tokens);
+  }
+};
+
+// Gives `use` the FittedMmas of `index`. It is found bit by bit: three tests that the compiler can
+// make once for the whole tile.
+template <class G, int kBit = 4, int kIndex = 0, class Use>
+__forceinline__ void with_width(int index, Use use) {
+  if constexpr (kBit == 0) {
+    use(FittedMmas<G, kIndex>());
   } else {
     if constexpr (kIndex + kBit < G::kGeometry.width_count) {
-      if (index & kBit)
-        return start_fitted_mmas<G, kBit / 2, kIndex + kBit>(index, sums, weights, tokens);
+      if (index & kBit) return with_width<G, kBit / 2, kIndex + kBit>(index, use);
     }
-    start_fitted_mmas<G, kBit / 2, kIndex>(index, sums, weights, tokens);
+    with_width<G, kBit / 2, kIndex>(index, use);
   }
 }
 
 // By wgmma. While one slab's weights multiply, the next one's are decoded and the codes after those
-// are fetched.
-template <class G, class Reader>
-void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
-                             ChunkRange<G> range, int tokens) {
+// are fetched. `start` starts a slab's MMAs.
+template <class G, class Reader, class Start>
+__forceinline__ void walk_slabs(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+                                ChunkRange<G> range, Fragments (&fragments)[2], Start start) {
   // The two sets of fragments alternate, so a lap of the loop takes an even number of them.
   constexpr int kLap = G::kChunks * G::kSlabs % 2 == 0 ? G::kChunks : 2 * G::kChunks;
   // Narrow MMAs are short, and memory is the limit: better to wait for them than to hold a stage.
@@ -51,8 +59,6 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
   constexpr bool kLookAhead = !kReleaseAtOnce && G::kKind.source == WeightSource::kPacked &&
                               G::kStages > (G::kChunks * G::kSlabs < 4 ? 3 : 2);
   constexpr int kFixed = G::kGeometry.fixed_width;
-  const int width = __shfl_sync(~0U, width_index<G>(tokens - kFixed), 0);
-  Fragments fragments[2];
   typename Reader::Codes codes;
   Rescaling<G> rescaling;
   const auto enter = [&](const Stage<G>& next, int first_chunk, bool known_full = false) {
@@ -88,8 +94,7 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
         ptx::start_mmas<G::kElement, G::kSparse, kFixed, true>(sums.slabs[slab], fragments[i % 2],
                                                                operand);
       }
-      start_fitted_mmas<G>(width, sums.slabs[slab] + kFixed / 2, fragments[i % 2],
-                           operand + kFixed * ptx::kOperandStep);
+      start(sums.slabs[slab] + kFixed / 2, fragments[i % 2], operand + kFixed * ptx::kOperandStep);
       ptx::wait_for_mmas<kFixed == 0 ? 1 : 2>();
       if (!kReleaseAtOnce && chunk == 0 && slab == 0)
         stage.release_previous(position != range.begin);
@@ -111,6 +116,27 @@ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weigh
         stage.advance();
       }
     }
+  }
+}
+
+template <class G, class Reader>
+__forceinline__ void accumulate_by_warpgroup(Sums<G>& sums, Stage<G>& stage, const Reader& weights,
+                                             ChunkRange<G> range, int tokens) {
+  const int width = __shfl_sync(~0U, width_index<G>(tokens - G::kGeometry.fixed_width), 0);
+  Fragments fragments[2] = {};
+  if constexpr (G::kGeometry.loop_for_each_width) {
+    with_width<G>(
+        width, [&](auto start) __attribute__((always_inline)) {
+          walk_slabs(sums, stage, weights, range, fragments, start);
+        });
+    // A loop first waits for the second set before it has written it, so ptxas reserves each loop's
+    // for the whole kernel, runs out of registers, and serialises the MMAs. This makes them one
+    // set.
+    fragments[1].seem_used(width);
+  } else {
+    walk_slabs(sums, stage, weights, range, fragments, [width](auto&&... operands) {
+      with_width<G>(width, [&](auto start) { start(operands...); });
+    });
   }
 }
 
