@@ -73,6 +73,8 @@ RECIPES = {
             for format in ("fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8")
         ),
         Recipe("int4_zp_w4a16", "int4", group_size=128, zero_points=True),
+        Recipe("int4_zp64_w4a16", "int4", group_size=64, zero_points=True),
+        Recipe("int4_zp32_w4a16", "int4", group_size=32, zero_points=True),
         Recipe("int4_w4a8", "int4", "fp8_row", group_size=128),
         Recipe("mxfp4_fp8_group", "mxfp4", "fp8_group"),
         # The last two and mxfp4_w4a8 differ in fast_accum. These are each with the other setting.
