@@ -97,6 +97,15 @@ def test_only_the_weight_is_rounded_and_never_its_scale(device, kind):
     assert ((got - want).abs() <= 1.05 * half_a_step).all()
 
 
+@pytest.mark.parametrize("group_size", [32, 64, 128, -1])
+def test_scales_that_are_applied_to_sums_round_no_weight(device, group_size):
+    w = random_int4(256, 256, device=device, group_size=group_size)
+    x = torch.eye(256, dtype=torch.bfloat16, device=device)
+    for rows in (3, 256) if device == "cpu" else (3,):  # a GPU's wide tiles scale the weights
+        got = nm.gemm(x[:rows], nm.pack(w), out_dtype=torch.float32)
+        assert_rows_close(got, oracle.values(w).T[:rows], 1e-6)
+
+
 @each_kind
 @pytest.mark.parametrize("group_size", [32, 64, 128, -1])
 def test_lopsided_rows_are_not_rounded_to_bf16(device, kind, group_size):
