@@ -131,9 +131,9 @@ double tile_microseconds(const Costs& costs, const TileConfig& config, const Gem
   const double stages = ceil_ratio(ceil_ratio(chunks, config.chunks), config.split);
   const double units = std::min(chunks, stages * config.chunks) * config.slabs;
   const double width = mma_width(config, geometry, tile_tokens, problem.uniform);
-  // The constants were fitted to narrower partial sums, which are waited for more often.
   // Bare codes spare mma.sync as much as its scaling costs.
   const bool waits = geometry.promotes && !(problem.kind.may_round && geometry.warp_mma);
+  // The constants were fitted to narrower partial sums, which are waited for more often.
   const double promoted = geometry.promotes_in_halves ? width / 2 : waits ? width : 0;
   const double decode = decode_effort(problem.kind, geometry);
 
