@@ -44,27 +44,27 @@ struct E2M1Words {
   static constexpr int fp8_sign_bit(int weight) { return weight % 4 * 8 + (weight < 4 ? 7 : 3); }
 
   static constexpr uint32_t pack_word(uint32_t codes, Layout layout) {
-    uint32_t word = layout == Layout::kPacked8 ? codes & 0x77777777U : 0;
+    uint32_t word = 0;
     if (layout == Layout::kPacked8) {
       for (int i = 0; i < 8; ++i) word |= (codes >> (4 * i + 3) & 1) << fp8_sign_bit(i);
-    } else {
-      for (int r = 0; r < 4; ++r) {
-        const uint32_t two = (codes >> 8 * r & 255) * 0x1001U;
-        word |= stored_pair((two & 0x70007U) << 6 | (two & 0x80008U) << 12, r);
-      }
+      return word | (codes & 0x77777777U);
+    }
+    for (int r = 0; r < 4; ++r) {
+      const uint32_t two = (codes >> 8 * r & 255) * 0x1001U;
+      word |= stored_pair((two & 0x70007U) << 6 | (two & 0x80008U) << 12, r);
     }
     return word;
   }
   static constexpr uint32_t unpack_word(uint32_t word, Layout layout) {
-    uint32_t codes = layout == Layout::kPacked8 ? word & 0x77777777U : 0;
+    uint32_t codes = 0;
     if (layout == Layout::kPacked8) {
       for (int i = 0; i < 8; ++i) codes |= (word >> fp8_sign_bit(i) & 1) << (4 * i + 3);
-    } else {
-      for (int r = 0; r < 4; ++r) {
-        const uint32_t pair = placed_pair(word, r);
-        const uint32_t two = (pair >> 6 & 0x70007U) | (pair >> 12 & 0x80008U);
-        codes |= ((two | two >> 12) & 255) << 8 * r;
-      }
+      return codes | (word & 0x77777777U);
+    }
+    for (int r = 0; r < 4; ++r) {
+      const uint32_t pair = placed_pair(word, r);
+      const uint32_t two = (pair >> 6 & 0x70007U) | (pair >> 12 & 0x80008U);
+      codes |= ((two | two >> 12) & 255) << 8 * r;
     }
     return codes;
   }

@@ -198,12 +198,9 @@ struct Int4Trait : Trait<Signed4, ScaleType>, UnchangedScales {
     // A scale with more bits than the MMA's type is a sum of two, so that only the weight rounds.
     constexpr bool kHasRest = ScaleType::kBits == 32;
     const float factor = P::kBf16 ? 1.0F : fp16_factor(exponent);
-    auto [scales, rests] = split_scales<kElement>(stored, factor);
-    if constexpr (kFp16Scales) {
-      scales = P::multiply(stored.low, P::of(factor, factor));
-    } else if constexpr (P::kBf16 && !kHasRest) {
-      scales = stored.low;
-    }
+    const auto [scales, rests] = kFp16Scales ? uint2{P::multiply(stored.low, P::of(factor, factor))}
+                                 : P::kBf16 && !kHasRest ? uint2{stored.low}
+                                                         : split_scales<kElement>(stored, factor);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t value = anchored_pair<kElement>(words, stored, i);
