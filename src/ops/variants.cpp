@@ -67,8 +67,9 @@ std::vector<int64_t> covering_row_counts(int64_t max_rows) {
 }
 
 std::vector<MoeArgs> variants_of(const MoeArgs& args) {
-  const std::vector<MoeArgs> calls =
-      vary(vary(with_any_routing(args), &MoeArgs::x), &MoeArgs::logits);
+  std::vector<MoeArgs> calls = vary(with_any_routing(args), &MoeArgs::logits);
+  // The decode kernels refuse tokens that are not aligned.
+  if (!args.options.config.starts_with(cuda::kDecodePrefix)) calls = vary(calls, &MoeArgs::x);
   // The sum's own kernel takes any view at run time. Without it, a GEMM writes `out`, and a forced
   // config may need that as it is.
   const bool sums =

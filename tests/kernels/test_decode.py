@@ -261,6 +261,13 @@ def test_it_is_the_default_for_few_bytes_only():
     assert default(14336, 1).startswith("t")
 
 
+def test_a_layer_warms_up_for_one_of_its_configs():
+    layer = Layer("cuda")
+    config = decode_configs(layer, 2)[-1]
+    layer.moe.warmup(2, config=config)
+    layer.check_tokens(2, config=config)
+
+
 def test_batch_invariant_layers_do_without_it():
     config = decode_configs(Layer("cuda"), 1)[0]
     layer = Layer("cuda", batch_invariant=True)

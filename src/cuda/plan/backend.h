@@ -33,6 +33,8 @@ int64_t workspace_bytes(const Context& context, const Args& args);
 template <class Args>
 std::vector<std::string> list_configs(const Context& context, const Args& args);
 
+inline constexpr std::string_view kDecodePrefix = "decode-";  // of the decode kernels' configs
+
 // Default configs depend on a row count only through its bucket: the count itself up to 8, then
 // four buckets per doubling. Returns the bucket's largest count.
 int64_t row_bucket(int64_t rows);

@@ -4,12 +4,11 @@
 #include <string>
 #include <string_view>
 
+#include "cuda/plan/backend.h"
 #include "cuda/runtime/plan.h"
 #include "narrowmm/moe.h"
 
 namespace narrowmm::cuda {
-
-inline constexpr std::string_view kDecodePrefix = "decode-";
 
 struct DecodeRings {
   int warps = 8;
