@@ -60,6 +60,18 @@ def test_the_runners_gate_is_read_in_place_and_not_run(mode, monkeypatch):
     assert_routes_by(gate, model(x, x), checkpoint)
 
 
+def test_many_tokens_get_their_logits_from_pytorch(monkeypatch):
+    checkpoint, gate, (x, _) = Checkpoint("bf16"), new_gate(), inputs()
+    model = Gated(checkpoint, gate=gate)
+    served = model.layer.quant_method.experts
+    monkeypatch.setattr(experts, "MANY_TOKENS", len(x))
+    assert served.logits_ahead(x[1:]) is None
+    assert served.logits_ahead(x).shape == (len(x), EXPERTS)
+    assert_routes_by(gate, model(x, x), checkpoint)
+    monkeypatch.setattr(served, "batch_invariant", True)
+    assert served.logits_ahead(x) is None
+
+
 @pytest.mark.parametrize(
     ("flag", "options"),
     [

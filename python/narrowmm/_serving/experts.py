@@ -22,6 +22,8 @@ from narrowmm._tensor.packing import packed
 from narrowmm._tensor.precision import Precision, format_of
 from narrowmm._tensor.qtensor import Operand, as_qtensor
 
+# From so many tokens, cuBLAS makes a router's logits sooner than the layer's own GEMM does.
+MANY_TOKENS = 2048
 _checked_kinds: set[str] = set()
 
 
@@ -83,6 +85,13 @@ class Experts:
         """The MoE on this layer's parameters, with all its kernels compiled."""
         background.finish()
         return self._on(layer, expert_map)
+
+    def logits_ahead(self, x: Tensor) -> Tensor | None:
+        """The router's logits, or None where the layer had better make them itself."""
+        if len(x) < MANY_TOKENS or self.batch_invariant or not self.round_logits:
+            return None
+        router = self._router()
+        return torch.nn.functional.linear(x, router["router"], router.get("router_bias"))
 
     def _on(self, layer: Module, expert_map: Tensor | None) -> MoE:
         """It is built anew if the engine has moved a parameter."""

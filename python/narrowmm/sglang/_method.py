@@ -72,7 +72,8 @@ class Served:
                     "without --moe-runner-backend narrowmm"
                 )
             if isinstance(sent.topk_output, BypassedTopKOutput):  # by a Router
-                return token_dispatcher.StandardCombineInput(hidden_states=moe(sent.hidden_states))
+                output = moe(sent.hidden_states, self.experts.logits_ahead(sent.hidden_states))
+                return token_dispatcher.StandardCombineInput(hidden_states=output)
             ids, weights = sent.topk_output.topk_ids, sent.topk_output.topk_weights
             if self._scale_left != 1:  # the model has gone round its layer's exchange
                 weights = weights * self._scale_left

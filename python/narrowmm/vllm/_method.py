@@ -136,7 +136,7 @@ class OnNarrowmm:
         self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
         moe = self.experts.on(layer, layer.expert_map)
-        logits = None if self.experts.router else router_logits
+        logits = self.experts.logits_ahead(x) if self.experts.router else router_logits
         if envs.VLLM_MOE_SKIP_PADDING and is_forward_context_available():
             padding = get_forward_context().is_padding  # the rows that only fill a CUDA graph
             if padding is not None and len(padding) >= len(x):
