@@ -13,6 +13,7 @@ _CACHES = "VLLM_CACHE_ROOT TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR HUMMING_CACH
 def import_before_forking() -> None:
     os.environ["VLLM_NO_USAGE_STATS"], os.environ["VLLM_HOST_IP"] = "1", "127.0.0.1"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"  # the untimed first steps compile what is needed
     for name in ("vllm.entrypoints.llm", "vllm.v1.worker.gpu_worker", "torch._inductor.compile_fx"):
         import_module(name)
     gc.freeze()
