@@ -29,7 +29,8 @@ constexpr std::array kConstants{
     COST(split_block_cycles),  COST(flipped_half_cycles), COST(flipped_full_cycles),
     COST(flipped_tile_cycles), COST(flipped_slab_cycles), COST(latency_microseconds),
     COST(short_row_cost),      COST(token_byte_cost),     COST(few_tiles_split_share),
-    COST(overlap_order),       COST(exchange_cycles),     COST(half_full_microseconds)};
+    COST(overlap_order),       COST(exchange_cycles),     COST(half_full_microseconds),
+    COST(pair_cost),           COST(pair_saving)};
 
 const Context kH100{Backend::kCuda, kOfflineDevice};
 

@@ -110,9 +110,26 @@ uint32_t tiny_adjacent_pair(uint32_t codes) {
   return mask_and_flip(spread << (12 - kBit), 0x80008000U, spread & (0x70007U << kBit));
 }
 
+// The two codes in one byte of a word. Work on the whole word is done once for its four pairs.
+struct CodeWord {
+  uint32_t word;
+  int byte;
+};
+
+template <Format kElement>
+uint32_t tiny_adjacent_pair(CodeWord codes) {
+  constexpr int kBit = kE2M1Bit<kElement>;
+  // A selector of 8 repeats a byte's top bit, which is 0.
+  const uint32_t nibbles = pick_bytes(codes.word & 0x0F0F0F0FU, codes.word >> 4 & 0x0F0F0F0FU,
+                                      0x8480 + 0x101 * codes.byte);
+  if constexpr (Pair<kElement>::kBf16)
+    return nibbles * (1 << kBit | 1 << 12) & (0x80008000U | 0x70007U << kBit);
+  return mask_and_flip(nibbles << 12, 0x80008000U, nibbles << kBit & 0x70007U << kBit);
+}
+
 // The exact values of two adjacent codes or scales.
 template <Format kElement>
-uint32_t widen_pair(E2M1 /*type*/, uint32_t codes) {
+uint32_t widen_pair(E2M1 /*type*/, auto codes) {
   using P = Pair<kElement>;
   return P::multiply(tiny_adjacent_pair<kElement>(codes), P::power_of_two(P::kBias - 1));
 }
@@ -122,10 +139,17 @@ template <Format kElement>
 inline constexpr uint32_t kIntegerAnchor =
     Pair<kElement>::power_of_two(Pair<kElement>::kMantissaBits);
 
+// Each code in the lowest nibble of a half, among other bits.
+inline uint32_t spread_nibbles(uint32_t codes) { return codes * 0x1001U; }
+inline uint32_t spread_nibbles(CodeWord codes) {
+  return pick_bytes(codes.word, codes.word >> 4, 0x400 + 0x101 * codes.byte);
+}
+
 template <Format kElement>
-uint32_t widen_pair(Signed4 /*type*/, uint32_t codes) {
+uint32_t widen_pair(Signed4 /*type*/, auto codes) {
   constexpr uint32_t kZero = kIntegerAnchor<kElement> | 0x80008U;
-  return Pair<kElement>::add(mask_and_flip(codes * 0x1001U, 0xF000FU, kZero), kZero | 0x80008000U);
+  return Pair<kElement>::add(mask_and_flip(spread_nibbles(codes), 0xF000FU, kZero),
+                             kZero | 0x80008000U);
 }
 
 // BF16 has only seven bits under its anchor, so the sign bit goes into what is subtracted.
@@ -171,7 +195,7 @@ uint32_t widen_pair(E8M0 /*type*/, uint32_t codes) {
 template <class F, Format kElement>
 struct UnpackedDecoder {
   static constexpr float kRowFactor = 1;
-  static uint32_t codes(uint32_t two) { return widen_pair<kElement>(typename F::Element{}, two); }
+  static uint32_t codes(auto two) { return widen_pair<kElement>(typename F::Element{}, two); }
   static uint32_t scales(uint32_t two) { return widen_pair<kElement>(typename F::Scale{}, two); }
 };
 

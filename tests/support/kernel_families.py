@@ -22,6 +22,7 @@ from problems import (
     NVFP4,
     Layer,
     Pair,
+    balanced,
     random_int4,
     random_tokens,
     random_weights,
@@ -231,6 +232,13 @@ def _families():
     int8 = (Pair("bf16", "int8"), partial(random_weights, format="int8", group_size=32))
     for tokens in (1, 19, 300):
         add(f"layer zero points {tokens}", grouped_layer_call, INT4, random_int4, tokens)
+    add(
+        "layer rounded",
+        grouped_layer_call,
+        INT4,
+        lambda *size, device: balanced(random_int4(*size, device=device)),
+        100,
+    )
     short_groups = partial(random_int4, group_size=32)
     add("layer decode zero points 32", grouped_layer_call, INT4, short_groups, 1)
     for pair, draw in (w4a8, int8):
@@ -241,6 +249,14 @@ def _families():
         add(f"layer promoted {pair}", grouped_layer_call, *wide)
     for intermediate, tile in ((INTERMEDIATE, 128), (256, 128), (256, 152)):
         add(f"layer flipped {intermediate} {tile}", flipping_layer_call, intermediate, tile)
+    add(
+        "layer paired",
+        grouped_layer_call,
+        BF16,
+        partial(random_weights, format="bf16"),
+        600,
+        "t160w2s2c1d4b1k1p",
+    )
     add("layer odd", odd_layer_call)
     add("layer discarding", discarding_layer_call)
     for tile, side in (("t64w1s1c4d3", 128), ("t128w2s2c1d4", 32), ("t144w2s2c1d4", 64)):
@@ -257,6 +273,8 @@ def _families():
     add("gemm ragged", gemm_call, BF16, 19, 203, rows=[5, -1, 2**31 - 1])
     add("gemm spare rows", gemm_call, FP8_BLOCK, 19, HIDDEN, rows=[5, 0, 3])
     add("gemm unpacked", gemm_call, NVFP4, 19, HIDDEN, lambda w: w)
+    for tokens in (3, 80):
+        add(f"gemm unpacked int4 {tokens}", gemm_call, INT4, tokens, HIDDEN, lambda w: w)
     block_major = partial(nm.layouts.convert, layout="block_major", shuffle=32)
     add("gemm block-major", gemm_call, BF16, 19, 256, block_major)
     tiled = partial(nm.layouts.convert, shuffle=32, scale_layout="128x4")

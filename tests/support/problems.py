@@ -114,6 +114,17 @@ def random_int4(*shape, device, scale_dtype=torch.float16, zero_points=True, gro
     )
 
 
+def with_codes(w, data):
+    """INT4 weights with other codes, and zero points of 0 if they have any."""
+    zeros = None if w.zero_points is None else torch.zeros_like(w.zero_points)
+    return nm.QTensor("int4", data, w.scales, zero_points=zeros, group_size=w.group_size)
+
+
+def balanced(w):
+    """Without the lopsided rows that random zero points make."""
+    return with_codes(w, w.data)
+
+
 def skewed_logits(tokens, experts, device):
     """Expert 1 gets most tokens and the next ones ever fewer; the first and the last get none."""
     logits = torch.randn(tokens, experts, device=device)

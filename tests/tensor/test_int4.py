@@ -8,7 +8,7 @@ import torch
 import narrowmm as nm
 import oracle
 from checks import FP16_GEMM_BOUND, GEMM_BOUND, assert_rows_close, assert_same_bits
-from problems import INT4, Layer, random_int4, token_counts, uneven
+from problems import INT4, Layer, balanced, random_int4, token_counts, uneven, with_codes
 
 KINDS = [
     {"scale_dtype": dtype, "zero_points": zero_points}
@@ -18,15 +18,6 @@ KINDS = [
 each_kind = pytest.mark.parametrize(
     "kind", KINDS, ids=lambda kind: f"{kind['scale_dtype']}-{kind['zero_points']}"
 )
-
-
-def with_codes(w, data):
-    zeros = None if w.zero_points is None else torch.zeros_like(w.zero_points)
-    return nm.QTensor("int4", data, w.scales, zero_points=zeros, group_size=w.group_size)
-
-
-def balanced(w):
-    return with_codes(w, w.data)
 
 
 def one_signed(w):
@@ -136,6 +127,19 @@ def test_every_tile_finds_a_lone_lopsided_row():
     for config in ("t32w1s1c2d4b1k2", "t64w3s2c2d4b1k1", "t144w2s2c2d3b1k1", "t288w2s1c1d4b1k1"):
         got = nm.gemm(x, packed, out_dtype=torch.float32, config=config).T
         assert_rows_close(got[rows], oracle.values(w)[rows], 2e-5, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_short_tiles_each_get_their_own_rows_exponents(dtype):
+    """With one stage for a tile, the ring holds the exponents of several."""
+    w = random_int4(40, 1100, 128, device="cuda", group_size=32, **KINDS[0])
+    w.scales.mul_(torch.exp2(torch.randint(-30, 30, (40, 1100, 1), device="cuda")))
+    x = uneven(40, 30, 128, device="cuda").to(dtype)
+    want = oracle.gemm(x, w).mT
+    for config in ("t32w2s2c4d4b1k1", "t48w3s1c2d4b1k1"):
+        got = nm.gemm(x, nm.pack(w), out_dtype=torch.float32, config=config, max_sms=5)
+        assert_rows_close(got.mT, want, 2 * GEMM_BOUND, config)
 
 
 @pytest.mark.gpu

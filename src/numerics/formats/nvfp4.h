@@ -88,7 +88,7 @@ template <Format kElement>
 struct UnpackedDecoder<Nvfp4, kElement> {
   using P = Pair<kElement>;
   static constexpr float kRowFactor = 128;
-  static uint32_t codes(uint32_t two) { return tiny_adjacent_pair<kElement>(two); }
+  static uint32_t codes(auto two) { return tiny_adjacent_pair<kElement>(two); }
   static uint32_t scales(uint32_t two) {
     return P::multiply(widen_pair<kElement>(E4M3{}, two), P::power_of_two(P::kBias - 8));
   }

@@ -193,6 +193,12 @@ Jobs covering_jobs() {
   if (hopper)
     add_configs(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kBf16)}, kEpilogues[1], 1024),
                 true);
+  if (hopper)
+    add_gemm(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kBf16)}, kEpilogues[1], 1024),
+             "t160w2s2c1d4b1k1p");
+  if (hopper)  // two partial sums at once take all its registers
+    add_gemm(jobs, grouped_gemm({Format::kBf16, weights_in(Format::kInt4)}, kEpilogues[1], 1024),
+             "t80w2s2c2d4b1k1");
   const Pair packed{Format::kBf16,
                     placed(packed_view(kOffline, weights_in(Format::kInt4Zp), Format::kBf16))};
   if (hopper)  // two main loops, and no register to spare

@@ -56,7 +56,7 @@ void load_hand(const GemmParams& params, Hand tiles, Stage<G>& stage, int preloa
     const Work work = tiles.work();
     const typename Source::Loader weights(params, work);
     TokenLoader<G> tokens(params, work, range.begin);
-    if constexpr (G::kGeometry.checks_balance) LopsidedRows<G>::load_marks(params, work, stage);
+    if constexpr (G::kGeometry.rounds) RowBytes<G>::load(params, work, stage);
 #pragma unroll 1
     for (int chunk = range.begin; chunk < range.end; chunk += G::kChunks, stage.advance()) {
       stage.wait_empty();
@@ -97,14 +97,16 @@ void load_tiles(const GemmParams& params) {
   wait_for_predecessor();
   release_successor();
   ptx::wait_for_copies();
+  if constexpr (G::kPaired) stage.wait_for_partner();
 }
 
 template <class G, class Source>
 void multiply_tile(const GemmParams& params, const Work& work, Stage<G>& stage) {
   const ChunkRange<G> range(params);
   const Epilogue<G, Source> epilogue(params, work);
-  const typename Source::Reader weights(params, work);
   const SpreadRows<G> spread_rows(params, work);
+  if constexpr (G::kGeometry.rounds) stage.wait_landed();
+  const typename Source::Reader weights(params, work, stage);
   Sums<G> sums;
   if constexpr (G::kGeometry.promotes) {
     accumulate_promoting(sums, stage, weights, range, work.tokens);

@@ -1,4 +1,7 @@
 // The ring of stages between the warps that load and the warps that multiply.
+//
+// Paired blocks write into each other's stages, so they go round in step: a stage is empty only
+// when the math warps of both have let go of it.
 #pragma once
 
 #include "cuda/kernels/gemm/traits.cuh"
@@ -27,10 +30,22 @@ class Stage {
       stage.index_ = threadIdx.x;
       constexpr int kEach = G::kLoadersWriteRatios ? 2 : 1;  // stores take an arrival of their own
       ptx::barrier_init(stage.full_barrier(), kEach * G::kLoaderThreads + NARROWMM_HOPPER);
-      ptx::barrier_init(stage.empty_barrier(), G::kMathThreads / kLanesPerArrival);
+      ptx::barrier_init(stage.empty_barrier(),
+                        G::kTile.cluster_tiles() * G::kMathThreads / kLanesPerArrival);
       ptx::fence_async_proxy();
     }
     __syncthreads();
+    if constexpr (G::kPaired) {
+      ptx::cluster_arrive_sharing();
+      ptx::cluster_wait();
+    }
+  }
+
+  // For the loading warps, at their end. A block must not exit while its partner still writes to
+  // it.
+  void wait_for_partner() {
+#pragma unroll 1
+    for (int i = 0; i < G::kStages; ++i, advance()) wait_empty();
   }
 
   void advance() {
@@ -43,8 +58,10 @@ class Stage {
   void wait_empty() const { ptx::barrier_wait(empty_barrier(), lap_parity_ ^ 1); }
   // Does not wait, so its latency can pass behind other work.
   bool is_full() const { return ptx::barrier_has_passed(full_barrier(), lap_parity_); }
+  // Enough for the thread's own reads.
+  void wait_landed() const { ptx::barrier_wait(full_barrier(), lap_parity_); }
   void wait_full(bool known_full = false) const {
-    if (__builtin_expect(!known_full, 0)) ptx::barrier_wait(full_barrier(), lap_parity_);
+    if (__builtin_expect(!known_full, 0)) wait_landed();
     // Where wgmma reads the tokens, it reads what cp.async wrote.
     if (!G::kGeometry.warp_mma && (!G::kTile.flipped || G::kTile.flips_in_place()))
       ptx::fence_async_proxy();
@@ -75,8 +92,10 @@ class Stage {
     __syncwarp();
     const bool speaks =
         NARROWMM_HOPPER && kLanesPerArrival > 1 ? ptx::elected() : lane() % kLanesPerArrival == 0;
-    ptx::barrier_arrive_if(shared_base() + G::kGeometry.barriers_at + index * 16 + 8,
-                           wanted && speaks);
+    const uint32_t barrier = shared_base() + G::kGeometry.barriers_at + index * 16 + 8;
+    ptx::barrier_arrive_if(barrier, wanted && speaks);
+    if constexpr (G::kPaired)
+      ptx::barrier_arrive_in_block_if(barrier, ~blockIdx.x % 2, wanted && speaks);
   }
 
   uint32_t index_ = 0;

@@ -36,6 +36,7 @@ struct GemmTraits {
   static constexpr int kChunks = kTile.chunks;
   static constexpr int kStages = kTile.stages;
   static constexpr int kSplit = kTile.split;
+  static constexpr bool kPaired = kTile.paired;
   static constexpr int kRows = kGeometry.rows;
   static constexpr int kChannels = kGeometry.channels;
   static constexpr int kMathThreads = kGeometry.math_threads;

@@ -90,7 +90,10 @@ struct TileConfig {
   int blocks_per_sm = 1;
   int split = 1;         // blocks of a cluster that share a tile's columns
   bool flipped = false;  // tokens are the MMA's A operand; see gemm/mainloop/flipped.cuh
+  bool paired = false;   // two blocks of a cluster each load half of the weights that both need
 
+  constexpr int cluster_tiles() const { return paired ? 2 : 1; }
+  constexpr int cluster_blocks() const { return cluster_tiles() * split; }
   constexpr int tail_tokens() const { return flipped ? tokens % kFlippedWarpgroupTokens : 0; }
   // The MMA then reads its A operand from shared memory, which leaves registers for more sums.
   constexpr bool flips_in_place() const { return flipped && (tail_tokens() != 0 || slabs == 1); }
@@ -125,16 +128,19 @@ struct GemmGeometry {
   int side_sharing = 1;        // rows that share them
   bool scales_after_mma = false;
   int chunk_scales = 1;             // that a row has in a chunk, if so
+  bool rounds = false;              // its packed weights; see gemm/weights/row_bytes.cuh
   bool checks_balance = false;      // see gemm/mainloop/lopsided.cuh
   bool promotes = false;            // partial sums are added to FP32 sums by ordinary instructions
   bool rescales = false;            // see gemm/mainloop/rescaling.cuh
   bool interleaves_scales = false;  // see gemm/token_scales.cuh
   bool holds_groups = false;        // whole ones of its output, so that it can quantise them
   bool warp_mma = false;            // sums are made by mma.sync, not wgmma
+  bool in_words = false;            // a lane takes 8 adjacent columns of every 32, see warp_mmas()
   bool promotes_in_halves = false;
-  int part_tokens = 0;         // of one partial sum
-  int early_scale_groups = 0;  // of its tokens' scales, in eights, that load while it is made
-  int widths[8] = {};          // of the MMA, widest first, so that a tile can fit its batch's rows
+  bool overlaps_parts = false;  // a chunk's first partial sum is added while its second is made
+  int part_tokens = 0;          // of one partial sum
+  int early_scale_groups = 0;   // of its tokens' scales, in eights, that load while it is made
+  int widths[8] = {};           // of the MMA, widest first, so that a tile can fit its batch's rows
   int width_count = 0;
   int fixed_width = 0;               // of a first MMA, where one is too narrow for the tile
   bool loop_for_each_width = false;  // or else one loop, which branches round its MMAs
@@ -174,7 +180,7 @@ struct GemmGeometry {
                            formats::packed_blocks(kind.weights, kind.long_blocks)
                                .chunk_offset(stage_columns / packed::kChunkColumns);
       // Scaling a narrow tile's few sums is quicker than scaling its weights.
-      const bool rounds = kind.may_round && (tile.tokens > 16 || kind.batch_invariant);
+      rounds = kind.may_round && (tile.tokens > 16 || kind.batch_invariant);
       scales_after_mma = kind.group_size != 0 && !rounds;
       checks_balance = rounds && kind.element == Format::kBf16;
     } else if (kind.source == WeightSource::kSparse) {
@@ -211,6 +217,9 @@ struct GemmGeometry {
     warp_mma = !kind.hopper ||
                (tile.tokens <= (widens ? 16 : 8) && kind.element != formats::kE4m3Element &&
                 kind.source != WeightSource::kSparse && !kind.batch_invariant);
+    // That takes fewer instructions for each weight, and more reads of the tokens.
+    in_words =
+        warp_mma && widens && row_chunk_bytes == 32 && tile.tokens <= 16 && !kind.batch_invariant;
   }
 
   constexpr void choose_widths(const GemmKind& kind, const TileConfig& tile) {
@@ -284,13 +293,13 @@ struct GemmGeometry {
     const packed::Blocks blocks = formats::packed_blocks(kind.weights, kind.long_blocks);
     if (is_packed && blocks.scale_bytes + blocks.zero_point_bytes > 4) held += 4;
     if (is_packed && tile.slabs * tile.chunks > 2 && tile.tokens > 144) held += 8;
-    if (checks_balance && (tile.warpgroups == 4 || tile.slabs * tile.tokens > 288)) held += 4;
+    if (checks_balance && tile.warpgroups == 4) held += 4;
     if (tile.tokens > 32 && tile.chunks == 4) held += 24;
     if (!kind.hopper || (tile.split > 1 && (is_packed || tile.tokens > 16))) held += 12;
     needed_registers = formats::at_least(held + 36, 72);  // two sets of fragments
     if (!promotes) return;
     if (!kind.hopper) held += 16;
-    if (chunk_scales > 2) held += is_packed && !kind.hopper ? 12 : 8;
+    if (chunk_scales > 2) held += is_packed && !kind.hopper ? 32 : 8;
     // What these epilogues load ahead leaves room only for thirds beside the tokens' scales.
     const bool loads_ahead = kind.channel_vectors || kind.token_vector || kind.adds_rows;
     if (promotes_in_halves && kind.token_group_scales && loads_ahead) held += 8;
@@ -303,6 +312,9 @@ struct GemmGeometry {
       if (needed_registers <= math_registers) break;
     }
     if (part_tokens == 0) needed_registers = 256;
+    overlaps_parts = chunk_scales == 2 && !warp_mma && !kind.token_group_scales &&
+                     needed_registers + part_tokens / 2 <= math_registers;
+    if (overlaps_parts) needed_registers += part_tokens / 2;
     early_scale_groups = formats::at_most(
         formats::at_least((math_registers - needed_registers) / 4, 1), part_tokens / 8);
     if (promotes_in_halves) early_scale_groups = formats::at_most(part_tokens / 8, 7);
@@ -311,7 +323,7 @@ struct GemmGeometry {
   constexpr void place_stages(const GemmKind& kind, const TileConfig& tile) {
     token_stage_bytes = tile.chunks * tile.tokens * kChunkBytes;
     const int side_rows = side_in_tiles ? (rows + 127) / 128 * 128 : rows / side_sharing;
-    side_stage_bytes = checks_balance ? rows : side_rows * side_units * side_unit_bytes;
+    side_stage_bytes = rounds ? 2 * rows : side_rows * side_units * side_unit_bytes;
     if (kind.token_group_scales)
       token_scale_stage_bytes = (tile.chunks + (rescales ? 1 : 0)) * tile.tokens * 4;
     const bool packed_by_groups =

@@ -86,6 +86,16 @@ void copy_box(uint32_t to, const void* map, int3 at, uint32_t barrier, uint64_t 
   }
 }
 
+// To the same offsets, the barrier's too, in both blocks of a cluster.
+inline void copy_box_to_pair(uint32_t to, const void* map, int3 at, uint32_t barrier,
+                             uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
 template <bool kInRuns>
 void prefetch_box(const void* map, int3 at) {
   if constexpr (kInRuns) {

@@ -62,10 +62,15 @@ inline void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 }
 
 // MMAs [kFirst, kLast) of a chunk, by mma.sync. Without kAdd, they overwrite the sums.
-template <Format kElement, int kWidth, bool kAdd, int kFirst = 0, int kLast = 4>
+//
+// Columns may be in any order that both sides share. With kInWords, a lane has 8 adjacent ones of
+// every 32, as a word of unpacked 4-bit weights does.
+template <Format kElement, int kWidth, bool kAdd, int kFirst = 0, int kLast = 4,
+          bool kInWords = false>
 inline void warp_mmas(float* sums, const Fragments& weights, uint32_t tokens) {
   const int lane = threadIdx.x % 32;
-  const uint32_t row = tokens + lane % 8 * 128 + (lane / 8 ^ lane % 8) * 16;
+  const int token = kInWords ? lane / 4 : lane % 8;
+  const uint32_t row = tokens + token * 128 + ((kInWords ? lane % 4 : lane / 8) ^ token) * 16;
   if constexpr (!kAdd) {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = 0;
@@ -75,7 +80,13 @@ inline void warp_mmas(float* sums, const Fragments& weights, uint32_t tokens) {
 #pragma unroll
     for (int group = 0; group < kWidth / 8; ++group) {
       uint32_t b[4];
-      load_matrices(b, (row ^ j * 32) + group * 1024);
+      const uint32_t at = (row ^ j * 32) + group * 1024;
+      if constexpr (kInWords) {
+        const uint4 run = load_shared16(at);
+        b[0] = run.x, b[1] = run.y, b[2] = run.z, b[3] = run.w;
+      } else {
+        load_matrices(b, at);
+      }
       if (j >= kFirst) mma<kElement>(sums + 4 * group, weights.a[j], b[0], b[1]);
       if (j + 1 < kLast) mma<kElement>(sums + 4 * group, weights.a[j + 1], b[2], b[3]);
     }

@@ -23,6 +23,15 @@ inline void barrier_arrive_if(uint32_t barrier, bool wanted) {
       : "memory");
 }
 
+// The same, at that offset in block `rank` of the cluster.
+inline void barrier_arrive_in_block_if(uint32_t barrier, uint32_t rank, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 at; setp.ne.u32 p, %2, 0; mapa.shared::cluster.u32 at, %0, %1;"
+      " @p mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(barrier),
+      "r"(rank), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // Arrives once this thread's earlier copy_async() calls have landed.
 inline void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");

@@ -26,10 +26,20 @@ bool is_among(int value, std::initializer_list<int> values) {
 }
 
 bool is_flipped_tile(const TileConfig& c) {
-  if (c.split != 1 || c.warpgroups > 2) return false;
+  if (c.cluster_blocks() != 1 || c.warpgroups > 2) return false;
   if (c.slabs == 1) return c.tokens == c.warpgroups * kFlippedWarpgroupTokens;
   return is_among(c.tokens, {128, 144, 152}) && c.warpgroups == 2 && c.chunks == 1 &&
          c.blocks_per_sm == 1;
+}
+
+const char* fault_of_pair(const TileConfig& config, const GemmGeometry& geometry,
+                          const GemmProblem& problem) {
+  if (config.split != 1 || config.blocks_per_sm != 1) return "there is no such paired tile";
+  if (problem.may_add_rows) return "a pair cannot add up the rows, as fast_sum asks";
+  if (problem.kind.source != WeightSource::kStrided || problem.kind.regroups_rows)
+    return "only dense weights that are not packed or shuffled can be shared by a pair";
+  const bool is_even = (problem.channels - 1) / geometry.channels % 2 == 1;
+  return is_even ? nullptr : "a pair needs an even number of channel tiles";
 }
 
 // Null if the config is valid.
@@ -56,9 +66,10 @@ const char* fault_of(const TileConfig& config, const Card& card, const GemmProbl
           card.sm_shared_bytes) {
     return "it needs too much shared memory";
   }
-  if (config.split == 1) return nullptr;
-  if (!card.hopper) return "this card has no clusters to split K over";
-  if (config.split > card.cluster_blocks) return "this context has no clusters so large";
+  if (config.cluster_blocks() == 1) return nullptr;
+  if (!card.hopper) return "this card has no clusters";
+  if (config.cluster_blocks() > card.cluster_blocks) return "this context has no clusters so large";
+  if (config.paired) return fault_of_pair(config, geometry, problem);
   if (problem.kind.batch_invariant)
     return "splitting K changes the order of sums under batch_invariant";
   if (config.split * config.chunks > problem.chunks) return "K is too short to split so";
@@ -121,8 +132,8 @@ double GemmProblem::expected_weight_bytes() const {
 }
 
 std::string config_name(const TileConfig& c) {
-  return fmt::format("t{}w{}s{}c{}d{}b{}k{}{}", c.tokens, c.warpgroups, c.slabs, c.chunks, c.stages,
-                     c.blocks_per_sm, c.split, c.flipped ? "f" : "");
+  return fmt::format("t{}w{}s{}c{}d{}b{}k{}{}{}", c.tokens, c.warpgroups, c.slabs, c.chunks,
+                     c.stages, c.blocks_per_sm, c.split, c.flipped ? "f" : "", c.paired ? "p" : "");
 }
 
 TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem) {
@@ -134,6 +145,7 @@ TileConfig parse_config(std::string_view name, const Card& card, const GemmProbl
     if (at != end) at = std::from_chars(at + 1, end, *field).ptr;
   }
   c.flipped = name.ends_with('f');
+  c.paired = name.ends_with('p');
   const char* fault =
       config_name(c) == name ? fault_of(c, card, problem) : "that is no config's name";
   if (fault != nullptr) {

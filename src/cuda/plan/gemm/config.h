@@ -25,6 +25,7 @@ struct GemmProblem {
   double live_variance = 0;
   bool follows_gemm = false;  // in its call, so it can load weights while that one runs
   bool feeds_groups = false;  // its output is then quantised, as some tiles can do themselves
+  bool may_add_rows = false;  // see GemmKind::adds_rows, which is decided after the config
 
   void expect_uniform(int64_t batch_rows);
   // Each of `tokens` goes to each batch with `chance`; the batches are `share` of all that exist.
@@ -36,7 +37,7 @@ struct GemmProblem {
 };
 
 // "t64w2s1c2d4b1k1": tokens, warpgroups, slabs, chunks, depth in stages, blocks per SM, K split.
-// A flipped one ends in "f".
+// A flipped one ends in "f", and a paired one in "p".
 std::string config_name(const TileConfig& config);
 // Throws unless `name` is a config that can run the problem.
 TileConfig parse_config(std::string_view name, const Card& card, const GemmProblem& problem);

@@ -39,6 +39,9 @@ class CandidateList {
     }
   }
   bool promotes() const { return GemmGeometry(problem_.kind, {.tokens = tokens_}).promotes; }
+  bool waits_for_each_part() const {
+    return promotes() && !GemmGeometry(problem_.kind, {tokens_, 2, 2, 1}).overlaps_parts;
+  }
   bool decodes() const { return row_bytes_ < kChunkBytes; }
   // A second GEMM with a short K is bound by memory, and shallow stages keep more of it in flight.
   bool has_short_rows() const {
@@ -53,15 +56,23 @@ class CandidateList {
     return tokens_ <= 256 && !has_short_rows() && (!problem_.uniform || decodes() || promotes());
   }
 
+  // Only these tiles multiply about as fast as L2 can feed them. Short ones need their tickets.
+  bool suits_pairs() const {
+    return tokens_ >= 128 && !decodes() && !promotes() && !has_short_rows();
+  }
+
   void add_wide() {
     if (promotes() && tokens_ > 160) return;
     add(2, 2, 1, 1);
+    if (suits_pairs())
+      found.push_back(
+          {{.tokens = tokens_, .warpgroups = 2, .slabs = 2, .chunks = 1, .paired = true}});
     if (tokens_ <= (deep_ == 4 ? 144 : 112) && !has_short_rows()) add(2, 2, 2, 1);
     for (const int chunks : {1, 2}) {
       if (!suits_wide_stages(chunks)) continue;
       add(3, 1, chunks, 1);
       if (problem_.uniform) add(3, 1, chunks, 1, {2});
-      if (problem_.uniform || tokens_ > 160 || promotes() || !problem_.kind.hopper)
+      if (problem_.uniform || tokens_ > 160 || waits_for_each_part() || !problem_.kind.hopper)
         add(2, 1, chunks, 1);
       if (problem_.uniform && tokens_ <= 128) add(2, 1, chunks, 1, {2, 3});
     }

@@ -72,9 +72,11 @@ bool suits_rows(const TileConfig& config, const GemmProblem& problem, bool promo
       GemmGeometry(problem.kind, {.tokens = 144, .warpgroups = 2, .slabs = 2, .chunks = 1})
           .promotes_in_halves;
   if (!problem.uniform && problem.kind.hopper) {
-    // Rows that take several tiles are spread evenly, and one more tile costs little. The widest
-    // tile's MMAs cannot shrink below half of it, which uneven routing would mostly leave idle.
+    // Rows that take several tiles are spread evenly, and one more tile costs little.
     if (rows > 256) return tile == 160 || (suits_144 && tile == 144);
+    // Wider tiles than those have one slab. That saves under a tenth with even routing, and takes
+    // up to 1.44 times as long without.
+    if (!promotes && rows > (packed ? 160 : 192)) return tile == (packed ? 144 : 160);
     // Hot experts would decode their weights once for each 32 rows, and 48 cost the others little.
     if (packed && mean >= 15 && rows <= 48) return tile == 48;
     // The widest tile that decodes four slabs a stage is worth more overflows.
@@ -133,8 +135,9 @@ double tile_microseconds(const Costs& costs, const TileConfig& config, const Gem
   const double width = mma_width(config, geometry, tile_tokens, problem.uniform);
   // Bare codes spare mma.sync as much as its scaling costs.
   const bool waits = geometry.promotes && !(problem.kind.may_round && geometry.warp_mma);
-  // The constants were fitted to narrower partial sums, which are waited for more often.
-  const double promoted = geometry.promotes_in_halves ? width / 2 : waits ? width : 0;
+  // The constants were fitted to partial sums that are waited for twice as often as these.
+  const bool waits_less = geometry.promotes_in_halves || geometry.overlaps_parts;
+  const double promoted = waits_less ? width / 2 : waits ? width : 0;
   const double decode = decode_effort(problem.kind, geometry);
 
   const double issue =
@@ -166,8 +169,10 @@ double memory_microseconds(const Costs& costs, const TileConfig& config, const G
   // Routed flipped tiles have short rows too, but were timed no slower for them.
   const bool short_rows =
       problem.kind.source != WeightSource::kPacked && (problem.uniform || !config.flipped);
-  const double traffic = bytes * (short_rows ? 1 + costs.short_row_cost / config.chunks : 1) +
-                         costs.token_byte_cost * token_bytes;
+  const bool only_loads = !problem.uniform && config.tokens == 8 && geometry.chunk_scales == 1;
+  const double row_cost = only_loads ? costs.narrow_short_row_cost : costs.short_row_cost;
+  const double traffic =
+      bytes * (short_rows ? 1 + row_cost / config.chunks : 1) + costs.token_byte_cost * token_bytes;
   // The stages being multiplied are not in flight, and tiles that share weights load the same ones.
   const double stages = std::max(0.3, config.stages - (config.tokens > 32 ? 2.2 : 0.9));
   const double in_flight = blocks * stages * geometry.weight_stage_bytes /
@@ -209,7 +214,7 @@ double expected_token_tiles(const GemmProblem& problem, int tokens) {
 // A cluster lies within one group of 16 or 18 SMs, so those of more than two blocks leave gaps.
 int resident_clusters(const TileConfig& config, int sms) {
   const int gaps = config.split > 2 ? sms * std::min(config.blocks_per_sm, 3) / 9 : 0;
-  return std::max(1, (sms * config.blocks_per_sm - gaps) / config.split);
+  return std::max(1, (sms * config.blocks_per_sm - gaps) / config.cluster_blocks());
 }
 
 double estimate_microseconds(const Candidate& candidate, const GemmProblem& problem, int sms,
@@ -227,7 +232,7 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
     const double tiles =
         token_tiles * ceil_ratio(static_cast<double>(problem.channels), geometry.channels);
     // Wide tiles differ in length, so the blocks that draw them end about half a tile apart.
-    const double clusters = resident_clusters(config, sms);
+    const double clusters = resident_clusters(config, sms) * config.cluster_tiles();
     const bool drawn = !problem.uniform && config.tokens > 64 && tiles > clusters;
     const double rounds =
         drawn ? std::max(2.0, tiles / clusters + 0.5) : ceil_ratio(tiles, clusters);
@@ -238,6 +243,11 @@ double estimate_microseconds(const Candidate& candidate, const GemmProblem& prob
                    rounds * tile_microseconds(costs, config, problem, geometry, load.width,
                                               ceil_ratio(blocks, sms), few_tiles)}) /
             3;
+  }
+  if (config.paired) {
+    // A batch's only tile has no partner to share with.
+    const double sharing = std::min(2 - 2 * problem.live_batches / load.token_tiles, 1.0);
+    time *= sms < 2 ? 4 : 1 + costs.pair_cost - costs.pair_saving * sharing;
   }
   if (!suits_rows(config, problem, geometry.promotes)) time *= 1.5;
   if (problem.feeds_groups && !geometry.holds_groups) {

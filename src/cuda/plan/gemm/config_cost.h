@@ -35,13 +35,17 @@ struct Costs {
   double flipped_tile_cycles = 1800;
   double flipped_tail_cycles = 10;   // more for a chunk, for each token of a tail
   double flipped_slab_cycles = 360;  // instead, for a chunk and a warpgroup of a tile with one slab
+  // Of a paired GEMM's time: for going in step, and if all its tiles share their weights.
+  double pair_cost = 0.02;
+  double pair_saving = 0.05;
 
   double quantizer_microseconds = 3;  // of the pass between two GEMMs, beside its bytes
   double latency_microseconds = 0.52;
-  double short_row_cost = 0.095;     // in DRAM, of reading one chunk of a strided row at a time
-  double token_byte_cost = 0.017;    // from L2, against a weight's byte from DRAM
-  double block_microseconds = 0.18;  // per block of an SM, in a layer
-  double overlap_order = 2.1;        // of the blend of loading and multiplying
+  double short_row_cost = 0.095;        // in DRAM, of reading one chunk of a strided row at a time
+  double narrow_short_row_cost = 0.17;  // the same in a layer's narrowest tiles, which only load
+  double token_byte_cost = 0.017;       // from L2, against a weight's byte from DRAM
+  double block_microseconds = 0.18;     // per block of an SM, in a layer
+  double overlap_order = 2.1;           // of the blend of loading and multiplying
   // In a dense GEMM: the part of a split that no load hides, for each sum; and the gain
   // if the blocks fill only half of their places, so that the next kernel can start beside them.
   double exchange_cycles = 0;

@@ -41,7 +41,8 @@ std::string text_of(const GemmKind& kind) {
 std::string text_of(const TileConfig& config) {
   using Struct = TileConfig;
   return initialisers(config, FIELD(tokens), FIELD(warpgroups), FIELD(slabs), FIELD(chunks),
-                      FIELD(stages), FIELD(blocks_per_sm), FIELD(split), FIELD(flipped));
+                      FIELD(stages), FIELD(blocks_per_sm), FIELD(split), FIELD(flipped),
+                      FIELD(paired));
 }
 
 #undef FIELD

@@ -75,7 +75,7 @@ void describe_epilogue(const GemmLaunch& launch, GemmParams& params) {
 void describe_schedule(const GemmLaunch& launch, const TileConfig& config, GemmParams& params) {
   const int64_t tile_stages = divide_up(params.chunks, config.chunks);
   const int counter = launch.draws_spare_tickets ? 2 : int{launch.tiles_are_settled};
-  const bool draws = launch.tiles.entries != nullptr && config.split == 1;
+  const bool draws = launch.tiles.entries != nullptr && config.cluster_blocks() == 1;
   if (draws) params.tickets = &launch.tiles.header->tickets[counter];
   // A hand that does not fill the ring would leave it idle while the next one is dealt.
   params.least_hand = draws || launch.announces_rows
@@ -112,7 +112,7 @@ void describe_overlap(const Plan& plan, const GemmLaunch& launch, const TileConf
   params.weights_ready = launch.tiles_are_settled && !launch.weights.converted;
   // A lone GEMM's successor would only prefetch too soon. Clusters are different: launched late,
   // they crowd onto the SMs that finish first.
-  params.release_late = uniform && config.split == 1;
+  params.release_late = uniform && config.cluster_blocks() == 1;
   if (!plan.card().hopper || !plan.context().dependent_launch) return;
   if (uniform) {
     params.early_stages = static_cast<int32_t>((kPrefetchBytes + all_blocks_stage_bytes / 2) /
@@ -202,11 +202,12 @@ void plan_gemm_launch(Plan& plan, const GemmLaunch& launch, const TileConfig& co
   params.fetches_lines = fetches_lines(launch, config, geometry);
 
   const int64_t clusters =
-      std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1, token_tiles * channel_tiles);
-  const int64_t blocks = clusters * config.split;
+      std::clamp<int64_t>(resident_clusters(config, plan.sms()), 1,
+                          token_tiles * channel_tiles / config.cluster_tiles());
+  const int64_t blocks = clusters * config.cluster_blocks();
   describe_overlap(plan, launch, config, blocks * geometry.weight_stage_bytes, params);
   plan.add(kernel_name(problem.kind, config),
-           {blocks, geometry.threads, geometry.shared_bytes, config.split}, params,
+           {blocks, geometry.threads, geometry.shared_bytes, config.cluster_blocks()}, params,
            plan.card().hopper ? weight_maps(launch.weights, geometry, params.fetches_lines)
                               : std::vector<MapField>());
 }

@@ -49,6 +49,7 @@ class LayerPlanner {
     }
     problems[0].feeds_groups = feeds_groups();
     problems[1].follows_gemm = true;
+    problems[1].may_add_rows = args_.fast_sum;
     return problems;
   }
 

@@ -6,30 +6,16 @@
 #pragma once
 
 #include "cuda/kernels/gemm/mainloop/mainloop.cuh"
-#include "numerics/packed_layout.h"
+#include "cuda/kernels/gemm/weights/row_bytes.cuh"
 
 namespace narrowmm {
 
 template <class G>
 class LopsidedRows {
  public:
-  // For the loading warps. A tile's first stage also has its rows' marks.
-  static void load_marks(const GemmParams& params, const Work& work, const Stage<G>& stage) {
-    stage.wait_empty();
-    const int first = loader_thread<G>() * 16;
-    if (first >= G::kRows) return;
-    const Matrix& matrix = params.weights[G::projection_of(first)].matrix;
-    const uint32_t exponents = packed::panels(matrix.rows) * packed::kPanelRows;
-    const char* marks = static_cast<const char*>(matrix.data) +
-                        work.batch * matrix.batch_stride_bytes + params.exponents_offset +
-                        exponents;
-    ptx::copy_async<16>(stage.side() + first, marks + (weight_row<G>(params, work, first) & ~15),
-                        16);
-  }
-
   static bool are_in_tile(const Stage<G>& stage) {
-    stage.wait_full();
-    const uint4 marks = ptx::load_shared16(stage.side() + Thread().lane * 16 % G::kRows);
+    const uint4 marks =
+        ptx::load_shared16(RowBytes<G>::marks(stage) + Thread().lane * 16 % G::kRows);
     const uint32_t all = marks.x | marks.y | marks.z | marks.w;
     return __any_sync(~0U, all & packed::kLopsidedRow * 0x1010101U);
   }
@@ -45,11 +31,12 @@ class LopsidedRows {
       stage.wait_full();
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
-        const auto codes = weights.fetch(stage, position - chunk, chunk, slab);
+        // Twice, for want of registers.
+        const auto fetch = [&] { return weights.fetch(stage, position - chunk, chunk, slab); };
         Fragments fragments;
-        weights.decode(fragments, codes, slab);
+        weights.decode(fragments, fetch(), slab);
         multiply(sums.slabs[slab], fragments, stage, chunk);
-        weights.keep_rests(fragments, codes, slab);
+        weights.keep_rests(fragments, fetch(), slab);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           if ((own >> (2 * slab + i / 8) & 1) == 0) fragments.at(i / 8, i % 8) = 0;
@@ -72,7 +59,8 @@ class LopsidedRows {
 #pragma unroll
     for (int i = 0; i < 2 * G::kSlabs; ++i) {
       const int row = G::first_row(thread, thread.lane / 4) + G::row_step(i / 2, i % 2);
-      own |= uint32_t{(ptx::load_shared<1>(stage.side() + row) & packed::kLopsidedRow) != 0} << i;
+      const uint32_t mark = ptx::load_shared<1>(RowBytes<G>::marks(stage) + row);
+      own |= uint32_t{(mark & packed::kLopsidedRow) != 0} << i;
     }
     return own;
   }

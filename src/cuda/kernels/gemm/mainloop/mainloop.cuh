@@ -156,7 +156,7 @@ void accumulate_by_warp(Sums<G>& sums, Stage<G>& stage, const Reader& weights, C
 #pragma unroll
       for (int token = 0; token < G::kTokens; token += kRun) {
         if (token > 0 && token >= tokens) break;
-        ptx::warp_mmas<G::kElement, kRun, true>(
+        ptx::warp_mmas<G::kElement, kRun, true, 0, 4, G::kGeometry.in_words>(
             sums.slabs[slab] + token / 2, fragments,
             stage.tokens() + (chunk * G::kTokens + token) * kChunkBytes);
       }

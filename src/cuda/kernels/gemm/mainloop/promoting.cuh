@@ -6,21 +6,32 @@
 
 namespace narrowmm {
 
-// Multiplies MMAs [kFirst, kLast) of a chunk by the part of the tile that starts at `token`, and
-// adds the result to the sums under its scales. Other warpgroups use the tensor cores meanwhile.
-template <class G, int kFirst, int kLast>
-void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
-             const float (&row_scales)[2], int chunk, int token) {
+// The products of one of a chunk's runs of MMAs with the part of the tile that starts at `token`.
+template <class G>
+using PartialSums = float[G::kGeometry.part_tokens / 2];
+
+template <class G, int kPart>
+void start_part(PartialSums<G>& part, const Fragments& fragments, const Stage<G>& stage, int chunk,
+                int token) {
   constexpr int kWidth = G::kGeometry.part_tokens;
+  constexpr int kFirst = kPart * 4 / G::kGeometry.chunk_scales;
+  constexpr int kLast = (kPart + 1) * 4 / G::kGeometry.chunk_scales;
   const int position = chunk * G::kTokens + token;
-  float part[kWidth / 2];
   if constexpr (G::kGeometry.warp_mma) {
-    ptx::warp_mmas<G::kElement, kWidth, false, kFirst, kLast>(
+    ptx::warp_mmas<G::kElement, kWidth, false, kFirst, kLast, G::kGeometry.in_words>(
         part, fragments, stage.tokens() + position * kChunkBytes);
   } else {
     ptx::start_mmas<G::kElement, G::kSparse, kWidth, false, kFirst, kLast>(part, fragments,
                                                                            stage.operand(position));
   }
+}
+
+// Adds them under their scales, with kLater parts started after them. Other warpgroups use the
+// tensor cores meanwhile.
+template <class G, int kLater = 0>
+void add_part(float* sums, PartialSums<G>& part, const Stage<G>& stage,
+              const float (&row_scales)[2], int chunk, int token) {
+  constexpr int kWidth = G::kGeometry.part_tokens;
   const int first = token / 8;
   const int early = first + G::kGeometry.early_scale_groups;
   const int last = first + kWidth / 8;
@@ -31,7 +42,7 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
     if (G::kKind.token_group_scales) ScaleLines<G>::load(token_scales, stage, chunk, from, to);
   };
   load_scales(first, late);
-  if constexpr (!G::kGeometry.warp_mma) ptx::wait_for_mmas<0>();
+  if constexpr (!G::kGeometry.warp_mma) ptx::wait_for_mmas<kLater>();
   load_scales(late, last);
   if constexpr (!G::kGeometry.warp_mma) ptx::pin_sums<kWidth / 2>(part);
 #pragma unroll
@@ -43,14 +54,31 @@ void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
   }
 }
 
+template <class G, int kPart>
+void promote(float* sums, const Fragments& fragments, const Stage<G>& stage,
+             const float (&row_scales)[2], int chunk, int token) {
+  PartialSums<G> part;
+  start_part<G, kPart>(part, fragments, stage, chunk, token);
+  add_part(sums, part, stage, row_scales, chunk, token);
+}
+
 // A chunk in kParts runs of MMAs, each under scales of its own.
 template <class G, int kParts, int kPart = 0>
 void promote_parts(float* sums, const Fragments& fragments, const Stage<G>& stage,
                    const float (&row_scales)[kParts][2], int chunk, int token) {
-  promote<G, kPart * 4 / kParts, (kPart + 1) * 4 / kParts>(sums, fragments, stage,
-                                                           row_scales[kPart], chunk, token);
-  if constexpr (kPart + 1 < kParts) {
-    promote_parts<G, kParts, kPart + 1>(sums, fragments, stage, row_scales, chunk, token);
+  if constexpr (G::kGeometry.overlaps_parts) {
+    PartialSums<G> first;
+    PartialSums<G> second;
+    start_part<G, 0>(first, fragments, stage, chunk, token);
+    start_part<G, 1>(second, fragments, stage, chunk, token);
+    add_part<G, 1>(sums, first, stage, row_scales[0], chunk, token);
+    ptx::pin_sums<G::kGeometry.part_tokens / 2>(sums + token / 2);
+    add_part(sums, second, stage, row_scales[1], chunk, token);
+  } else {
+    promote<G, kPart>(sums, fragments, stage, row_scales[kPart], chunk, token);
+    if constexpr (kPart + 1 < kParts) {
+      promote_parts<G, kParts, kPart + 1>(sums, fragments, stage, row_scales, chunk, token);
+    }
   }
 }
 

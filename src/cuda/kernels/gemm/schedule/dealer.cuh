@@ -2,7 +2,8 @@
 // every warp collects it.
 //
 // Tiles are numbered by group, then channel tile, then token tile, so that the blocks that share
-// weights run side by side.
+// weights run side by side. Paired blocks draw no tickets and have an even number of channel tiles,
+// so they always have tiles 2n and 2n + 1, of one group.
 #pragma once
 
 #include "cuda/kernels/gemm/ring.cuh"
@@ -96,7 +97,7 @@ class Dealer {
       });
       tiles_ *= params_.channel_tiles;
     }
-    const Rounds rounds(tiles_, clusters, params_.tickets == nullptr);
+    const Rounds rounds(tiles_, clusters, params_.tickets == nullptr && !G::kPaired);
     if (cluster >= rounds.width) return {};
     uint32_t ticket = cluster + mailbox_.hands() * rounds.width;
     // A kernel that starts early has the time to draw its first tickets too.
@@ -165,8 +166,9 @@ class Dealer {
     int share = (entry.rows + tiles * kStep - 1) / (tiles * kStep) * kStep;
     if constexpr (G::kTailTokens != 0) share = min(share, G::kTokens);
     const int skipped = within % tiles * share;
+    const bool shares = G::kPaired && within / tiles == (within ^ 1) / tiles;
     return Hand::pack({entry.batch, entry.first_row + skipped, min(share, entry.rows - skipped),
-                       int(offset + within / tiles), false},
+                       int(offset + within / tiles), shares && tiles == 2, shares},
                       first + within % tiles);
   }
 

@@ -11,7 +11,8 @@ struct Work {
   int first_token;  // an output row
   int tokens;
   int channel_tile;
-  bool reads_weights_once;  // no other tile needs these weights
+  bool reads_weights_once;      // no other tile needs these weights
+  bool shares_weights = false;  // with the tile that the block's partner has meanwhile
 };
 
 // The view row behind a tile's row. Rows past the end repeat the last one, and are not stored.
@@ -31,7 +32,7 @@ class Hand {
     return {uint32_t(work.batch), uint32_t(work.first_token),
             uint32_t(work.channel_tile) << kChannelTileShift | work.tokens << 1 |
                 work.reads_weights_once,
-            table_entry};
+            table_entry << 1 | work.shares_weights};
   }
 
   explicit Hand(uint32_t address) : at_(address) {}
@@ -43,14 +44,18 @@ class Hand {
   Work work() const {
     const uint4 tile = ptx::load_shared16(at_);
     const uint32_t packed = __shfl_sync(~0U, tile.z, 0);
-    return {int(__shfl_sync(~0U, tile.x, 0)), int(__shfl_sync(~0U, tile.y, 0)),
-            int(packed >> 1 & 511), int(packed >> kChannelTileShift), (packed & 1) != 0};
+    return {int(__shfl_sync(~0U, tile.x, 0)),
+            int(__shfl_sync(~0U, tile.y, 0)),
+            int(packed >> 1 & 511),
+            int(packed >> kChannelTileShift),
+            (packed & 1) != 0,
+            (tile.w & 1) != 0};
   }
 
   // The table entry of lane i's tile, the i-th of a hand that has not advanced; or null.
   TileEntry* lane_entry(const TileTable& table) const {
     const uint4 tile = ptx::load_shared16(at_ + min(Thread().lane, kMostHandTiles) * kTileBytes);
-    return tile.z == 0 ? nullptr : table.entries + tile.w;
+    return tile.z == 0 ? nullptr : table.entries + tile.w / 2;
   }
 
  private:

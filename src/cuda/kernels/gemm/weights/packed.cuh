@@ -7,6 +7,7 @@
 #include "cuda/kernels/gemm/ring.cuh"
 #include "cuda/kernels/gemm/schedule/schedule.cuh"
 #include "cuda/kernels/gemm/weights/chunk_scales.cuh"
+#include "cuda/kernels/gemm/weights/row_bytes.cuh"
 #include "cuda/kernels/ptx/mma.cuh"
 #include "numerics/addressing.h"
 
@@ -45,8 +46,7 @@ struct PackedWeights {
   // What the epilogue multiplies a row by, as it is stored and as a number.
   static uint32_t load_row_scale(const GemmParams& params, const Matrix& matrix, int batch,
                                  int row) {
-    return static_cast<const uint8_t*>(
-        matrix.data)[batch * matrix.batch_stride_bytes + params.exponents_offset + row];
+    return RowBytes<G>::stored_exponents(params, matrix, batch)[row];
   }
   static float row_scale(uint32_t stored) {
     if constexpr (kBareCodes) {
@@ -122,7 +122,8 @@ struct PackedWeights {
 
   class Reader {
    public:
-    Reader(const GemmParams& params, const Work& work) : row_pieces_(row_pieces(params)) {
+    Reader(const GemmParams& params, const Work& /*work*/, const Stage<G>& first_stage)
+        : row_pieces_(row_pieces(params)) {
       const Thread thread;
       const int row = G::first_row(thread, thread.lane / 4);
       const int line = row % packed::kPanelRows;
@@ -140,8 +141,7 @@ struct PackedWeights {
 #pragma unroll
         for (int i = 0; i < 2 * G::kSlabs; ++i) {
           const int tile_row = row + G::row_step(i / 2, i % 2);
-          exponents_[i] = load_row_scale(params, params.weights[G::projection_of(tile_row)].matrix,
-                                         work.batch, weight_row<G>(params, work, tile_row));
+          exponents_[i] = ptx::load_shared<1>(RowBytes<G>::exponents(first_stage) + tile_row);
         }
       }
     }
@@ -211,6 +211,7 @@ struct PackedWeights {
     static constexpr bool kOneScaleInChunk = G::kKind.group_size == packed::kChunkColumns;
     static constexpr bool kReadsExponents =
         F::template kDecodeReadsExponent<G::kElement> && !kBareCodes;
+    static_assert(!kReadsExponents || G::kGeometry.rounds);
 
     // Within a stage's panel.
     static int codes_offset(int first_chunk, int piece) {

@@ -26,6 +26,7 @@ struct StridedWeights {
   static constexpr bool kWholeFetches = G::kChunks * kRowChunkBytes >= 256;
   // The codes are the MMA's own type, and need no decoding.
   static constexpr bool kNative = F::kBits * kChunkColumns == 8 * kChunkBytes;
+  static constexpr bool kInWords = G::kGeometry.in_words;
   static constexpr bool kRowScales = F::kHasScales && G::kKind.group_size == formats::kWholeRow;
 
   static uint32_t load_row_scale(const GemmParams& /*params*/, const Matrix& matrix, int batch,
@@ -84,9 +85,14 @@ struct StridedWeights {
         for (int first = 0; first < 2 * kBoxes; first += G::kLoaderWarps) {
           const uint32_t i = first + warp_;
           if (i >= 2 * kBoxes) break;
-          ptx::copy_box<kRegroups>(stage.weights() + i * kHalfRows * kBoxBytes,
-                                   params_.tensor_maps[i % 2], corner(first_chunk, i / 2, i % 2),
-                                   stage.full_barrier(), policy);
+          const uint32_t to = stage.weights() + i * kHalfRows * kBoxBytes;
+          const void* map = params_.tensor_maps[i % 2];
+          const int3 at = corner(first_chunk, i / 2, i % 2);
+          if (!G::kPaired || !work_.shares_weights) {
+            ptx::copy_box<kRegroups>(to, map, at, stage.full_barrier(), policy);
+          } else if (i % 2 == blockIdx.x % 2) {
+            ptx::copy_box_to_pair(to, map, at, stage.full_barrier(), policy);
+          }
         }
       }
 #else
@@ -161,11 +167,12 @@ struct StridedWeights {
 
   class Reader {
    public:
-    Reader(const GemmParams& params, const Work& work) : side_(params, work) {
+    Reader(const GemmParams& params, const Work& work, const Stage<G>& /*first_stage*/)
+        : side_(params, work) {
       const Thread thread;
 #pragma unroll
       for (int slab = 0; slab < G::kSlabs; ++slab) {
-        if constexpr (kNative) {  // each lane gives ldmatrix one row of one matrix
+        if constexpr (kNative || kInWords) {  // each lane gives ldmatrix one row of one matrix
           const int row =
               G::first_row(thread, thread.lane % 8) + G::row_step(slab, thread.lane / 8 % 2);
           rows_[slab][0] = row_offset(params, row) ^ thread.lane / 16 * 16;
@@ -200,9 +207,12 @@ struct StridedWeights {
         }
         if constexpr (G::kSparse) read_metadata(fragments, stage, first_chunk, chunk, slab);
       } else {
+        uint32_t words[4];
+        if constexpr (kInWords)
+          ptx::load_matrices(words, address(stage, rows_[slab][0], chunk * kRowChunkBytes));
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          widen_row(fragments, stage, first_chunk, chunk, slab, half);
+          widen_row(fragments, stage, first_chunk, chunk, slab, half, words);
         fragments.pin();
       }
     }
@@ -239,17 +249,24 @@ struct StridedWeights {
     }
 
     void widen_row(Fragments& fragments, const Stage<G>& stage, int first_chunk, int chunk,
-                   int slab, int half) const {
+                   int slab, int half, const uint32_t* words) const {
       constexpr bool kScaled = Side::kPresent && !G::kGeometry.scales_after_mma;
       uint32_t scales = 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int column = chunk * kChunkColumns + i * 8;
-        uint32_t pair = Decoder::codes(
-            ptx::load_shared<kPairBytes>(address(stage, rows_[slab][half], column * F::kBits / 8)));
+        uint32_t pair;
+        if constexpr (kInWords) {
+          pair = Decoder::codes(formats::CodeWord{words[i / 4 * 2 + half], i % 4});
+        } else {
+          pair = Decoder::codes(ptx::load_shared<kPairBytes>(
+              address(stage, rows_[slab][half], column * F::kBits / 8)));
+        }
         if constexpr (kScaled) {
           if (i * 8 % (2 * Side::kItemColumns) == 0) {
             scales = Decoder::scales(two_scales(stage, first_chunk, slab, half, column));
+            if (kInWords && Side::kItemColumns == 16)
+              scales = formats::pick_bytes(scales, 0, lane() % 4 < 2 ? 0x1010 : 0x3232);
           }
           pair = formats::Pair<G::kElement>::multiply(
               pair, formats::both_halves(scales, i * 8 / Side::kItemColumns % 2));
