@@ -137,7 +137,7 @@ def test_short_tiles_each_get_their_own_rows_exponents(dtype):
     w.scales.mul_(torch.exp2(torch.randint(-30, 30, (40, 1100, 1), device="cuda")))
     x = uneven(40, 30, 128, device="cuda").to(dtype)
     want = oracle.gemm(x, w).mT
-    for config in ("t32w2s2c4d4b1k1", "t48w3s1c2d4b1k1"):
+    for config in ("t32w2s2c2d3b1k1", "t48w3s1c2d3b1k1"):
         got = nm.gemm(x, nm.pack(w), out_dtype=torch.float32, config=config, max_sms=5)
         assert_rows_close(got.mT, want, 2 * GEMM_BOUND, config)
 
